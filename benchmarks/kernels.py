@@ -1,0 +1,136 @@
+#!/usr/bin/env python3
+"""Each memory-bound kernel's rate at Llama-8B shapes, as a share of the card's own copy rate.
+
+A kernel's bytes are what it must read and write once. A pass that measures amax counts its read.
+Calls rotate over several inputs, so that none is found in the cache, and are replayed in a graph.
+"""
+
+import statistics
+from functools import partial
+
+import torch
+
+from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
+from te_backend.ops.cast import cast
+from te_backend.ops.cross_entropy import cross_entropy_backward, softmax_statistics
+from te_backend.ops.norm import Norm, norm_backward, norm_forward, norm_rebuild
+from te_backend.ops.operand import PLAIN, Request, Scaling
+from te_backend.ops.quantized import E4M3, Granularity
+from te_backend.ops.rope import Rotation, gather_heads
+from te_backend.optimizer import FusedAdam, l2_norm, scale
+
+TOKENS, HIDDEN, FFN, VOCABULARY, GROUPS, QUERIES, WIDTH = 8192, 4096, 14336, 128256, 8, 4, 128
+INPUT_SETS = 4
+SWIGLU = Activation(Function.SILU, gated=True)
+
+
+def median_seconds(run) -> float:
+    times = []
+    for _ in range(9):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        run()
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times)
+
+
+def seconds(calls) -> float:
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for call in calls]  # all kept, so that no two share memory
+    return median_seconds(graph.replay) / len(outputs)
+
+
+def random(*shape: int, dtype=torch.bfloat16) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=dtype)
+
+
+def layer_kernels(scaling: Scaling | None):
+    """(name, bytes, call) for one set of inputs."""
+    rowwise, transposed, both = (
+        Request(rowwise=r, transposed=t, scaling=scaling) if scaling else PLAIN
+        for r, t in ((True, False), (False, True), (True, True))
+    )
+    one = 1 if scaling else 2  # bytes written for an element in one layout; both layouts take 2
+    passes = 2 if scaling and scaling.measure and scaling.granularity is Granularity.TENSOR else 1
+    x, addend, grad = (random(TOKENS, HIDDEN) for _ in range(3))
+    hidden, grad_hidden = random(TOKENS, 2 * FFN), random(TOKENS, FFN)
+    norm = Norm(random(HIDDEN), None, 1e-5, False)
+    normalized, kept = norm_forward(x, norm, rowwise)
+    again = transposed._replace(scaling=normalized.scaling)
+    rebuild = again if scaling else PLAIN
+    rotation = Rotation(random(TOKENS, WIDTH, dtype=torch.float32))
+    packed = random(TOKENS, 1, GROUPS, QUERIES + 2, WIDTH)
+    parts = packed.split((QUERIES, 1, 1), 3)
+    grad_parts = [part.contiguous() for part in parts]
+    u, f, q = x.numel(), grad_hidden.numel(), packed.numel()
+
+    if scaling:
+        yield "cast, both layouts", u * (2 * passes + 2), partial(cast, x, both)
+    yield "norm", u * (2 * passes + one), partial(norm_forward, x, norm, rowwise)
+    yield "add + norm", u * (4 + 2 * passes + one), partial(norm_forward, x, norm, rowwise, addend)
+    yield "norm, rebuilt", u * (2 + one), partial(norm_rebuild, kept, norm, rebuild)
+    yield "SwiGLU", f * (4 * passes + one), partial(activation_forward, hidden, SWIGLU, rowwise)
+    backward = partial(activation_backward, grad_hidden, hidden, SWIGLU, both, rebuild)
+    yield "SwiGLU backward", f * (6 * passes + 4 + one), backward
+    pack = partial(gather_heads, grad_parts, rotation, both, inverse=True, grouped=True)
+    yield "RoPE backward", q * (2 * passes + 2), pack
+    if not scaling:
+        yield "RoPE", q * 4, partial(gather_heads, parts, rotation, PLAIN)
+        yield "norm backward", u * 8, partial(norm_backward, grad, kept, norm, addend)
+
+
+def other_kernels():
+    logits, labels = random(TOKENS, VOCABULARY), torch.randint(VOCABULARY, (TOKENS,), device="cuda")
+    yield "cross entropy", logits.nbytes, partial(softmax_statistics, logits, labels, 0)
+    logsumexp = softmax_statistics(logits, labels, 0)[0]
+    backward = partial(
+        cross_entropy_backward, logits.clone(), labels, 0, logsumexp, logsumexp, PLAIN
+    )
+    yield "cross entropy backward", 2 * logits.nbytes, backward
+
+    shapes = [(6144, HIDDEN), (HIDDEN, HIDDEN), (2 * FFN, HIDDEN), (HIDDEN, FFN), (HIDDEN,)]
+    parameters, grads = ([random(*s, dtype=torch.float32) for s in shapes] for _ in range(2))
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
+    size = sum(parameter.nbytes for parameter in parameters)
+    yield "Adam", 7 * size, FusedAdam(parameters).step
+    yield "gradient norm", size, partial(l2_norm, grads)
+    yield "gradient scaling", 2 * size, partial(scale, grads, grads, torch.ones(1, device="cuda"))
+
+
+def measure(make_kernels, copy_rate: float) -> dict[str, str]:
+    shares = {}
+    for sets in zip(*(make_kernels() for _ in range(INPUT_SETS)), strict=True):
+        name, size, _ = sets[0]
+        time = seconds([call for *_, call in sets])
+        shares[name] = f"{size / time / copy_rate:.0%} ({time * 1e6:.0f} µs)"
+    return shares
+
+
+def main() -> None:
+    # Timed outside a graph, inside which a copy goes to a slower engine.
+    source, target = random(1 << 29), random(1 << 29)
+    copy_rate = 2 * source.nbytes / median_seconds(partial(target.copy_, source))
+    print(f"{torch.cuda.get_device_name()} copies {copy_rate / 1e12:.2f} TB/s\n")
+    amax = torch.full((1,), 5.0, device="cuda")
+    scalings = {
+        "BF16": None,
+        "delayed": Scaling(E4M3, measure=False, expected=amax, record=amax.clone()),
+        "tensorwise": Scaling(E4M3),
+        "blockwise": Scaling(E4M3, Granularity.ROW_BLOCK),
+    }
+    columns = {name: measure(partial(layer_kernels, s), copy_rate) for name, s in scalings.items()}
+    columns["BF16"].update(measure(other_kernels, copy_rate))
+    print("| Kernel |", " | ".join(columns), "|\n" + "|---" * (1 + len(columns)) + "|")
+    for name in {**columns["delayed"], **columns["BF16"]}:
+        print(f"| {name} |", " | ".join(column.get(name, "") for column in columns.values()), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+// An activation's input gradient, and its output once more for the next layer's weight gradient.
+#include "activation.cuh"
+#include "tiles.cuh"
+
+namespace te_backend {
+namespace {
+
+// The activation's input as forward left it.
+template <typename T>
+struct PlainInput {
+  template <int N>
+  using Piece = Vector<T, N>;
+
+  const T* data;
+  unsigned cols;
+
+  PlainInput(Address input, Address, int64_t, int cols) : data(input.as<T>()), cols(cols) {}
+  template <int N>
+  __device__ Piece<N> fetch(unsigned row, unsigned col) const {
+    return load<N>(element(data, row, cols, col));
+  }
+  template <int N>
+  __device__ static Floats<N> decode(const Piece<N>& piece) {
+    return widen(piece);
+  }
+};
+
+// Its copy in E4M3, with a scale for every 128 columns.
+struct Fp8Input {
+  template <int N>
+  struct Piece {
+    Vector<uint8_t, N> bytes;
+    float scale_inv;
+  };
+
+  const uint8_t* data;
+  const float* scales;
+  unsigned padded_rows, padded_cols;
+
+  Fp8Input(Address input, Address scales, int64_t rows, int cols)
+      : data(input.as<uint8_t>()),
+        scales(scales.as<float>()),
+        padded_rows(round_up(rows, kFp8Padding)),
+        padded_cols(round_up(cols, kFp8Padding)) {}
+  template <int N>
+  __device__ Piece<N> fetch(unsigned row, unsigned col) const {
+    return {load<N>(element(data, row, padded_cols, col)),
+            *element(scales, col / kBlock, padded_rows, row)};
+  }
+  template <int N>
+  __device__ static Floats<N> decode(const Piece<N>& piece) {
+    return dequantize_e4m3(piece.bytes, piece.scale_inv);
+  }
+};
+
+template <typename T, int kParts, typename Input>
+struct ActivationGradient : NumberedColumns {
+  using Element = T;
+  static constexpr int kOutputs = 1 + kParts, kRowsInFlight = sizeof(T) == 2 ? 4 : 2;
+  static constexpr int kResidentBlocks = 2;
+  template <int N>
+  struct Inputs {
+    Vector<T, N> grad;
+    typename Input::template Piece<N> parts[kParts];
+  };
+
+  Nonlinearity nonlinearity;
+  const T* grad_output;
+  Input input;
+  int cols;
+
+  template <int N>
+  __device__ Inputs<N> fetch(unsigned col, unsigned row) const {
+    Inputs<N> in;
+    in.grad = load<N>(element(grad_output, row, cols, col));
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) in.parts[p] = input.template fetch<N>(row, p * cols + col);
+    return in;
+  }
+  // The results are the activation's output, then the gradient of each part of its input.
+  template <int N>
+  __device__ void compute(unsigned, const Inputs<N>& in, Vector<T, N> (&results)[kOutputs]) const {
+    const Floats<N> grad = widen(in.grad);
+    Floats<N> value, slope;
+    nonlinearity.apply(Input::decode(in.parts[0]), value, slope);
+    slope = times(slope, grad);
+    if constexpr (kParts == 2) {
+      const Floats<N> factor = Input::decode(in.parts[1]);
+      results[2] = narrow<T>(times(value, grad));
+      slope = times(slope, factor);
+      value = times(value, factor);
+    }
+    results[0] = narrow<T>(value);
+    results[1] = narrow<T>(slope);
+  }
+};
+
+}  // namespace
+
+void activation_backward(Queue queue, Matrix shape, Activation function, bool gated,
+                         Address grad_output, Address input, Address input_scales, Sink grad_input,
+                         Sink output) {
+  dispatch(shape.dtype, [&](auto zero) {
+    dispatch(gated, [&](auto is_gated) {
+      dispatch(static_cast<bool>(input_scales), [&](auto is_fp8) {
+        using T = decltype(zero);
+        using Input = std::conditional_t<decltype(is_fp8)::value, Fp8Input, PlainInput<T>>;
+        constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
+        const int input_cols = kParts * shape.cols;
+        Outputs<1 + kParts> outputs{Output(output, shape.rows, shape.cols)};
+        for (int p = 0; p < kParts; ++p) {
+          outputs.at[1 + p] = Output(grad_input, shape.rows, input_cols, p * shape.cols);
+        }
+        const ActivationGradient<T, kParts, Input> producer{
+            {},
+            Nonlinearity(function),
+            grad_output.as<T>(),
+            Input(input, input_scales, shape.rows, input_cols),
+            shape.cols};
+        produce(queue, shape, producer, outputs, aligned(grad_output, input));
+      });
+    });
+  });
+}
+
+}  // namespace te_backend

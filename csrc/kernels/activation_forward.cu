@@ -1,0 +1,62 @@
+// An activation, plain or gated, that can also keep an FP8 copy of its input for backward.
+#include "activation.cuh"
+#include "tiles.cuh"
+
+namespace te_backend {
+namespace {
+
+template <typename T, int kParts, bool kCopiesInput>
+struct Activated : NumberedColumns {
+  using Element = T;
+  static constexpr int kOutputs = kCopiesInput ? 1 + kParts : 1, kRowsInFlight = 4;
+  static constexpr int kResidentBlocks = kCopiesInput ? 2 : 3;
+  template <int N>
+  struct Inputs {
+    Vector<T, N> parts[kParts];  // the function's argument, then the factor that it gates
+  };
+
+  Nonlinearity nonlinearity;
+  const T* input;
+  int cols;
+
+  template <int N>
+  __device__ Inputs<N> fetch(unsigned col, unsigned row) const {
+    Inputs<N> in;
+#pragma unroll
+    for (int p = 0; p < kParts; ++p)
+      in.parts[p] = load<N>(element(input, row, kParts * cols, p * cols + col));
+    return in;
+  }
+  template <int N>
+  __device__ void compute(unsigned, const Inputs<N>& in, Vector<T, N> (&results)[kOutputs]) const {
+    Floats<N> value, slope;
+    nonlinearity.apply(widen(in.parts[0]), value, slope);
+    if constexpr (kParts == 2) value = times(value, widen(in.parts[1]));
+    results[0] = narrow<T>(value);
+#pragma unroll
+    for (int o = 1; o < kOutputs; ++o) copy(&results[o], &in.parts[o - 1]);
+  }
+};
+
+}  // namespace
+
+void activation_forward(Queue queue, Matrix shape, Activation function, bool gated, Address input,
+                        Sink output, Sink input_copy) {
+  dispatch(shape.dtype, [&](auto zero) {
+    dispatch(gated, [&](auto is_gated) {
+      dispatch(static_cast<bool>(input_copy.rowwise), [&](auto copies) {
+        using T = decltype(zero);
+        constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
+        using Producer = Activated<T, kParts, decltype(copies)::value>;
+        Outputs<Producer::kOutputs> outputs{Output(output, shape.rows, shape.cols)};
+        for (int o = 1; o < Producer::kOutputs; ++o) {
+          outputs.at[o] = Output(input_copy, shape.rows, kParts * shape.cols, (o - 1) * shape.cols);
+        }
+        produce(queue, shape, Producer{{}, Nonlinearity(function), input.as<T>(), shape.cols},
+                outputs, aligned(input));
+      });
+    });
+  });
+}
+
+}  // namespace te_backend

@@ -1,0 +1,146 @@
+// cuBLASLt is column-major, so it computes the transposed product: its A is our b, its B our a.
+#include "gemm.h"
+
+#include <dlfcn.h>
+
+#include <map>
+
+namespace te_backend {
+namespace {
+
+constexpr int kCandidates = 16;
+
+// Opened at the first GEMM, so that importing needs no GPU. torch has loaded it by then.
+void* symbol(const char* name) {
+  static void* const library = dlopen("libcublasLt.so.13", RTLD_NOW);
+  void* const found = library ? dlsym(library, name) : nullptr;
+  if (!found) {
+    throw std::runtime_error(std::string("cannot load ") + name +
+                             " from libcublasLt.so.13; install a build of torch for CUDA 13");
+  }
+  return found;
+}
+
+#define CUBLASLT(name)                                                             \
+  ([] {                                                                            \
+    static const auto function = reinterpret_cast<decltype(&name)>(symbol(#name)); \
+    return function;                                                               \
+  }())
+
+void check(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    throw std::runtime_error(std::string("cuBLASLt: ") + CUBLASLT(cublasLtGetStatusString)(status));
+  }
+}
+
+cublasLtHandle_t handle(int device) {
+  static std::map<int, cublasLtHandle_t> handles;  // guarded by the GIL
+  cublasLtHandle_t& handle = handles[device];
+  if (!handle) check(CUBLASLT(cublasLtCreate)(&handle));
+  return handle;
+}
+
+cudaDataType_t cuda_type(DType dtype) {
+  constexpr cudaDataType_t kTypes[] = {CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF, CUDA_R_8F_E4M3,
+                                       CUDA_R_8F_E5M2};
+  return kTypes[static_cast<int>(dtype)];
+}
+
+int32_t scale_mode(Granularity granularity) {
+  constexpr cublasLtMatmulMatrixScale_t kModes[] = {CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
+                                                    CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
+                                                    CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F};
+  return kModes[static_cast<int>(granularity)];
+}
+
+std::shared_ptr<cublasLtMatrixLayoutOpaque_t> layout(DType dtype, int64_t inner, int64_t outer,
+                                                     int64_t stride) {
+  cublasLtMatrixLayout_t layout;
+  check(CUBLASLT(cublasLtMatrixLayoutCreate)(&layout, cuda_type(dtype), inner, outer, stride));
+  return {layout, CUBLASLT(cublasLtMatrixLayoutDestroy)};
+}
+
+std::shared_ptr<cublasLtMatrixLayoutOpaque_t> layout(const GemmOperand& operand, int64_t k) {
+  return operand.k_contiguous ? layout(operand.dtype, k, operand.rows, operand.stride)
+                              : layout(operand.dtype, operand.rows, k, operand.stride);
+}
+
+std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preference(size_t workspace_bytes) {
+  cublasLtMatmulPreference_t raw;
+  check(CUBLASLT(cublasLtMatmulPreferenceCreate)(&raw));
+  std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> owned(
+      raw, CUBLASLT(cublasLtMatmulPreferenceDestroy));
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(CUBLASLT(cublasLtMatmulPreferenceSetAttribute)(raw, attribute, &value, sizeof value));
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes});
+  // The other schemes add up split-K parts in the output's dtype.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (const auto matrix :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    set(matrix, uint32_t{16});
+  }
+  return owned;
+}
+
+}  // namespace
+
+template <typename Value>
+void Gemm::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+  check(
+      CUBLASLT(cublasLtMatmulDescSetAttribute)(operation_.get(), attribute, &value, sizeof value));
+}
+
+void Gemm::bind(const GemmData& data) {
+  if (data.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, data.bias.as<void>());
+  if (data.a_scales) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, data.b_scales.as<void>());
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, data.a_scales.as<void>());
+  }
+}
+
+Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output,
+           bool fast_accumulation, GemmData example, size_t workspace_bytes)
+    : a_(layout(a, k)),
+      b_(layout(b, k)),
+      output_(layout(output, b.rows, a.rows, b.rows)),
+      algorithms_(kCandidates),
+      workspace_bytes_(workspace_bytes) {
+  const DeviceGuard guard(device);
+  cublasLtMatmulDesc_t operation;
+  check(CUBLASLT(cublasLtMatmulDescCreate)(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  operation_.reset(operation, CUBLASLT(cublasLtMatmulDescDestroy));
+  set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{b.k_contiguous ? CUBLAS_OP_T : CUBLAS_OP_N});
+  set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{a.k_contiguous ? CUBLAS_OP_N : CUBLAS_OP_T});
+  if (example.a_scales) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(b.granularity));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(a.granularity));
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{fast_accumulation});
+  }
+  if (example.bias) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, static_cast<int32_t>(cuda_type(output)));
+  }
+  bind(example);
+
+  int found = 0;
+  check(CUBLASLT(cublasLtMatmulAlgoGetHeuristic)(
+      handle(device), operation, b_.get(), a_.get(), output_.get(), output_.get(),
+      preference(workspace_bytes).get(), kCandidates, algorithms_.data(), &found));
+  if (found == 0) throw std::runtime_error("cuBLASLt has no algorithm for this GEMM on this GPU");
+  algorithms_.resize(found);
+}
+
+void Gemm::run(Queue queue, size_t algorithm, GemmData data, bool accumulate, Address workspace) {
+  const DeviceGuard guard(queue.device);
+  bind(data);
+  const float alpha = 1, beta = accumulate;
+  check(CUBLASLT(cublasLtMatmul)(handle(queue.device), operation_.get(), &alpha, data.b.as<void>(),
+                                 b_.get(), data.a.as<void>(), a_.get(), &beta,
+                                 data.output.as<void>(), output_.get(), data.output.as<void>(),
+                                 output_.get(), &algorithms_.at(algorithm).algo,
+                                 workspace.as<void>(), workspace_bytes_, queue.stream()));
+}
+
+}  // namespace te_backend

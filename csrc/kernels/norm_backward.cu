@@ -1,0 +1,157 @@
+// The gradients of RMSNorm and LayerNorm, with the residual's gradient added in.
+#include "norm.cuh"
+
+namespace te_backend {
+namespace {
+
+template <typename T>
+struct Arguments {
+  const T *grad_output, *input, *grad_residual;
+  T* grad_input;
+  float *weight_sums, *bias_sums;  // [blocks, cols]
+  Norm norm;
+  int64_t rows;
+  int cols;
+  bool whole;
+};
+
+// Adds up the block's teams in a fixed order, and writes one row of partial sums.
+template <int kChunks>
+__device__ __forceinline__ void write_sums(Floats<kLane> (&sums)[kChunks], float* output, int cols,
+                                           bool whole) {
+  __shared__ Floats<kLane> exchange[kLargestTeam];
+  constexpr int kUnroll = unrolled(kChunks);
+#pragma unroll kUnroll
+  for (int c = 0; c < kChunks; ++c) {
+    __syncthreads();
+    exchange[threadIdx.y * blockDim.x + threadIdx.x] = sums[c];
+    __syncthreads();
+    if (threadIdx.y > 0) continue;
+#pragma unroll 1
+    for (int team = 1; team < blockDim.y; ++team) {
+      sums[c] = add(sums[c], exchange[team * blockDim.x + threadIdx.x]);
+    }
+    const int col = chunk_col(c);
+    store_up_to(output + int64_t{blockIdx.x} * cols + col, sums[c], cols - col, whole);
+  }
+}
+
+template <typename T, int kChunks, bool kCentered>
+__global__ void __launch_bounds__(kLargestTeam)
+    norm_backward_kernel(const __grid_constant__ Arguments<T> args) {
+  constexpr int kUnroll = unrolled(kChunks);
+  const bool whole = kUnroll > 1 || args.whole;
+  struct Row {
+    Vector<T, kLane> x[kChunks], dy[kChunks];
+    float mean, rstd;
+  };
+  const auto fetch = [&](int64_t row) {
+    const int cols = row < args.rows ? args.cols : 0;
+    Row in;
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      const int col = chunk_col(c);
+      in.x[c] = load_up_to(args.input + row * args.cols + col, cols - col, whole);
+      in.dy[c] = load_up_to(args.grad_output + row * args.cols + col, cols - col, whole);
+    }
+    in.mean = kCentered && cols ? args.norm.mean.template as<float>()[row] : 0;
+    in.rstd = cols ? args.norm.rstd.template as<float>()[row] : 0;
+    return in;
+  };
+
+  const float offset = args.norm.zero_centered, share = 1.f / args.cols;
+  constexpr bool kPrefetches = kChunks == 2;  // wider rows leave no registers for it
+  Vector<T, kLane> weight[kChunks];
+#pragma unroll kUnroll
+  for (int c = 0; c < kChunks; ++c) {
+    weight[c] = load_up_to(args.norm.weight.template as<T>() + chunk_col(c),
+                           args.cols - chunk_col(c), whole);
+  }
+  Floats<kLane> weight_sums[kChunks] = {}, bias_sums[kChunks] = {};
+
+  const int64_t stride = int64_t{gridDim.x} * blockDim.y;
+  int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  Row next = kPrefetches ? fetch(row) : Row{};
+  for (int turn = 0; row - threadIdx.y < args.rows; row += stride, turn ^= 1) {
+    const Row in = kPrefetches ? next : fetch(row);
+    const int cols = row < args.rows ? args.cols : 0;
+    Vector<T, kLane> residual[kChunks];
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      residual[c] = load_up_to(args.grad_residual + row * args.cols + chunk_col(c),
+                               args.grad_residual ? cols - chunk_col(c) : 0, whole);
+    }
+    if constexpr (kPrefetches) next = fetch(row + stride);
+
+    Floats<1 + kCentered> sums{};  // of g * normalized and of g, where g = dy * gamma
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      const Floats<kLane> x = widen(in.x[c]), dy = widen(in.dy[c]), gamma = widen(weight[c]);
+#pragma unroll
+      for (int i = 0; i < kLane; ++i) {
+        const float normalized = (x.at[i] - in.mean) * in.rstd;
+        const float g = dy.at[i] * (gamma.at[i] + offset);
+        sums.at[0] = fmaf(g, normalized, sums.at[0]);
+        weight_sums[c].at[i] = fmaf(dy.at[i], normalized, weight_sums[c].at[i]);
+        if constexpr (kCentered) {
+          sums.at[1] += g;
+          bias_sums[c].at[i] += dy.at[i];
+        }
+      }
+    }
+    sums = team_sums(sums, turn);
+    const float slope = sums.at[0] * share, shift = kCentered ? sums.at[kCentered] * share : 0;
+
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      const Floats<kLane> x = widen(in.x[c]), dy = widen(in.dy[c]), gamma = widen(weight[c]);
+      Floats<kLane> dx;
+#pragma unroll
+      for (int i = 0; i < kLane; ++i) {
+        const float normalized = (x.at[i] - in.mean) * in.rstd;
+        const float g = dy.at[i] * (gamma.at[i] + offset);
+        dx.at[i] = (fmaf(-normalized, slope, g) - shift) * in.rstd;
+      }
+      Vector<T, kLane> result = narrow<T>(dx);
+      if (args.grad_residual) result = add(result, residual[c]);
+      store_up_to(args.grad_input + row * args.cols + chunk_col(c), result, cols - chunk_col(c),
+                  whole);
+    }
+  }
+  write_sums(weight_sums, args.weight_sums, args.cols, whole);
+  if constexpr (kCentered) write_sums(bias_sums, args.bias_sums, args.cols, whole);
+}
+
+}  // namespace
+
+void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input,
+                   Address grad_residual, Norm norm, Address grad_input, int blocks,
+                   Address weight_sums, Address bias_sums) {
+  const DeviceGuard guard(queue.device);
+  const bool whole = shape.cols % kLane == 0 && aligned(grad_output, input, grad_residual,
+                                                        norm.weight, weight_sums, bias_sums);
+  const Teams teams(shape.cols, whole);
+  dispatch(shape.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Arguments<T> args{grad_output.as<T>(),
+                            input.as<T>(),
+                            grad_residual.as<T>(),
+                            grad_input.as<T>(),
+                            weight_sums.as<float>(),
+                            bias_sums.as<float>(),
+                            norm,
+                            shape.rows,
+                            shape.cols,
+                            whole};
+    teams.dispatch([&](auto chunks) {
+      dispatch(static_cast<bool>(norm.mean), [&](auto centered) {
+        const auto kernel =
+            norm_backward_kernel<T, decltype(chunks)::value, decltype(centered)::value>;
+        kernel<<<blocks, teams.block, 0, queue.stream()>>>(args);
+      });
+    });
+  });
+  check(cudaGetLastError());
+}
+
+}  // namespace te_backend

@@ -1,0 +1,186 @@
+// RMSNorm and LayerNorm after an optional residual add, and the rebuilding of their output.
+#include "norm.cuh"
+#include "tiles.cuh"
+
+namespace te_backend {
+namespace {
+
+template <int N>
+struct Affine {
+  Floats<N> gamma, beta;
+
+  template <typename T>
+  __device__ Affine(const Vector<T, N>& weight, const Vector<T, N>& bias, bool zero_centered)
+      : gamma(widen(weight)), beta(widen(bias)) {
+    const float offset = zero_centered;
+    for (float& value : gamma.at) value += offset;
+  }
+
+  __device__ Floats<N> normalize(Floats<N> x, float mean, float rstd) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) x.at[i] = fmaf((x.at[i] - mean) * rstd, gamma.at[i], beta.at[i]);
+    return x;
+  }
+};
+
+template <typename T>
+struct Normalized {
+  using Element = T;
+  static constexpr int kOutputs = 1, kRowsInFlight = 4, kResidentBlocks = 4;
+  template <int N>
+  struct Column {
+    const T* data;
+    Affine<N> affine;
+  };
+  template <int N>
+  struct Inputs {
+    Vector<T, N> x;
+    float mean, rstd;
+  };
+
+  const T* input;
+  Norm norm;
+  int cols;
+
+  template <int N>
+  __device__ Column<N> column(unsigned col) const {
+    const Vector<T, N> bias = norm.bias ? load<N>(norm.bias.as<T>() + col) : Vector<T, N>{};
+    return {input + col, Affine<N>(load<N>(norm.weight.as<T>() + col), bias, norm.zero_centered)};
+  }
+  template <int N>
+  __device__ Inputs<N> fetch(const Column<N>& at, unsigned row) const {
+    return {load<N>(element(at.data, row, cols, 0)), norm.mean ? norm.mean.as<float>()[row] : 0,
+            norm.rstd.as<float>()[row]};
+  }
+  template <int N>
+  __device__ void compute(const Column<N>& at, const Inputs<N>& in,
+                          Vector<T, N> (&results)[1]) const {
+    results[0] = narrow<T>(at.affine.normalize(widen(in.x), in.mean, in.rstd));
+  }
+};
+
+template <typename T, int kChunks>
+__global__ void __launch_bounds__(kLargestTeam)
+    norm_forward_kernel(const T* input, const T* addend, T* sum, const __grid_constant__ Norm norm,
+                        float epsilon, const __grid_constant__ Output out, bool is_whole) {
+  constexpr int kUnroll = unrolled(kChunks);
+  const bool whole = kUnroll > 1 || is_whole;
+  Vector<T, kLane> next[kChunks], next_addend[kChunks], weight[kChunks], bias[kChunks];
+  const auto cols_of = [&](int row) {
+    return static_cast<unsigned>(row) < out.rows ? int(out.cols) : 0;
+  };
+  const auto fetch = [&](int row) {
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      const int col = chunk_col(c), count = cols_of(row) - col;
+      next[c] = load_up_to(element(input, row, out.cols, col), count, whole);
+      next_addend[c] = load_up_to(element(addend, row, out.cols, col), addend ? count : 0, whole);
+    }
+  };
+  // Rows run backwards, since the end of the input is the part most likely to be in L2.
+  const int stride = gridDim.x * blockDim.y;
+  int row = ((out.padded_rows - 1) / blockDim.y - blockIdx.x) * blockDim.y + threadIdx.y;
+  fetch(row);
+#pragma unroll kUnroll
+  for (int c = 0; c < kChunks; ++c) {
+    const int col = chunk_col(c), count = out.cols - col;
+    weight[c] = load_up_to(norm.weight.as<T>() + col, count, whole);
+    bias[c] = load_up_to(norm.bias.as<T>() + col, norm.bias ? count : 0, whole);
+  }
+  Writer<T> writer;
+  writer.begin(out, 0, 0, blockIdx.x + threadIdx.x + threadIdx.y == 0);
+
+  const float share = 1.f / out.cols;
+  for (int turn = 0; row >= 0; row -= stride) {
+    const int cols = cols_of(row);
+    Floats<kLane> x[kChunks];
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (addend) {
+        next[c] = add(next[c], next_addend[c]);
+        store_up_to(element(sum, row, out.cols, chunk_col(c)), next[c], cols - chunk_col(c), whole);
+      }
+      x[c] = widen(next[c]);
+    }
+    fetch(row - stride);
+
+    float mean = 0, squares = 0;
+    if (norm.mean) {
+#pragma unroll kUnroll
+      for (int c = 0; c < kChunks; ++c) {
+        for (const float value : x[c].at) mean += value;
+      }
+      mean = team_sum(mean, turn ^= 1) * share;
+    }
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+#pragma unroll
+      for (int i = 0; i < kLane; ++i) {
+        const float centered = x[c].at[i] - mean;
+        if (chunk_col(c) + (whole ? 0 : i) < cols) squares = fmaf(centered, centered, squares);
+      }
+    }
+    const float rstd = rsqrtf(fmaf(team_sum(squares, turn ^= 1), share, epsilon));
+    if (threadIdx.x == 0 && cols > 0) {
+      norm.rstd.as<float>()[row] = rstd;
+      if (norm.mean) norm.mean.as<float>()[row] = mean;
+    }
+    if (!out.by_row) continue;
+
+#pragma unroll kUnroll
+    for (int c = 0; c < kChunks; ++c) {
+      const int col = chunk_col(c), count = cols - col;
+      Floats<kLane> y =
+          Affine<kLane>(weight[c], bias[c], norm.zero_centered).normalize(x[c], mean, rstd);
+#pragma unroll
+      for (int i = 0; i < kLane; ++i) {
+        if (!whole && i >= count) y.at[i] = 0;
+      }
+      Vector<T, kLane> result[] = {narrow<T>(y)};
+      if (count <= 0) clear(result[0]);
+      writer.write_rows(out, row, 0, col, result, count, whole);
+    }
+  }
+  writer.end(out);
+}
+
+}  // namespace
+
+void norm_forward(Queue queue, Matrix shape, Address input, Address addend, Address sum, Norm norm,
+                  float epsilon, Sink sink) {
+  const DeviceGuard guard(queue.device);
+  const Output out(sink, shape.rows, shape.cols);
+  // A scale that depends on this result, or a form written by columns, takes a second pass.
+  const bool second_pass = sink.measure || out.by_column;
+  if (sink.measure) clear_measured_amax(queue, out);
+
+  const bool whole =
+      shape.cols % kLane == 0 && aligned(input, addend, sum, norm.weight, norm.bias, sink.plain);
+  const Teams teams(shape.cols, whole);
+  dispatch(shape.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    teams.dispatch([&](auto chunks) {
+      const auto kernel = norm_forward_kernel<T, decltype(chunks)::value>;
+      const int blocks = std::min<int64_t>(ceil_div(out.padded_rows, teams.block.y),
+                                           teams.resident_blocks(kernel, queue.device));
+      kernel<<<blocks, teams.block, 0, queue.stream()>>>(
+          input.as<T>(), addend.as<T>(), sum.as<T>(), norm, epsilon,
+          second_pass ? out.measuring() : out, whole);
+      check(cudaGetLastError());
+    });
+    if (second_pass) {
+      const Normalized<T> producer{(addend ? sum : input).as<T>(), norm, shape.cols};
+      launch_tiles(queue, shape, producer, {out}, whole, /*reverse=*/false);
+    }
+  });
+}
+
+void norm_rebuild(Queue queue, Matrix shape, Address input, Norm norm, Sink sink) {
+  dispatch(shape.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    produce(queue, shape, Normalized<T>{input.as<T>(), norm, shape.cols},
+            {Output(sink, shape.rows, shape.cols)}, aligned(input, norm.weight, norm.bias));
+  });
+}
+
+}  // namespace te_backend

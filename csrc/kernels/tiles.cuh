@@ -1,0 +1,190 @@
+// The one kernel behind every elementwise producer: it walks a result in 128 x 128 tiles, and
+// writes each tile by rows and, through shared memory, by columns.
+//
+// A Producer says what the elements are:
+//   using Element;                                     the dtype of its results
+//   static constexpr int kOutputs, kRowsInFlight, kResidentBlocks;
+//   Column<N> column<N>(col);                          what holds for all rows of N columns
+//   Inputs<N> fetch<N>(column, row);                   the loads for those columns of one row
+//   void compute<N>(column, inputs, Vector<Element, N> (&results)[kOutputs]);
+// N is 8, or 1 where rows are not 16-byte aligned. (row, col) is always inside the matrix.
+#pragma once
+
+#include "writer.cuh"
+
+namespace te_backend {
+
+constexpr int kTileThreads = 256;
+constexpr int kLanesPerRow = kBlock / kLane;
+constexpr int kRowStep = kTileThreads / kLanesPerRow;
+
+// For a Producer that needs to know nothing of a column but its number.
+struct NumberedColumns {
+  template <int N>
+  __device__ unsigned column(unsigned col) const {
+    return col;
+  }
+};
+
+template <int kCount>
+struct Outputs {
+  Output at[kCount];
+};
+
+// Lanes are permuted within a row, so that reading down a column meets every bank.
+template <typename T>
+__device__ __forceinline__ T* staged(T* tile, unsigned row, unsigned lane) {
+  return tile + row * kBlock + (lane ^ row / 16) * kLane;
+}
+
+template <typename T>
+__device__ __forceinline__ void write_columns(const Writer<T>& writer, const Output& out, T* tile,
+                                              unsigned first_row, unsigned first_col,
+                                              unsigned cols) {
+  const unsigned row = threadIdx.x % 8 * 16, pair = threadIdx.x % 32 / 8 * 2;
+#pragma unroll 1
+  for (unsigned lane = threadIdx.x / 32; lane < kLanesPerRow; lane += kTileThreads / 32) {
+    if (first_col + lane / 2 * kFp8Padding >= cols) break;
+    Floats<16> left, right;
+    const T* top = staged(tile, row, lane) + pair;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const Floats<2> both = widen(load<2>(top + i * kBlock));
+      left.at[i] = both.at[0];
+      right.at[i] = both.at[1];
+    }
+    writer.write_column(out, first_row + row, first_col + lane * kLane + pair, left);
+    writer.write_column(out, first_row + row, first_col + lane * kLane + pair + 1, right);
+  }
+}
+
+template <typename Producer, bool kWhole>
+__global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
+    tile_kernel(const __grid_constant__ Producer producer,
+                const __grid_constant__ Outputs<Producer::kOutputs> outputs, unsigned rows,
+                unsigned cols, bool reverse) {
+  using T = typename Producer::Element;
+  constexpr int kOutputs = Producer::kOutputs, kBatch = kWhole ? Producer::kRowsInFlight / 2 : 1;
+  extern __shared__ uint4 shared[];
+
+  const unsigned tile = reverse ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const unsigned tile_cols = (cols + kBlock - 1) / kBlock;
+  const unsigned first_row = tile / tile_cols * kBlock, first_col = tile % tile_cols * kBlock;
+  const unsigned lane = threadIdx.x % kLanesPerRow, col = first_col + lane * kLane;
+  const bool at_edge = first_row + kBlock > rows || first_col + kBlock > cols;
+
+  // Threads past the edge read a clamped position, so that no load sits behind a branch.
+  constexpr int N = kWhole ? kLane : 1;
+  const auto column = producer.template column<N>(col < cols ? col : 0);
+  typename Producer::template Inputs<N> now[kBatch], next[kBatch];
+  const auto fetch_next = [&](unsigned row) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      next[i] = producer.template fetch<N>(column, min(row + i * kRowStep, rows - 1));
+    }
+  };
+  if constexpr (kWhole) fetch_next(first_row + threadIdx.x / kLanesPerRow);
+
+  Writer<T> writers[kOutputs];
+  T *tiles[kOutputs], *unused = reinterpret_cast<T*>(shared);
+#pragma unroll
+  for (int o = 0; o < kOutputs; ++o) {
+    writers[o].begin(outputs.at[o], first_row / kBlock, first_col / kBlock, threadIdx.x == 0);
+    tiles[o] = unused;
+    if (outputs.at[o].by_column) unused += kBlock * kBlock;
+  }
+
+#pragma unroll 1
+  for (unsigned done = 0; done < kBlock; done += kBatch * kRowStep) {
+    const unsigned tile_row = done + threadIdx.x / kLanesPerRow, row = first_row + tile_row;
+    Vector<T, kLane> vectors[kOutputs][kBatch] = {};
+    Vector<T, N> results[kOutputs];
+    if constexpr (kWhole) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) now[i] = next[i];
+      if (done + kBatch * kRowStep < kBlock) fetch_next(row + kBatch * kRowStep);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        producer.template compute<N>(column, now[i], results);
+#pragma unroll
+        for (int o = 0; o < kOutputs; ++o) copy(&vectors[o][i], &results[o]);
+      }
+      if (at_edge) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (row + i * kRowStep < rows && col < cols) continue;
+          for (auto& output : vectors) clear(output[i]);
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < kLane && row < rows && col + i < cols; ++i) {
+        const auto single = producer.template column<1>(col + i);
+        producer.template compute<1>(single, producer.template fetch<1>(single, row), results);
+#pragma unroll
+        for (int o = 0; o < kOutputs; ++o) vectors[o][0].at[i] = results[o].at[0];
+      }
+    }
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) {
+      const Output& out = outputs.at[o];
+      writers[o].write_rows(out, row, kRowStep, col, vectors[o], cols - col, kWhole);
+      if (!out.by_column) continue;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        store(staged(tiles[o], tile_row + i * kRowStep, lane), vectors[o][i]);
+    }
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int o = 0; o < kOutputs; ++o) {
+    const Output& out = outputs.at[o];
+    writers[o].end(out);
+    if (out.by_column) write_columns(writers[o], out, tiles[o], first_row, first_col, cols);
+  }
+}
+
+template <typename Producer>
+void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
+                  const Outputs<Producer::kOutputs>& outputs, bool whole, bool reverse) {
+  constexpr int kTileBytes = kBlock * kBlock * sizeof(typename Producer::Element);
+  int shared_bytes = 0;
+  for (const Output& out : outputs.at) shared_bytes += out.by_column ? kTileBytes : 0;
+  const auto kernel = whole ? tile_kernel<Producer, true> : tile_kernel<Producer, false>;
+  if (shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+  const unsigned tiles = ceil_div(shape.rows, kBlock) * ceil_div(shape.cols, kBlock);
+  kernel<<<tiles, kTileThreads, shared_bytes, queue.stream()>>>(producer, outputs, shape.rows,
+                                                                shape.cols, reverse);
+  check(cudaGetLastError());
+}
+
+inline void clear_measured_amax(Queue queue, const Output& out) {
+  check(cudaMemsetAsync(out.measured_amax.as<float>(), 0, out.amax_count() * sizeof(float),
+                        queue.stream()));
+}
+
+// Writes the producer's results, after a pass for their amax if a Sink asks for one.
+// `whole` says that the producer's inputs can be read 16 bytes at a time.
+template <typename Producer>
+void produce(Queue queue, Matrix shape, const Producer& producer,
+             const Outputs<Producer::kOutputs>& outputs, bool whole) {
+  const DeviceGuard guard(queue.device);
+  whole = whole && shape.cols % kLane == 0;
+  bool measure = false;
+  Outputs<Producer::kOutputs> measuring;
+  for (int o = 0; o < Producer::kOutputs; ++o) {
+    const Output& out = outputs.at[o];
+    measuring.at[o] = out.measuring();
+    measure |= out.measure;
+    whole = whole && aligned(out.plain);
+    if (out.measure && out.first_col == 0) clear_measured_amax(queue, out);
+  }
+  // Each pass starts where the one before it ended, among the lines that are still in L2.
+  if (measure) launch_tiles(queue, shape, producer, measuring, whole, /*reverse=*/true);
+  launch_tiles(queue, shape, producer, outputs, whole, /*reverse=*/!measure);
+}
+
+}  // namespace te_backend

@@ -1,0 +1,155 @@
+// Writes one result in the forms that its Sink asks for. Every producing kernel ends here,
+// so a fused kernel and a separate cast give the same bytes.
+#pragma once
+
+#include "api.h"
+#include "fp8.cuh"
+
+namespace te_backend {
+
+// A Sink with its geometry. A gated result is written as two Outputs, side by side.
+struct Output : Sink {
+  unsigned rows, padded_rows, tile_rows;
+  unsigned cols, padded_cols, tile_cols;  // of the whole matrix
+  unsigned first_col;
+  bool by_row, by_column, one_scale;
+
+  Output() = default;
+  Output(const Sink& sink, unsigned rows, unsigned cols, unsigned first_col = 0)
+      : Sink(sink),
+        rows(rows),
+        padded_rows(round_up(rows, kFp8Padding)),
+        tile_rows(ceil_div(rows, kBlock)),
+        cols(cols),
+        padded_cols(round_up(cols, kFp8Padding)),
+        tile_cols(ceil_div(cols, kBlock)),
+        first_col(first_col),
+        by_row(plain || rowwise || recorded_amax),
+        by_column(transposed || column_sums),
+        one_scale(expected_amax || measured_amax) {}
+
+  size_t amax_count() const {
+    return granularity == Granularity::kTile ? tile_rows * tile_cols : 1;
+  }
+
+  // The pass that only finds this result's amax.
+  Output measuring() const {
+    Sink sink{};
+    sink.recorded_amax = measure ? measured_amax : Address{};
+    sink.granularity = granularity;
+    return Output(sink, rows, cols, first_col);
+  }
+};
+
+template <typename T>
+class Writer {
+ public:
+  // `leads` marks the one thread that stores the scale of this tensor or tile.
+  __device__ __forceinline__ void begin(const Output& out, unsigned tile_row, unsigned tile_col,
+                                        bool leads) {
+    const bool tiled = out.granularity == Granularity::kTile;
+    slot_ = tiled ? tile_row * out.tile_cols + tile_col : 0;
+    amax_ = 0;
+    known_amax_ = out.recorded_amax ? __ldcg(out.recorded_amax.as<unsigned>() + slot_) : 0;
+    scale_ = 1;
+    if (!out.one_scale) return;
+
+    float amax = out.expected_amax ? *out.expected_amax.as<float>() : 0;
+    if (amax == 0 && out.measured_amax) amax = out.measured_amax.as<float>()[slot_];
+    scale_ = tiled ? power_of_two_scale(amax, out.e5m2) : exact_scale(amax, out.e5m2);
+    if (!leads || (!tiled && (tile_row > 0 || tile_col > 0))) return;
+    if (out.rowwise) {
+      *element(out.rowwise_scales.as<float>(), tile_row, round_up(out.tile_cols, 4), tile_col) =
+          1 / scale_;
+    }
+    if (out.transposed) {
+      *element(out.transposed_scales.as<float>(), tile_col, round_up(out.tile_rows, 4), tile_row) =
+          1 / scale_;
+    }
+  }
+
+  // Takes 8 elements each of kRows rows, `step` apart. Those outside the matrix are zero, and
+  // `count` columns from `col` on are inside it. The whole warp calls this, and each half of it
+  // holds one block of 128 columns. The vectors are left as `write_column` needs them.
+  template <int kRows>
+  __device__ __forceinline__ void write_rows(const Output& out, unsigned row, unsigned step,
+                                             unsigned col, Vector<T, kLane> (&vectors)[kRows],
+                                             int count, bool whole) {
+    col += out.first_col;
+    if (out.plain) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        store_up_to(element(out.plain.as<T>(), row + i * step, out.cols, col), vectors[i],
+                    row + i * step < out.rows ? count : 0, whole);
+      }
+    }
+    if (out.recorded_amax) {
+      for (const auto& vector : vectors) amax_ = larger(amax_, amax_of(vector));
+    }
+    if (!out.rowwise && !out.transposed) return;
+    for (auto& vector : vectors) vector = infinities_to_nan(vector);
+    if (!out.rowwise) return;
+
+    const unsigned rows = col < out.padded_cols ? out.padded_rows : 0;
+    float scales[kRows];
+    for (float& scale : scales) scale = scale_;
+    if (out.granularity == Granularity::kRowBlock) {
+      float* stored = element(out.rowwise_scales.as<float>(), col / kBlock, out.padded_rows, row);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        scales[i] = power_of_two_scale(amax_across<kBlock / kLane>(amax_of(vectors[i])), out.e5m2);
+        if (row + i * step < rows && col % kBlock == 0)
+          stored[i * step] = invert_power_of_two(scales[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      uint8_t* bytes = element(out.rowwise.as<uint8_t>(), row + i * step, out.padded_cols, col);
+      const auto words = quantize(widen(vectors[i]), scales[i], out.e5m2);
+      if (row + i * step < rows) store(reinterpret_cast<unsigned*>(bytes), words);
+    }
+  }
+
+  // Takes 16 elements of a column. Each 8 lanes of the warp hold one block of 128 rows.
+  __device__ __forceinline__ void write_column(const Output& out, unsigned row, unsigned col,
+                                               const Floats<16>& values) const {
+    col += out.first_col;
+    const bool leads = row % kBlock == 0;
+    if (out.column_sums) {
+      float sum = 0;
+      for (const float value : values.at) sum += value;
+#pragma unroll
+      for (int step = 4; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+      if (leads && col < out.cols)
+        *element(out.column_sums.as<float>(), row / kBlock, out.cols, col) = sum;
+    }
+    if (!out.transposed) return;
+
+    const bool inside = row < out.padded_rows && col < out.padded_cols;
+    float scale = scale_;
+    if (out.granularity == Granularity::kRowBlock) {
+      scale = power_of_two_scale(amax_across<8>(amax_of(values)), out.e5m2);
+      if (inside && leads) {
+        *element(out.transposed_scales.as<float>(), row / kBlock, out.padded_cols, col) =
+            invert_power_of_two(scale);
+      }
+    }
+    uint8_t* bytes = element(out.transposed.as<uint8_t>(), col, out.padded_rows, row);
+    if (inside) store(reinterpret_cast<unsigned*>(bytes), quantize(values, scale, out.e5m2));
+  }
+
+  __device__ __forceinline__ void end(const Output& out) const {
+    if (!out.recorded_amax) return;
+    // Magnitudes order like their bit patterns, with NaN above all.
+    const unsigned bits = __reduce_max_sync(kWholeWarp, __float_as_uint(amax_));
+    if (threadIdx.x % 32 == 0 && bits > known_amax_) {
+      atomicMax(out.recorded_amax.as<unsigned>() + slot_, bits);
+    }
+  }
+
+ private:
+  float scale_, amax_;
+  unsigned known_amax_, slot_;
+};
+
+}  // namespace te_backend

@@ -1,0 +1,49 @@
+"""Runs Megatron-core on te_backend. Importing this package patches nothing."""
+
+from __future__ import annotations
+
+# Every interpreter imports this file at start-up, so it imports nothing itself, not even typing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from megatron_plugin.options import Options
+
+__all__ = ["Options", "enable", "get_gpt_layer_spec"]
+
+
+def enable(options: Options | None = None) -> None:
+    """Makes Megatron's `transformer_impl="transformer_engine"`, its default, mean this backend.
+
+    It may be called more than once, and before or after Megatron is imported. `options` apply to
+    models built from then on. Without them, those of an earlier call stay, or else they are read
+    from the YAML file that `TE_BACKEND_CONFIG` names.
+    """
+    from megatron_plugin import options as stored
+
+    stored.select(options)
+
+    import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
+
+    from megatron_plugin import hooks
+
+    hooks.install()
+
+
+def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
+    """The block spec for this pipeline stage of a `GPTModel`, dense or MoE. It calls `enable`.
+
+    `config` is a `TransformerConfig`, or Megatron's model config that holds one.
+    """
+    enable()
+    from megatron_plugin.spec import block_spec
+
+    return block_spec(getattr(config, "transformer", config), vp_stage)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Options":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from megatron_plugin.options import Options
+
+    return Options

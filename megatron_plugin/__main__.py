@@ -1,0 +1,3 @@
+from megatron_plugin.cli import main
+
+main()

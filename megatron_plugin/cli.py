@@ -1,0 +1,27 @@
+"""The `te-backend` command."""
+
+import argparse
+import sys
+
+import megatron_plugin
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="te-backend", description="FP8 training for Megatron-core without Transformer Engine."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("pretrain", help="train a GPT model; takes Megatron's own flags")
+    parser.parse_args(sys.argv[1:2])
+
+    sys.argv[:2] = ["te-backend pretrain"]  # Megatron parses the rest
+    try:
+        megatron_plugin.enable()
+        from megatron_plugin import pretrain
+
+        job = pretrain.configure()
+    except (ValueError, AssertionError) as error:  # Megatron checks its flags with assertions
+        if not str(error):
+            raise
+        sys.exit(f"te-backend: {error}")
+    pretrain.run(job)

@@ -1,0 +1,45 @@
+"""Keeps FP8 state right under Megatron's per-layer CUDA graphs (`cuda_graph_impl="local"`).
+
+One graph serves every microbatch, so the once-a-step work stays outside it: the graph reads the
+FP8 weights and the scales from fixed addresses, which are rewritten between replays.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from te_backend import Linear
+
+# Megatron asks TE's global state for the recipe. Ours lives in the layers.
+no_global_state = SimpleNamespace(get_fp8_recipe=lambda: None)
+
+
+def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+    original(runner, *args, **kwargs)
+    runner.fp8_enabled = False  # guards Megatron's handling of TE's state, and nothing else
+    runner.fp8_layers = [
+        module
+        for module in runner.base_module.modules()
+        if isinstance(module, Linear) and module.core.weight_cast
+    ]
+
+
+def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    for layer in runner.fp8_layers:
+        layer.core.weight_cast.refresh(layer.weight)
+    return original(runner, *args, **kwargs)
+
+
+def capture(original: Callable[[], Any]) -> Any:
+    """Megatron captures after the first step, and warms up on made-up data."""
+    from megatron.core.transformer.cuda_graphs import _CudagraphGlobalRecord as records
+
+    layers = [layer for runner, *_ in records.cudagraph_record for layer in runner.fp8_layers]
+    pools = {h.pool: None for layer in layers for h in layer.core.histories if h.pool is not None}
+    # Taking in the step's amax now, not at the next one, keeps the measuring pass out of the graph.
+    for pool in pools:
+        pool.update()
+    result = original()
+    for pool in pools:
+        pool.recorded.zero_()
+    return result

@@ -1,0 +1,207 @@
+"""Every name in Megatron that `enable` replaces, and why."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+
+from megatron_plugin import apex_functions, graphs, patching, settings, without_gpu
+from megatron_plugin.modules.attention import apply_rope
+from megatron_plugin.modules.head import attach_head, head_of
+from megatron_plugin.modules.layer import TransformerLayer
+from megatron_plugin.modules.norm import build_norm
+from megatron_plugin.patching import Hook, around, by, do_nothing
+from megatron_plugin.spec import SpecProvider
+from te_backend import begin_step
+from te_backend.optimizer import FusedAdam
+
+type Original = Callable[..., Any]
+
+
+def _check_config(original: Original, config: Any) -> None:
+    if config.transformer_impl == settings.OUR_NAME:
+        settings.check_config(config)  # first, or Megatron would ask for TE by name
+    original(config)
+
+
+def _use_our_layer(original: Original, *args: Any, **kwargs: Any) -> Any:
+    spec = original(*args, **kwargs)
+    spec.module = TransformerLayer
+    return spec
+
+
+def _choose_final_norm(original: Original) -> Original:
+    def build(config: Any, **kwargs: Any) -> Any:
+        ours = config.transformer_impl == settings.OUR_NAME
+        return (build_norm if ours else original)(config=config, **kwargs)
+
+    return build
+
+
+def _begin_step(original: Original, model: Any) -> None:
+    original(model)
+    begin_step(model)
+
+
+def _build_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    attach_head(model)
+
+
+def _postprocess(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("labels") is not None and kwargs.get("output_processor") is None:
+        kwargs["output_processor"] = head_of(model)
+    return original(model, *args, **kwargs)
+
+
+def _checkpoint(
+    function: Original, distribute: bool, rng_tracker: Any, group: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return tensor_parallel.checkpoint(functools.partial(function, **kwargs), distribute, *args)
+
+
+def _compile_helpers(original: Original) -> None:
+    if Path(original.__code__.co_filename).with_name("Makefile").exists():
+        original()
+
+
+def _any_version(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+_TE_VERSION = "`check_config` decides what is supported, not TE's version"
+_WEIGHT_GRAD = "the output layer's fused gradient accumulation comes from Apex"
+_ADAM = "without TE or Apex, Adam is unfused and the distributed optimizer resumes wrongly"
+_NORMS = "without TE or Apex, gradient norm and clipping go tensor by tensor"
+_WARM_UP = "it compiles activations that our kernels replace"
+_GRAPHS = "under FP8, per-layer CUDA graphs reach for TE's global state"
+
+HOOKS = (
+    Hook(
+        "core.extensions.transformer_engine_spec_provider:TESpecProvider",
+        by(SpecProvider),
+        "every spec builder gets its modules from this provider",
+        everywhere=True,
+    ),
+    Hook(
+        "core.models.gpt.gpt_layer_specs:get_gpt_layer_with_transformer_engine_spec",
+        around(_use_our_layer),
+        "the provider has no slot for the layer, where the blocks are fused",
+        everywhere=True,
+    ),
+    Hook(
+        "core.transformer.transformer_block:LayerNormImpl",
+        _choose_final_norm,
+        "a spec for one layer does not name the final norm",
+    ),
+    Hook(
+        "core.transformer.transformer_config:TransformerConfig.__post_init__",
+        around(_check_config),
+        "what we lack is refused before anything is built",
+    ),
+    Hook("core.transformer.transformer_config:is_te_min_version", by(_any_version), _TE_VERSION),
+    Hook("training.arguments:is_te_min_version", by(_any_version), _TE_VERSION),
+    Hook(
+        "core.fp8_utils:get_fp8_context",
+        by(settings.fp8_context),
+        "it carries `first_last_layers_bf16` to the layers",
+        everywhere=True,
+    ),
+    Hook(
+        "core.transformer.module:MegatronModule.set_is_first_microbatch",
+        around(_begin_step),
+        "it is the one point in a step that every rank passes",
+    ),
+    Hook(
+        "core.extensions.transformer_engine:te_checkpoint",
+        by(_checkpoint),
+        "scales hold still within a step, so Megatron's own recompute is exact under FP8",
+    ),
+    Hook(
+        "core.models.common.embeddings.rope_utils:fused_apply_rotary_pos_emb",
+        by(apply_rope),
+        "`apply_rope_fusion` is on by default, and wants TE's kernel",
+    ),
+    Hook(
+        "core.models.gpt.gpt_model:GPTModel.__init__",
+        around(_build_model),
+        "the output head is outside the layer spec",
+    ),
+    Hook(
+        "core.models.gpt.gpt_model:GPTModel._postprocess",
+        around(_postprocess),
+        "the output head runs as the model's `output_processor`",
+    ),
+    Hook("core.tensor_parallel.layers:_grad_accum_fusion_available", by(True), _WEIGHT_GRAD),
+    *(
+        Hook(
+            f"{module}:fused_weight_gradient_mlp_cuda",
+            by(apex_functions.weight_gradient_module),
+            _WEIGHT_GRAD,
+            absent=True,
+        )
+        for module in ("core.tensor_parallel.layers", "core.utils")
+    ),
+    Hook("core.optimizer:Adam", by(FusedAdam), _ADAM),
+    Hook("core.optimizer:USING_PYTORCH_OPTIMIZER", by(False), _ADAM),
+    Hook("core.optimizer.distrib_optimizer:Adam", by(FusedAdam), _ADAM),
+    Hook("core.optimizer.distrib_optimizer:HAVE_APEX_OR_TE", by(True), _ADAM),
+    Hook("core.optimizer.distrib_optimizer:USING_APEX_OPTIMIZER", by(True), _ADAM),
+    *(
+        Hook(target, by(apex_functions.multi_tensor_l2norm), _NORMS)
+        for target in (
+            "core.optimizer.clip_grads:l2_norm_impl",
+            "training.utils.common_utils:multi_tensor_l2norm",
+        )
+    ),
+    *(
+        Hook(target, by(apex_functions.multi_tensor_scale), _NORMS)
+        for target in (
+            "core.optimizer.clip_grads:multi_tensor_scale_impl",
+            "core.optimizer.clip_grads:multi_tensor_scale_tensor_impl",
+            "core.optimizer.optimizer:multi_tensor_scale_impl",
+        )
+    ),
+    Hook(
+        "core.datasets.utils:compile_helpers",
+        around(_compile_helpers),
+        "the wheel has the dataset helper built, but exits for want of its Makefile",
+    ),
+    Hook("training.initialize:_warmup_jit_function", by(do_nothing), _WARM_UP),
+    Hook("training.kernel_warmup:_warmup_training_kernels", by(do_nothing), _WARM_UP),
+    Hook(
+        "core.transformer.cuda_graphs:FP8GlobalStateManager",
+        by(graphs.no_global_state),
+        _GRAPHS,
+        absent=True,
+    ),
+    Hook(
+        "core.transformer.cuda_graphs:_set_skip_fp8_weight_update_tensor", by(do_nothing), _GRAPHS
+    ),
+    Hook(
+        "core.transformer.cuda_graphs:_CudaGraphRunner.__init__",
+        around(graphs.build_runner),
+        _GRAPHS,
+    ),
+    Hook(
+        "core.transformer.cuda_graphs:_CudaGraphRunner.replay_graph_capture",
+        around(graphs.replay),
+        "weights are cast once a step, outside the graph",
+    ),
+    Hook(
+        "core.transformer.cuda_graphs:create_cudagraphs",
+        around(graphs.capture),
+        "warming up must not enter the amax history",
+        everywhere=True,
+    ),
+)
+
+
+@functools.cache
+def install() -> None:
+    patching.install(HOOKS)
+    if not torch.cuda.is_available():
+        without_gpu.install()

@@ -1,0 +1,70 @@
+"""What the modules share: where parameters live, their checkpoint keys, and who may skip them."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from megatron_plugin.notices import announce
+from megatron_plugin.settings import check_config
+
+
+def parameter_settings(config: Any) -> dict[str, Any]:
+    """Keywords for a te_backend layer. The config is checked again, since it may have changed."""
+    check_config(config)
+    announce(config)
+    device = "cuda" if torch.cuda.is_available() and not config.use_cpu_initialization else "cpu"
+    return {
+        "device": "meta" if config.init_model_with_meta_device else device,
+        "dtype": config.params_dtype,
+        "accumulate_main_grad": config.gradient_accumulation_fusion,
+    }
+
+
+def amax_group(config: Any) -> Any:
+    if not parallel_state.model_parallel_is_initialized():
+        return None
+    return parallel_state.get_amax_reduction_group(True, config.tp_only_amax_red)
+
+
+class EmptyExtraState(nn.Module):
+    """Checkpoints of TE's spec have an `_extra_state` for each linear layer and norm. Ours is
+    empty, which TE accepts. TE's is a pickle, and is never opened."""
+
+    def get_extra_state(self) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state")
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def can_skip(module: nn.Module | None, kind: type) -> bool:
+    """Whether a fused block may do this module's work without calling it: nobody has replaced,
+    wrapped or hooked it. The block then owes its parameters an `ensure_params_ready`."""
+    if type(module) is not kind:
+        return False
+    state = module.__dict__
+    if (
+        "forward" in state
+        or state["_forward_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or torch_modules._global_forward_hooks
+        or torch_modules._global_forward_pre_hooks
+        or torch_modules._global_backward_hooks
+        or torch_modules._global_backward_pre_hooks
+    ):
+        return False
+    hooks = state["_forward_pre_hooks"]
+    return not hooks or all(map(_only_waits_for_parameters, hooks.values()))
+
+
+def _only_waits_for_parameters(hook: Any) -> bool:
+    name = getattr(hook, "__qualname__", "")
+    return name.startswith("DistributedDataParallel._make_forward_pre_hook.")

@@ -1,0 +1,103 @@
+"""The output layer and the loss of a `GPTModel`, as one autograd node."""
+
+from typing import Any
+
+from megatron.core import tensor_parallel
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.tensor_observation import is_observing_tensor
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from megatron_plugin import options
+from megatron_plugin.modules.base import amax_group, can_skip
+from megatron_plugin.modules.mlp import can_fuse_now
+from megatron_plugin.notices import notice
+from megatron_plugin.settings import OUR_NAME, recipe_of
+from te_backend.layers.core import LinearCore
+from te_backend.layers.linear import CoreOwner
+from te_backend.layers.loss import cross_entropy, linear_cross_entropy
+
+
+class Head(CoreOwner):
+    """It has no parameters: the weight stays with Megatron's output layer or embedding."""
+
+    def __init__(self, config: Any, weight: Tensor) -> None:
+        super().__init__()
+        chosen = options.selected()
+        if chosen.fp8_output_head and not config.fp8:
+            raise ValueError("fp8_output_head needs an FP8 recipe; set fp8, or turn it off")
+        self.core = LinearCore(
+            recipe_of(config) if chosen.fp8_output_head else None,
+            weight.device,
+            amax_group=amax_group(config),
+            accumulate_main_grad=config.gradient_accumulation_fusion,
+            deterministic=config.deterministic_mode,
+        )
+        if self.core.weight_cast:
+            self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
+        self.chunk_tokens = chosen.loss_chunk_tokens or None
+        self.was_asked_for = bool(chosen.fp8_output_head or self.chunk_tokens)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        output_layer: Any,
+        output_weight: Tensor | None,
+        labels: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        """The [batch, sequence] loss. These are the keywords of Megatron's `output_processor`."""
+        weight = output_layer.weight if output_weight is None else output_weight
+        ensure_params_ready([weight])
+        group = output_layer.tp_group
+        if output_layer.sequence_parallel:
+            x = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
+        else:
+            x = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
+        loss = linear_cross_entropy(
+            self.core, self.training, x, weight, labels.t(), group, self.chunk_tokens
+        )
+        return loss.t().contiguous()
+
+
+def attach_head(model: Any) -> None:
+    if not model.post_process or model.config.transformer_impl != OUR_NAME:
+        return
+    head = Head(model.config, model.shared_embedding_or_output_weight())
+    obstacle = _obstacle(model)
+    if head.was_asked_for and obstacle:
+        raise ValueError(
+            f"fp8_output_head and loss_chunk_tokens do not work with {obstacle}; turn one off"
+        )
+    if head.was_asked_for or (model.vocab_parallel_cross_entropy is cross_entropy and not obstacle):
+        model.fused_head = head
+
+
+def head_of(model: Any) -> Head | None:
+    """The model's head, unless somebody wants to see the output layer run."""
+    head = model._modules.get("fused_head")
+    if head is None:
+        return None
+    if (
+        can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
+        and can_fuse_now(model.config)
+        and not is_observing_tensor("output_logits")
+    ):
+        return head
+    if head.was_asked_for:
+        notice("the output head fell back to Megatron's, because it is hooked, wrapped or traced")
+    return None
+
+
+def _obstacle(model: Any) -> str | None:
+    config = model.config
+    own_loss = type(model).compute_language_model_loss is LanguageModule.compute_language_model_loss
+    obstacles = {
+        "use_mup": config.use_mup,
+        "defer_embedding_wgrad_compute": config.defer_embedding_wgrad_compute,
+        "fp32_residual_connection": config.fp32_residual_connection,
+        "logit_dtype": model.logit_dtype not in (None, config.params_dtype),
+        "parallel_output=False": not model.parallel_output,
+        "a model that computes its own loss": not own_loss,
+    }
+    return next((name for name, present in obstacles.items() if present), None)

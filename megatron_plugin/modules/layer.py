@@ -1,0 +1,101 @@
+"""Megatron's transformer layer, with a short path through the fused blocks."""
+
+from typing import Any
+
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import transformer_layer
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from megatron_plugin.modules.base import can_skip
+from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
+from megatron_plugin.modules.mlp import MLP, can_fuse_now
+from te_backend.layers import blocks
+from te_backend.ops.rope import Rotation
+
+SHORT_PATH_ARGUMENTS = ("attention_mask", "rotary_pos_emb", "padding_mask")
+PASSING_CHILDREN = ("input_layernorm", "pre_cross_attn_layernorm", "cross_attention")
+
+
+class TransformerLayer(transformer_layer.TransformerLayer):
+    """Anything out of the ordinary goes Megatron's own way, through the same layers and to the
+    same bits."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        projection = getattr(self.self_attention, "linear_proj", None)
+        if isinstance(projection, RowParallelLinear):
+            projection.skip_bias_add = False  # a GEMM adds its bias for free
+        self._heads = self._ordinary_heads()
+
+    def forward(self, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if args or not self._can_fuse_attention(kwargs):
+            return super().forward(hidden_states, *args, **kwargs)
+        config, attention = self.config, self.self_attention
+
+        angles = kwargs.get("rotary_pos_emb")
+        if config.no_rope_freq and config.no_rope_freq[self.layer_number - 1]:
+            angles = None
+        rotation = None if angles is None else Rotation(angles, config.rotary_interleaved)
+        ensure_params_ready(attention.linear_qkv._parameters.values())
+        assert self._heads is not None
+        *qkv, residual = blocks.project_qkv(
+            attention.linear_qkv, hidden_states, self._heads, rotation
+        )
+        context = attention.core_attention(
+            *qkv, kwargs.get("attention_mask"), attn_mask_type=attention.attn_mask_type
+        )
+        branch, bias = attention.linear_proj(context)
+
+        if bias is None and self._can_fuse_mlp():
+            return self.mlp.fused(residual, branch), None
+        add = self.self_attn_bda(self.training, config.bias_dropout_fusion)
+        hidden_states = add((branch, bias), residual, self.hidden_dropout)
+        return self._forward_mlp(hidden_states, padding_mask=kwargs.get("padding_mask")), None
+
+    def _ordinary_heads(self) -> blocks.Heads | None:
+        """The shape of plain self-attention, or None if the config asks for more than that."""
+        config, attention = self.config, self.self_attention
+        if (
+            type(attention) is not SelfAttention
+            or attention.q_layernorm is not None
+            or attention.k_layernorm is not None
+            or attention.checkpoint_core_attention
+            or attention._yarn_concentration_factor != 1
+            or config.num_query_groups < attention.world_size
+            or config.attention_output_gate
+            or config.mrope_section is not None
+            or config.test_mode
+            or config.wide_residual is not None
+            or self.self_attn_bda is not get_bias_dropout_add
+        ):
+            return None
+        groups = attention.num_query_groups_per_partition
+        queries = attention.num_attention_heads_per_partition // groups
+        return blocks.Heads(groups, queries, attention.hidden_size_per_attention_head)
+
+    def _can_fuse_attention(self, kwargs: dict[str, Any]) -> bool:
+        angles, children = kwargs.get("rotary_pos_emb"), self._modules
+        return (
+            self._heads is not None
+            and all(value is None or key in SHORT_PATH_ARGUMENTS for key, value in kwargs.items())
+            and (angles is None or (self.config.apply_rope_fusion and isinstance(angles, Tensor)))
+            and can_fuse_now(self.config)
+            and all(can_skip(children.get(name), IdentityOp) for name in PASSING_CHILDREN)
+            and can_skip(self.self_attention, SelfAttention)
+            and can_skip(self.self_attention.linear_qkv, NormLinear)
+        )
+
+    def _can_fuse_mlp(self) -> bool:
+        """Whether both residual adds can join the MLP's block."""
+        return (
+            not (self.training and self.hidden_dropout)
+            and not self.recompute_mlp
+            and self.config.mlp_chunks_for_training == 1
+            and self.mlp_bda is get_bias_dropout_add
+            and can_skip(self.pre_mlp_layernorm, IdentityOp)
+            and can_skip(self.mlp, MLP)
+            and self.mlp.can_fuse()
+        )

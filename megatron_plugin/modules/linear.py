@@ -1,0 +1,188 @@
+"""The linear layers of a Megatron spec."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel.layers import (
+    _initialize_affine_weight_cpu,
+    _initialize_affine_weight_gpu,
+    set_tensor_model_parallel_attributes,
+)
+from megatron.core.tensor_parallel.random import (
+    get_cuda_rng_tracker,
+    get_data_parallel_rng_tracker_name,
+)
+from megatron.core.transformer.utils import (
+    ensure_metadata_has_dp_cp_group,
+    make_sharded_tensors_for_checkpoint,
+)
+from megatron.core.utils import get_pg_rank, get_pg_size, get_tensor_model_parallel_group_if_none
+from torch import Tensor
+
+import te_backend
+from megatron_plugin.modules.base import EmptyExtraState, amax_group, parameter_settings
+from megatron_plugin.modules.norm import mark_norm
+from megatron_plugin.settings import recipe_of
+
+PARTITION_DIMS = {"column": 0, "row": 1, None: None}
+
+
+class _MegatronLinear(EmptyExtraState, te_backend.Linear):
+    """Megatron's side of a linear layer. `forward` returns the output, and the bias if it was told
+    to skip adding it."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: Any,
+        init_method: Callable[[Tensor], Any],
+        bias: bool,
+        skip_bias_add: bool,
+        is_expert: bool = False,
+        gather_output: bool = False,
+        input_is_parallel: bool = True,
+        skip_weight_param_allocation: bool = False,
+        parallel_mode: str = "duplicated",
+        tp_comm_buffer_name: str | None = None,
+        tp_group: Any = None,
+        stride: int = 1,
+        name: str | None = None,
+        pg_collection: Any = None,
+    ) -> None:
+        for keyword, refused in (
+            ("gather_output=True", gather_output),
+            ("input_is_parallel=False", not input_is_parallel),
+            ("skip_weight_param_allocation=True", skip_weight_param_allocation),
+            (f"parallel_mode={parallel_mode!r}", parallel_mode != "duplicated"),
+        ):
+            if refused:
+                raise ValueError(
+                    f"te-backend's {type(self).__name__} does not support {keyword}; "
+                    "use a layer from megatron.core.tensor_parallel there"
+                )
+        self.config, self.skip_bias_add, self.is_expert = config, skip_bias_add, is_expert
+        self.tp_group = get_tensor_model_parallel_group_if_none(tp_group, is_expert=is_expert)
+        self._init_method, self._stride = init_method, stride
+        super().__init__(
+            input_size,
+            output_size,
+            bias,
+            recipe=recipe_of(config),
+            amax_group=amax_group(config),
+            deterministic=config.deterministic_mode,
+            **parameter_settings(config),
+            **self._layer_settings(),
+        )
+        if is_expert:  # the token dispatcher does the communication
+            self.core.distribute(None, None, False)
+        if self.core.weight_cast:
+            self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
+        # Attention keeps its own output for backward, unless it is recomputed.
+        recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+        self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in recomputed
+        self._mark_parameters()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        if self.skip_bias_add:
+            return self._compute(x, None), self.bias
+        return self._compute(x, self.bias), None
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        axes = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}, None: {}}[self._split]
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(prefix="", keep_vars=True),
+            prefix,
+            axes,
+            sharded_offsets,
+            tp_group=self.tp_group,
+            dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
+        )
+
+    def backward_dw(self) -> None:
+        """Megatron's call for a delayed weight gradient. None is ever delayed."""
+
+    def _layer_settings(self) -> dict[str, Any]:
+        if self._split is None:
+            return {}
+        return {"group": self.tp_group, "sequence_parallel": self.config.sequence_parallel}
+
+    def _reset_linear(self) -> None:
+        """Draws from the generators that Megatron's own layers draw from, in the same order."""
+        config, weight, dim = self.config, self.weight, PARTITION_DIMS[self._split]
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+        if not config.perform_initialization or weight.is_meta:
+            return
+        # Megatron's functions insist on marking the tensor, so they get an alias.
+        if config.use_cpu_initialization:
+            _initialize_affine_weight_cpu(
+                weight.detach(),
+                self.out_features,
+                self.in_features,
+                weight.shape[dim or 0],
+                dim or 0,
+                self._init_method,
+                self._stride,
+                rank=0 if dim is None else get_pg_rank(self.tp_group),
+                world_size=1 if dim is None else get_pg_size(self.tp_group),
+            )
+        elif dim is None:
+            with get_cuda_rng_tracker().fork(get_data_parallel_rng_tracker_name()):
+                self._init_method(weight)
+        else:
+            _initialize_affine_weight_gpu(
+                weight.detach(), self._init_method, dim, self._stride, self.is_expert
+            )
+
+    def _mark_parameters(self) -> None:
+        config, dim = self.config, PARTITION_DIMS[self._split]
+        own_groups = self.is_expert and (
+            config.expert_model_parallel_size > 1
+            or config.expert_tensor_parallel_size != config.tensor_model_parallel_size
+        )
+        for parameter, axis in ((self.weight, dim), (self.bias, 0 if dim == 0 else None)):
+            if parameter is None:
+                continue
+            parameter.allreduce = not own_groups  # type: ignore[attr-defined]
+            if axis is None:
+                set_tensor_model_parallel_attributes(parameter, False, -1, 1)
+                sums = config.sequence_parallel and not own_groups
+                parameter.sequence_parallel = sums  # type: ignore[attr-defined]
+            else:
+                set_tensor_model_parallel_attributes(parameter, True, axis, self._stride)
+
+
+class Linear(_MegatronLinear):
+    """Every rank holds the whole weight."""
+
+
+class ColumnParallelLinear(_MegatronLinear, te_backend.ColumnParallelLinear):
+    pass
+
+
+class RowParallelLinear(_MegatronLinear, te_backend.RowParallelLinear):
+    pass
+
+
+class NormLinear(_MegatronLinear, te_backend.NormLinear):
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        return super().forward(
+            x.to(self.weight.dtype) if self.config.fp32_residual_connection else x
+        )
+
+    def _layer_settings(self) -> dict[str, Any]:
+        return {
+            **super()._layer_settings(),
+            "normalization": self.config.normalization,
+            "eps": self.config.layernorm_epsilon,
+            "zero_centered": self.config.layernorm_zero_centered_gamma,
+        }
+
+    def _mark_parameters(self) -> None:
+        super()._mark_parameters()
+        mark_norm(self.config, self.layer_norm_weight, self.layer_norm_bias)

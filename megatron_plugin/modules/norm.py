@@ -1,0 +1,48 @@
+"""The norms of a Megatron spec."""
+
+from typing import Any
+
+from torch import Tensor
+
+import te_backend
+from megatron_plugin.modules.base import EmptyExtraState, parameter_settings
+
+
+class _MegatronNorm(EmptyExtraState):
+    weight: Tensor
+    casts_input: bool
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype) if self.casts_input else x)
+
+
+class LayerNorm(_MegatronNorm, te_backend.LayerNorm):
+    pass
+
+
+class RMSNorm(_MegatronNorm, te_backend.RMSNorm):
+    pass
+
+
+def build_norm(config: Any, hidden_size: int, eps: float = 1e-5) -> LayerNorm | RMSNorm:
+    kinds: dict[str, type[LayerNorm | RMSNorm]] = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
+    if config.normalization not in kinds:
+        raise ValueError(f"normalization is {config.normalization!r}; choose LayerNorm or RMSNorm")
+    norm = kinds[config.normalization](
+        hidden_size,
+        eps,
+        zero_centered=config.layernorm_zero_centered_gamma,
+        **parameter_settings(config),
+    )
+    norm.casts_input = config.fp32_residual_connection
+    mark_norm(config, norm.weight, norm.bias)
+    return norm
+
+
+def mark_norm(config: Any, weight: Any, bias: Any) -> None:
+    """Under sequence parallelism each rank sees only its tokens, so Megatron must sum these."""
+    weight.sequence_parallel = config.sequence_parallel
+    if bias is None:
+        weight.is_rmsnorm_weight = True
+    else:
+        bias.sequence_parallel = config.sequence_parallel

@@ -1,0 +1,36 @@
+"""The few lines that rank 0 prints about what is active, and what fell back."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_plugin import options
+from te_backend.ops.extension import why_reference
+
+
+@functools.cache
+def notice(text: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"te-backend: {text}", flush=True)
+
+
+def announce(config: Any) -> None:
+    """Says how layers built from this config compute. A missing extension is an error here."""
+    device = torch.cuda.current_device() if torch.cuda.is_available() else -1
+    if reason := why_reference(device):
+        notice(f"running the plain-torch reference path, because {reason}")
+    else:
+        notice(f"running the compiled kernels on {torch.cuda.get_device_name(device)}")
+
+    dtype = str(config.params_dtype).removeprefix("torch.")
+    precision = f"{dtype}, without FP8"
+    if config.fp8:
+        recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
+        precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
+    notice(f"linear layers compute in {precision}")
+    chosen = dataclasses.asdict(options.selected())
+    if active := [f"{name}={value}" for name, value in chosen.items() if value]:
+        notice(f"options: {', '.join(active)}")

@@ -1,0 +1,125 @@
+"""The entry script that the megatron-core wheel lacks: Megatron's flags, into its `pretrain`."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.enums import ModelType
+from megatron.core.utils import get_attr_wrapped_model, get_batch_on_this_tp_rank
+from megatron.training import get_args, get_timers, pretrain
+from megatron.training.argument_utils import (
+    gpt_data_config_from_args,
+    pretrain_cfg_container_from_args,
+)
+from megatron.training.arguments import parse_and_validate_args
+from megatron.training.datasets.providers import build_gpt_datasets
+from megatron.training.global_vars import set_run_config
+from megatron.training.losses import build_loss_func
+from torch import Tensor
+
+BATCH_KEYS = ("tokens", "labels", "loss_mask", "position_ids")
+# These need attention within documents, or batches of another form.
+REFUSED_FLAGS = (
+    "reset_attention_mask",
+    "dataloader_inter_document_masking",
+    "sequence_packing_scheduler",
+    "sft",
+    "hybrid_layer_pattern",
+    "use_precision_aware_optimizer",
+)
+
+
+def configure() -> Any:
+    """Megatron's run config, from the command line."""
+    args = parse_and_validate_args()
+    for name in REFUSED_FLAGS:
+        if getattr(args, name):
+            raise ValueError(f"--{name.replace('_', '-')} is not supported; leave it out")
+    if args.transformer_impl == "transformer_engine":
+        args.create_attention_mask_in_dataloader = False  # causal attention never reads it
+    if not torch.cuda.is_available():
+        args.pin_memory = False
+    data = gpt_data_config_from_args(args)
+    _check_data(args, data.dataset)
+    job = pretrain_cfg_container_from_args(args, data_cfg=data)
+    set_run_config(job)
+    return job
+
+
+def run(job: Any) -> None:
+    def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
+        return build_gpt_datasets(sample_counts, vp_stage)
+
+    datasets.is_distributed = True  # type: ignore[attr-defined]
+    # Started without a launcher, the job is one rank, which needs no socket to meet itself.
+    alone = "MASTER_ADDR" not in os.environ and get_args().world_size == 1
+    pretrain(
+        job,
+        datasets,
+        ModelType.encoder_or_decoder,
+        partial(_forward_step, build_loss_func(job)),
+        store=dist.HashStore() if alone else None,
+    )
+    dist.destroy_process_group()
+
+
+def _check_data(args: Any, dataset: Any) -> None:
+    blends = [blend for blend in (dataset.blend, *(dataset.blend_per_split or ())) if blend]
+    if not blends and not args.mock_data:
+        raise ValueError("there is no data; pass --data-path PREFIX, or --mock-data")
+    for prefix in (prefix for prefixes, _ in blends for prefix in prefixes if "://" not in prefix):
+        for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
+            if not path.is_file() or path.stat().st_size == 0:
+                raise ValueError(
+                    f"the data file {path} is {'empty' if path.is_file() else 'missing'}; "
+                    "--data-path takes the prefix of a Megatron dataset's .bin and .idx files"
+                )
+
+
+def _forward_step(
+    loss_function: Callable[..., Any], data: Iterator[dict[str, Tensor]] | None, model: Any
+) -> tuple[Tensor, Callable[..., Any]]:
+    timer = get_timers()("batch-generator", log_level=2)
+    timer.start()
+    batch = _next_batch(data, model)
+    timer.stop()
+    output = model(
+        batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"]
+    )
+    return output, partial(loss_function, batch["loss_mask"], model=model)
+
+
+def _next_batch(data: Iterator[dict[str, Tensor]] | None, model: Any) -> dict[str, Any]:
+    """The first tensor-parallel rank of the first and last stage reads, and shares with its group."""
+    args = get_args()
+    first, last = (get_attr_wrapped_model(model, name) for name in ("pre_process", "post_process"))
+    batch: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "attention_mask"))
+    if not (first or last):
+        return batch
+    group = parallel_state.get_tensor_model_parallel_group()
+    if group.rank() == 0:
+        assert data is not None
+        batch.update({key: value.cuda(non_blocking=True) for key, value in next(data).items()})
+    if group.size() == 1:
+        return batch
+    return get_batch_on_this_tp_rank(
+        batch,
+        has_cu_seqlens=False,
+        dynamic_cp=False,
+        create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
+        broadcast_src_rank=parallel_state.get_tensor_model_parallel_src_rank(),
+        broadcast_group=group,
+        cp_size=1,
+        tp_rank=group.rank(),
+        micro_batch_size=args.micro_batch_size,
+        seq_length=args.seq_length,
+        mtp_on_this_rank=False,
+        pipeline_model_parallel_size=args.pipeline_model_parallel_size,
+        is_pipeline_first_stage=first,
+        is_pipeline_last_stage=last,
+    )

@@ -1,0 +1,117 @@
+"""Reads Megatron's config: what is refused, and which recipe a layer gets."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from megatron.core.fp8_utils import is_first_last_bf16_layer
+
+from megatron_plugin import options
+from te_backend import BlockwiseScaling, DelayedScaling, TensorwiseScaling
+from te_backend.fp8.recipes import Recipe
+
+OUR_NAME = "transformer_engine"  # the value of `transformer_impl` that selects this backend
+RECIPES = {
+    "delayed": DelayedScaling,
+    "tensorwise": TensorwiseScaling,
+    "blockwise": BlockwiseScaling,
+}
+
+# Settings that only TE's modules or kernels act on, each with the values that ask nothing of them.
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "fp4": (None,),
+    "fp8_param": (False,),
+    "fp8_dot_product_attention": (False,),
+    "fp8_multi_head_attention": (False,),
+    "fp8_output_proj": (False,),
+    "fp8_quantizer_factory": (None,),
+    "fp8_recipe_attrs": (None, {}),
+    "quant_recipe": (None,),
+    "use_kitchen": (False,),
+    "tp_comm_overlap": (False,),
+    "symmetric_ar_type": (None,),
+    "gtp_weight_remat_size": (1,),
+    "expert_gtp_weight_remat_size": (1,),
+    "delay_wgrad_compute": (False,),
+    "cpu_offloading": (False,),
+    "fine_grained_activation_offloading": (False,),
+    "cuda_graph_impl": ("none", "local", "full_iteration"),
+    "batch_invariant_mode": (False,),
+    "use_te_activation_func": (False,),
+    "use_grouped_gemm_for_dense_mlp": (False,),
+    "context_parallel_size": (1,),
+    "window_size": (None,),
+    "softmax_type": ("vanilla",),
+    "attn_logit_softcapping": (None,),
+    "qk_clip": (False,),
+    "log_max_attention_logit": (False,),
+    "flash_attention_version": (None, 2),
+    "flash_decode": (False,),
+    "fused_single_qkv_rope": (False,),
+    "multi_latent_attention": (False,),
+    "experimental_attention_variant": (None,),
+    "mtp_num_layers": (None, 0),
+    "moe_permute_fusion": (False,),
+    "moe_router_fusion": (False,),
+    "moe_router_aux_loss_fusion": (None, False),
+    "moe_use_grouped_tensor": (False,),
+    "moe_single_grouped_weight": (False,),
+    "moe_single_grouped_bias": (False,),
+    "moe_mlp_glu_interleave_size": (None,),
+    "moe_latent_size": (None,),
+    "moe_paged_stash": (False,),
+    "use_grouped_gemm_for_shared_expert": (False,),
+    "overlap_moe_expert_parallel_comm": (False,),
+    "overlap_dispatch_backward_with_experts_wgrad": (False,),
+}
+
+_building_bf16_layer: ContextVar[bool] = ContextVar("building_bf16_layer", default=False)
+
+
+def check_config(config: Any) -> None:
+    problems = [
+        f"{name}={getattr(config, name)!r} (set it to {' or '.join(map(repr, allowed))})"
+        for name, allowed in NEUTRAL_VALUES.items()
+        if getattr(config, name) not in allowed
+    ]
+    recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
+    if config.fp8 and recipe not in RECIPES:
+        problems.append(f"fp8_recipe={recipe!r} (choose one of {', '.join(RECIPES)})")
+    if problems:
+        raise ValueError(f"te-backend does not support {'; '.join(problems)}")
+    recipe_of(config)
+
+
+def recipe_of(config: Any) -> Recipe | None:
+    """The recipe of the layer that is being built."""
+    if not config.fp8 or _building_bf16_layer.get():
+        return None
+    kind = RECIPES[config.fp8_recipe]
+    fields = {
+        "format": config.fp8,
+        "fp8_wgrad": config.fp8_wgrad,
+        "fast_backward": options.selected().fast_backward,
+    }
+    if kind is DelayedScaling:
+        fields["history_length"] = config.fp8_amax_history_len
+        fields["algorithm"] = config.fp8_amax_compute_algo
+        fields["margin"] = config.fp8_margin
+    return kind(**fields)
+
+
+def fp8_context(config: Any, layer_no: int = -1, is_init: bool = False) -> Any:
+    """Megatron builds and runs each layer inside this. Only building needs it: it is how a linear
+    layer learns that it is one of `first_last_layers_bf16`."""
+    if is_init and is_first_last_bf16_layer(config, layer_no):
+        return _bf16_layer()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _bf16_layer() -> Iterator[None]:
+    token = _building_bf16_layer.set(True)
+    try:
+        yield
+    finally:
+        _building_bf16_layer.reset(token)

@@ -1,0 +1,26 @@
+"""FP8 layers for torch. `megatron_plugin` puts them into Megatron."""
+
+from te_backend.fp8.recipes import BlockwiseScaling, DelayedScaling, TensorwiseScaling
+from te_backend.layers.attention import Attention
+from te_backend.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    NormLinear,
+    RowParallelLinear,
+    begin_step,
+)
+from te_backend.layers.norm import LayerNorm, RMSNorm
+
+__all__ = [
+    "Attention",
+    "BlockwiseScaling",
+    "ColumnParallelLinear",
+    "DelayedScaling",
+    "LayerNorm",
+    "Linear",
+    "NormLinear",
+    "RMSNorm",
+    "RowParallelLinear",
+    "TensorwiseScaling",
+    "begin_step",
+]

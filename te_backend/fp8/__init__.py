@@ -1,0 +1,1 @@
+"""Recipes, and the state that they keep between calls."""

@@ -1,0 +1,96 @@
+"""The amax histories of delayed scaling.
+
+Scales change only between steps. Within a step a cast only raises a running maximum, so a forward
+pass that is recomputed gives the same bits and records nothing new.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_backend.fp8.recipes import DelayedScaling
+from te_backend.ops.extension import is_capturing
+from te_backend.ops.operand import Scaling
+from te_backend.ops.scale_update import update_scales
+
+
+class AmaxHistory:
+    """The state of one tensor. It is no buffer, so `module.bfloat16()` leaves it in FP32."""
+
+    def __init__(self, recipe: DelayedScaling, group: dist.ProcessGroup | None) -> None:
+        self.recipe = recipe
+        self.group = group
+        self.pool: Pool | None = None
+        self.recorded = torch.zeros(1, dtype=torch.float32, device="cpu")  # in this step
+        self.expected = torch.zeros_like(self.recorded)  # zero until there is a history
+        self.entries = self.recorded.new_zeros(recipe.history_length)  # newest first
+        self.has_recorded = False
+        self.known_to_expect = False
+
+    def scaling(self, current: Scaling, record: bool) -> Scaling:
+        """`current` made delayed. It goes on measuring until the host knows of a history."""
+        self.has_recorded |= record
+        recorded = self.recorded if record else None
+        measure = not self.known_to_expect
+        return Scaling(current.dtype, current.granularity, measure, self.expected, None, recorded)
+
+    def move(self, device: torch.device) -> None:
+        if device != self.recorded.device and device.type != "meta":
+            self.pool = None
+            self.recorded, self.expected, self.entries = (
+                tensor.to(device) for tensor in (self.recorded, self.expected, self.entries)
+            )
+
+    def forget(self) -> None:
+        for tensor in (self.recorded, self.expected, self.entries):
+            tensor.zero_()
+        self.has_recorded = self.known_to_expect = False
+
+
+class Pool:
+    """Histories stored side by side, so that one collective and one launch update them all."""
+
+    def __init__(self, members: Sequence[AmaxHistory]) -> None:
+        if is_capturing(members[0].recorded):
+            raise RuntimeError(
+                "delayed scaling is set up in the first step; run one before capturing a CUDA graph"
+            )
+        self.members = members
+        with torch.inference_mode(False):
+            self.recorded: Tensor = torch.cat([member.recorded for member in members])
+            self.expected: Tensor = torch.cat([member.expected for member in members])
+            self.entries: Tensor = torch.stack([member.entries for member in members])
+            for row, member in enumerate(members):
+                member.pool = self
+                member.recorded = self.recorded[row : row + 1]
+                member.expected = self.expected[row : row + 1]
+                member.entries = self.entries[row]
+
+    def update(self) -> None:
+        recipe, group = self.members[0].recipe, self.members[0].group
+        if group is not None and group.size() > 1:
+            # As integers, magnitudes keep their order and NaN wins on every backend.
+            dist.all_reduce(self.recorded.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
+        most_recent = recipe.algorithm == "most_recent"
+        update_scales(self.recorded, self.entries, self.expected, recipe.margin, most_recent)
+
+        # The kernels pick the right amax by themselves. This read, which stops once every history
+        # has an entry, only lets the host drop the measuring pass.
+        waiting = any(m.has_recorded and not m.known_to_expect for m in self.members)
+        if waiting and not is_capturing(self.expected):
+            for member, amax in zip(self.members, self.expected.tolist(), strict=True):
+                member.known_to_expect, member.has_recorded = amax > 0, False
+
+
+def update_histories(histories: Iterable[AmaxHistory]) -> None:
+    alike: dict[object, list[AmaxHistory]] = defaultdict(list)
+    for history in histories:
+        alike[history.recipe, history.group, history.recorded.device].append(history)
+    for members in alike.values():
+        pool = members[0].pool
+        if pool is None or pool.members != members or any(m.pool is not pool for m in members):
+            pool = Pool(members)
+        pool.update()

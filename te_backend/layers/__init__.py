@@ -1,0 +1,1 @@
+"""torch.nn modules and autograd functions, composed from the ops around one linear core."""

@@ -1,0 +1,132 @@
+"""Runs of layers as single autograd nodes, in which each kernel writes FP8 for the next GEMM.
+
+They round wherever the single layers do, so both ways give the same bits.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from te_backend.layers.core import LinearCall
+from te_backend.layers.functions import Grads, NormLinearCall, save, saved
+from te_backend.layers.linear import Linear, NormLinear
+from te_backend.layers.shapes import as_rows, check_input, from_rows
+from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.cast import cast
+from te_backend.ops.norm import NormInput
+from te_backend.ops.operand import PLAIN
+from te_backend.ops.rope import Rotation, gather_heads
+
+
+class Heads(NamedTuple):
+    """How a projection's output divides: for each group, its queries, one key and one value."""
+
+    groups: int
+    queries_per_group: int
+    width: int
+
+
+def project_qkv(
+    layer: NormLinear, x: Tensor, heads: Heads, rotation: Rotation | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Norm, projection and RoPE of [sequence, batch, features].
+
+    Returns query, key and value as [sequence, batch, heads, width], then `x` for use as the
+    residual, whose gradient the norm's kernel then adds in.
+    """
+    check_input(x, layer.weight)
+    call = layer.norm_call()
+    return _ProjectQkv.apply(call, heads, rotation, x, *call.parameters)
+
+
+def mlp(
+    first: NormLinear,
+    activation: Activation,
+    second: Linear,
+    x: Tensor,
+    branch: Tensor | None = None,
+) -> Tensor:
+    """`second(activation(first(x)))`. With a `branch`, the input is `x + branch`, and is added to
+    the output as its residual. Both layers' biases are applied."""
+    check_input(x, first.weight)
+    up, down = first.norm_call(), second.call()
+    return _Mlp.apply(up, activation, down, x, branch, *up.parameters, down.weight, down.bias)
+
+
+class _ProjectQkv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: NormLinearCall,
+        heads: Heads,
+        rotation: Rotation | None,
+        x: Tensor,
+        *parameters: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        packed, kept = call.forward(as_rows(x))
+        ctx.call, ctx.heads, ctx.rotation = call, heads, rotation
+        ctx.save_for_backward(*kept, *parameters)
+
+        groups, queries, width = heads
+        packed = packed.view(-1, x.shape[1], groups, queries + 2, width)
+        if rotation is None and queries == 1:  # attention can read these where they lie
+            return *packed.unbind(3), x
+        unpacked = gather_heads(packed.split_with_sizes((queries, 1, 1), 3), rotation, PLAIN).values
+        unpacked = unpacked.view(-1, x.shape[1], groups * (queries + 2), width)
+        return *unpacked.split_with_sizes((groups * queries, groups, groups), 2), x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Grads:
+        *grad_qkv, grad_residual = grads
+        call = ctx.call
+        parts = [grad.unflatten(2, (ctx.heads.groups, -1)) for grad in grad_qkv]
+        request = call.linear.grad_request()
+        grad = gather_heads(parts, ctx.rotation, request, inverse=True, grouped=True)
+        kept = NormInput(*ctx.saved_tensors[:3])
+        grad_input, parameter_grads = call.backward(grad, kept, as_rows(grad_residual))
+        return None, None, None, grad_input.view(grad_residual.shape), *parameter_grads
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        up: NormLinearCall,
+        activation: Activation,
+        down: LinearCall,
+        x: Tensor,
+        branch: Tensor | None,
+        *parameters: Tensor | None,
+    ) -> Tensor:
+        hidden, kept = up.forward(as_rows(x), None if branch is None else as_rows(branch))
+        activated, kept_hidden = activation_forward(hidden, activation, down.input_request())
+        del hidden
+        output = down.forward(activated)
+        ctx.calls, ctx.has_residual = (up, activation, down), branch is not None
+        save(ctx, kept_hidden, *kept, *parameters)
+        return from_rows(output if branch is None else output.add_(kept.x), x.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        up, activation, down = ctx.calls
+        hidden, *kept = saved(ctx)[:4]
+        grad_rows = as_rows(grad_output)
+        grad = down.receive_grad(cast(grad_rows, down.grad_request()))
+        grad_hidden, activated = activation_backward(
+            down.input_grad(grad).wait(),
+            hidden,
+            activation,
+            up.linear.grad_request(),
+            down.rebuild_request(),
+        )
+        down_grads = down.weight_grad(grad, activated), down.bias_grad(grad)
+        del grad, activated
+        grad_residual = grad_rows if ctx.has_residual else None
+        grad_input, up_grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
+        grad_input = grad_input.view(grad_output.shape)
+        grad_branch = grad_input if ctx.has_residual else None
+        return None, None, None, grad_input, grad_branch, *up_grads, *down_grads

@@ -1,0 +1,219 @@
+"""The linear core: forward, input gradient and weight gradient, written once.
+
+    output      = input @ weight.T
+    grad_input  = grad @ weight
+    grad_weight = grad.T @ input
+
+The core never reads a plain activation of its own accord. It says which forms it wants, as a
+`Request`, and whichever kernel produces the activation writes those.
+"""
+
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_backend.fp8 import recipes
+from te_backend.fp8.delayed import AmaxHistory
+from te_backend.fp8.recipes import DelayedScaling, Recipe
+from te_backend.fp8.weight_cast import WeightCast
+from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
+from te_backend.layers.handle import Handle
+from te_backend.ops.cast import cast
+from te_backend.ops.gemm import Matrix, gemm
+from te_backend.ops.operand import NOTHING, PLAIN, Operand, Request, Scaling
+from te_backend.parallel.collectives import Pending, gather_rows, group_size, sum_partial
+
+
+class LinearCore:
+    """The settings of one linear layer, and the FP8 state that it keeps between calls."""
+
+    def __init__(
+        self,
+        recipe: Recipe | None,
+        device: torch.device,
+        *,
+        amax_group: dist.ProcessGroup | None = None,
+        accumulate_main_grad: bool = False,
+        deterministic: bool = False,
+    ) -> None:
+        if recipe is not None and not isinstance(recipe, Recipe):
+            raise TypeError(
+                f"the recipe is {recipe!r}; pass DelayedScaling(), TensorwiseScaling(), "
+                "BlockwiseScaling() or None"
+            )
+        self.recipe = recipe
+        self.accumulate_main_grad = accumulate_main_grad
+        self.deterministic = deterministic
+        self.weight_cast = WeightCast(recipes.weight_scaling(recipe)) if recipe else None
+        self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
+        if isinstance(recipe, DelayedScaling):
+            self.histories = (AmaxHistory(recipe, amax_group), AmaxHistory(recipe, amax_group))
+        self.handle = Handle(self)
+        self.distribute(None, None, False)
+        self.move(device)
+
+    def distribute(
+        self,
+        split: Literal["column", "row"] | None,
+        group: dist.ProcessGroup | None,
+        sequence_parallel: bool,
+    ) -> None:
+        group = group if group_size(group) > 1 else None
+        # The ranks that each hold a part of the output's sum, and of the input gradient's.
+        self.output_group = group if split == "row" else None
+        self.input_group = group if split == "column" else None
+        self.sequence_parallel = sequence_parallel
+        self.gathered_shards = group_size(self.input_group) if sequence_parallel else 1
+        self.scattered_shards = group_size(self.output_group) if sequence_parallel else 1
+
+    def move(self, device: torch.device) -> None:
+        self.device = device
+        if self.weight_cast:
+            self.weight_cast.move(device)
+        for history in self.histories:
+            history.move(device)
+
+    def forget(self) -> None:
+        """Drops what was learnt from weights that have been replaced."""
+        if self.weight_cast:
+            self.weight_cast.expire()
+        for history in self.histories:
+            history.forget()
+
+
+class LinearCall:
+    """One forward pass and its backward pass. Made before autograd turns gradient mode off."""
+
+    def __init__(
+        self,
+        core: LinearCore,
+        weight: Tensor,
+        bias: Tensor | None,
+        training: bool,
+        learns: bool = False,
+    ) -> None:
+        """`learns` stands in for `weight.requires_grad` where that flag has been stripped."""
+        if core.device != weight.device:  # the parameter was replaced, not moved
+            core.move(weight.device)
+        self.core, self.weight, self.bias = core, weight, bias
+        differentiated = torch.is_grad_enabled()
+        self.needs_weight_grad = differentiated and (weight.requires_grad or learns)
+        self.fp8_wgrad = bool(self.needs_weight_grad and core.recipe and core.recipe.fp8_wgrad)
+        self.accumulate_main_grad = core.accumulate_main_grad
+        # Evaluation scales by what it sees, and leaves the histories alone.
+        self._delayed = training and bool(core.histories)
+        self._records = differentiated
+        self._gathers_input = core.input_group if core.sequence_parallel else None
+        self._gathers_grad = core.output_group if core.sequence_parallel else None
+        self._input_scaling: Scaling | None = None
+
+    # Forward
+
+    def input_request(self, keep_transposed: bool = False) -> Request:
+        """With `keep_transposed`, also the FP8 form that the weight gradient reads, if any."""
+        if self._gathers_input:
+            return PLAIN
+        return self._whole_input_request(keep_transposed and self.fp8_wgrad)
+
+    def forward(self, x: Operand) -> Tensor:
+        core, weight = self.core, self.weight
+        if self._gathers_input:
+            x = cast(gather_rows(x.values, self._gathers_input), self._whole_input_request(False))
+        self._input_scaling = x.scaling
+        output = gemm(
+            x.matrix(),
+            core.weight_cast.of(weight).matrix() if core.weight_cast else weight,
+            weight.dtype,
+            bias=None if core.output_group else self.bias,
+            fast_accumulation=True,
+            deterministic=core.deterministic,
+        )
+        if core.output_group:
+            output = sum_partial(output, core.output_group, core.sequence_parallel).wait()
+            if self.bias is not None:
+                output += self.bias
+        return output
+
+    # Backward
+
+    def grad_request(self, needs_input_grad: bool = True) -> Request:
+        """The forms of the output's gradient to pass to `receive_grad`."""
+        sums = self.bias is not None and self.bias.requires_grad
+        if self._gathers_grad:
+            return Request(plain=True, column_sums=sums)
+        return self._whole_grad_request(needs_input_grad, sums)
+
+    def receive_grad(self, grad: Operand) -> Operand:
+        """The gradient for all tokens. The bias's sums stay those of this rank's own."""
+        if not self._gathers_grad:
+            return grad
+        whole = gather_rows(grad.values, self._gathers_grad)
+        request = self._whole_grad_request(needs_input_grad=True, sums=False)
+        return cast(whole, request)._replace(column_sums=grad.column_sums)
+
+    def input_grad(self, grad: Operand) -> Pending:
+        """Its sum over ranks goes on beside whatever comes before `wait`."""
+        core, weight = self.core, self.weight
+        weight_t = core.weight_cast.of(weight, True).matrix_t() if core.weight_cast else weight.t()
+        partial = self._backward_gemm(grad.matrix(), weight_t, None)
+        if core.input_group:
+            return sum_partial(partial, core.input_group, core.sequence_parallel)
+        return Pending(partial)
+
+    def rebuild_request(self) -> Request:
+        """The forms of the input to pass to `weight_grad`, scaled as they were in forward."""
+        if not self.needs_weight_grad:
+            return NOTHING
+        return PLAIN if self._gathers_input else self._whole_rebuild_request()
+
+    def weight_grad(self, grad: Operand, x: Operand) -> Tensor | None:
+        if not self.needs_weight_grad:
+            return None
+        if self._gathers_input:
+            x = cast(gather_rows(x.values, self._gathers_input), self._whole_rebuild_request())
+        main_grad = main_grad_of(self.weight, self.accumulate_main_grad)
+        result = self._backward_gemm(grad.matrix_t(), x.matrix_t(), main_grad)
+        return result if main_grad is None else placeholder_grad(self.weight)
+
+    def bias_grad(self, grad: Operand) -> Tensor | None:
+        return vector_grad(self.bias, grad.column_sums, self.accumulate_main_grad)
+
+    def _backward_gemm(self, a: Matrix, b: Matrix, add_to: Tensor | None) -> Tensor:
+        recipe = self.core.recipe
+        return gemm(
+            a,
+            b,
+            self.weight.dtype if add_to is None else add_to.dtype,
+            add_to=add_to,
+            fast_accumulation=recipe is not None and recipe.fast_backward,
+            deterministic=self.core.deterministic,
+        )
+
+    # What the GEMMs read, once any gathering is done
+
+    def _whole_input_request(self, transposed: bool) -> Request:
+        recipe = self.core.recipe
+        if recipe is None:
+            return PLAIN
+        scaling = recipes.input_scaling(recipe)
+        if self._delayed:
+            scaling = self.core.histories[0].scaling(scaling, self._records)
+        return Request(False, True, transposed, False, scaling)
+
+    def _whole_rebuild_request(self) -> Request:
+        if not self.fp8_wgrad:
+            return PLAIN
+        scaling = self._input_scaling or self._whole_input_request(True).scaling
+        return Request(transposed=True, scaling=scaling)
+
+    def _whole_grad_request(self, needs_input_grad: bool, sums: bool) -> Request:
+        recipe = self.core.recipe
+        if recipe is None:
+            return Request(plain=True, column_sums=sums)
+        scaling = recipes.gradient_scaling(recipe)
+        if self._delayed:
+            scaling = self.core.histories[1].scaling(scaling, record=True)
+        plain = self.needs_weight_grad and not self.fp8_wgrad
+        return Request(plain, needs_input_grad, self.fp8_wgrad, sums, scaling)

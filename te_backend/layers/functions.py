@@ -1,0 +1,166 @@
+"""The autograd functions of the single layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from te_backend.layers.core import LinearCall
+from te_backend.layers.gradients import vector_grad
+from te_backend.layers.shapes import as_rows, from_rows
+from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.cast import cast
+from te_backend.ops.norm import Norm, NormInput, norm_backward, norm_forward, norm_rebuild
+from te_backend.ops.operand import EMPTY, PLAIN, Operand
+from te_backend.ops.quantized import Fp8Matrix
+from te_backend.ops.rope import Rotation, gather_heads
+
+type Grads = tuple[Tensor | None, ...]
+
+
+def save(ctx: Any, matrix: Tensor | Fp8Matrix | None, *others: Tensor | None) -> None:
+    """Saves a matrix as plain tensors, so that saved-tensor hooks see an FP8 one too."""
+    fields = matrix if isinstance(matrix, Fp8Matrix) else (matrix, None)
+    ctx.fp8_layout = fields[2:]
+    ctx.save_for_backward(*fields[:2], *others)
+
+
+def saved(ctx: Any) -> tuple[Any, ...]:
+    data, scale_inv, *others = ctx.saved_tensors
+    return (data if scale_inv is None else Fp8Matrix(data, scale_inv, *ctx.fp8_layout), *others)
+
+
+def linear_backward(
+    call: LinearCall, grad_output: Tensor, kept: Tensor | Fp8Matrix | None, needs_input_grad: bool
+) -> Grads:
+    """The gradients of input, weight and bias. `kept` is the input, or its FP8 transpose."""
+    grad = call.receive_grad(cast(grad_output, call.grad_request(needs_input_grad)))
+    pending = call.input_grad(grad) if needs_input_grad else None
+    x = cast(kept, call.rebuild_request()) if isinstance(kept, Tensor) else Operand(transposed=kept)
+    grad_weight, grad_bias = call.weight_grad(grad, x), call.bias_grad(grad)
+    return pending and pending.wait(), grad_weight, grad_bias
+
+
+def norm_grads(
+    grad: Tensor, kept: NormInput, norm: Norm, accumulate: bool, grad_residual: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of a norm's input, weight and bias."""
+    grad_input, weight_sums, bias_sums = norm_backward(grad, kept, norm, grad_residual)
+    grad_weight = vector_grad(norm.weight, weight_sums, accumulate)
+    return grad_input, grad_weight, vector_grad(norm.bias, bias_sums, accumulate)
+
+
+class NormLinearCall:
+    """A norm that feeds a linear layer. Its output is not kept, but rebuilt in backward."""
+
+    def __init__(self, norm: Norm, linear: LinearCall) -> None:
+        self.norm, self.linear = norm, linear
+        self.parameters = (norm.weight, norm.bias, linear.weight, linear.bias)
+
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, NormInput]:
+        normalized, kept = norm_forward(x, self.norm, self.linear.input_request(), addend)
+        return self.linear.forward(normalized), kept
+
+    def backward(
+        self, grad: Operand, kept: NormInput, grad_residual: Tensor | None = None
+    ) -> tuple[Tensor, Grads]:
+        """The gradients of the input and of `parameters`. `grad` answers `linear.grad_request`."""
+        linear = self.linear
+        pending = linear.input_grad(grad)
+        x = EMPTY
+        if linear.needs_weight_grad:
+            x = norm_rebuild(kept, self.norm, linear.rebuild_request())
+        linear_grads = linear.weight_grad(grad, x), linear.bias_grad(grad)
+        grad_input, *others = norm_grads(
+            pending.wait(), kept, self.norm, linear.accumulate_main_grad, grad_residual
+        )
+        return grad_input, (*others, *linear_grads)
+
+
+class LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: LinearCall, keep_input: bool, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        rows = as_rows(x)
+        operand = cast(rows, call.input_request(keep_transposed=not keep_input))
+        output = call.forward(operand)
+        ctx.call, ctx.shape = call, x.shape
+        # Saving the weight costs nothing, and lets autograd notice a change to it.
+        save(ctx, (operand.transposed or rows) if call.needs_weight_grad else None, weight)
+        return from_rows(output, x.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        kept, _ = saved(ctx)
+        grad_input, *grads = linear_backward(
+            ctx.call, as_rows(grad_output), kept, ctx.needs_input_grad[2]
+        )
+        return None, None, None if grad_input is None else grad_input.view(ctx.shape), *grads
+
+
+class NormLinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: NormLinearCall, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        output, kept = call.forward(as_rows(x))
+        ctx.call, ctx.shape = call, x.shape
+        ctx.save_for_backward(*kept, *parameters)
+        return from_rows(output, x.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        call = ctx.call
+        grad = cast(as_rows(grad_output), call.linear.grad_request())
+        grad_input, grads = call.backward(grad, NormInput(*ctx.saved_tensors[:3]))
+        return None, grad_input.view(ctx.shape), *grads
+
+
+class NormFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, norm: Norm, accumulate: bool, x: Tensor, *parameters: Tensor | None
+    ) -> Tensor:
+        output, kept = norm_forward(as_rows(x), norm, PLAIN)
+        ctx.norm, ctx.accumulate = norm, accumulate
+        ctx.save_for_backward(*kept, *parameters)
+        return from_rows(output.values, x.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        kept = NormInput(*ctx.saved_tensors[:3])
+        grad_input, *grads = norm_grads(as_rows(grad), kept, ctx.norm, ctx.accumulate)
+        return None, None, grad_input.view(grad.shape), *grads
+
+
+class ActivationFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, x: Tensor) -> Tensor:
+        output, kept = activation_forward(as_rows(x), activation, PLAIN)
+        ctx.activation, ctx.shape = activation, x.shape
+        save(ctx, kept)
+        return from_rows(output.values, x.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        grad_input, _ = activation_backward(as_rows(grad), saved(ctx)[0], ctx.activation, PLAIN)
+        return None, grad_input.values.view(ctx.shape)
+
+
+class RopeFunction(torch.autograd.Function):
+    """Rotates a [sequence, batch, heads, width] tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, rotation: Rotation, x: Tensor) -> Tensor:
+        ctx.rotation = rotation
+        return gather_heads([x.unsqueeze(2)], rotation, PLAIN).values.view(x.shape).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        turned_back = gather_heads([grad.unsqueeze(2)], ctx.rotation, PLAIN, inverse=True)
+        return None, turned_back.values.view(grad.shape)

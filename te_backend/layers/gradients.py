@@ -1,0 +1,38 @@
+"""Hands parameter gradients over: into Megatron's `main_grad`, or to autograd."""
+
+import torch
+from torch import Tensor
+
+from te_backend.ops.cast import sum_rows
+
+
+def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
+    """Where to add the gradient, or None if autograd is to get it."""
+    return getattr(parameter, "main_grad", None) if accumulate else None
+
+
+def placeholder_grad(parameter: Tensor) -> Tensor | None:
+    """What autograd gets once the true gradient is in `main_grad`.
+
+    Megatron's DDP needs some gradient to count the parameter as ready. It reads the values only
+    where the parameter has other uses, and says so with `zero_out_wgrad`.
+    """
+    if not hasattr(parameter, "grad_added_to_main_grad"):
+        return None
+    parameter.grad_added_to_main_grad = True
+    if getattr(parameter, "zero_out_wgrad", False):
+        return parameter.new_zeros(()).expand(parameter.shape)
+    return torch.empty_like(parameter)
+
+
+def vector_grad(
+    parameter: Tensor | None, partial_sums: Tensor | None, accumulate: bool
+) -> Tensor | None:
+    """The gradient of a bias or of a norm's weight, from a kernel's partial sums."""
+    if parameter is None or partial_sums is None or not parameter.requires_grad:
+        return None
+    main_grad = main_grad_of(parameter, accumulate)
+    if main_grad is None:
+        return sum_rows(partial_sums, torch.empty_like(parameter), accumulate=False)
+    sum_rows(partial_sums, main_grad, accumulate=True)
+    return placeholder_grad(parameter)

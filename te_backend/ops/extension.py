@@ -1,0 +1,66 @@
+"""Decides where the compiled kernels run, and spells tensors the way they take them."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    torch.float8_e4m3fn: 3,
+    torch.float8_e5m2: 4,
+}
+HOPPER = (9, 0)
+
+
+@functools.cache
+def kernels() -> Any:
+    try:
+        return importlib.import_module("te_backend._kernels")
+    except ImportError as error:
+        raise ImportError(
+            f"te-backend's compiled extension cannot be loaded ({error}). "
+            "Build it with `pip install .`, or with `pip install -e .` to run from a checkout."
+        ) from error
+
+
+@functools.cache
+def why_reference(device: int) -> str | None:
+    """Why this device (-1 is the CPU) takes the reference path, or None if it runs the kernels."""
+    if device < 0:
+        return "there is no GPU"
+    capability = torch.cuda.get_device_capability(device)
+    name = torch.cuda.get_device_name(device)
+    if capability < (8, 9):
+        return f"{name} has no FP8 units"
+    architecture = "{}{}".format(*capability)
+    if architecture in kernels().architectures.replace("a", "").split():
+        return None
+    if capability == HOPPER:
+        raise RuntimeError(
+            "te-backend's extension was built without Hopper code. "
+            "Install it again with TE_BACKEND_ARCHITECTURES unset."
+        )
+    return f"the extension has no code for {name} (sm_{architecture})"
+
+
+def runs_kernels(tensor: Tensor) -> bool:
+    return why_reference(tensor.get_device()) is None and tensor.numel() > 0
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def queue(tensor: Tensor) -> tuple[int, int]:
+    device = tensor.get_device()
+    # The public way to ask builds a Stream object, and costs as much as the launch itself.
+    return device, torch._C._cuda_getCurrentRawStream(device)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,0 +1,161 @@
+"""RMSNorm and LayerNorm, with the residual add before them and the cast after them."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_backend.ops.checks import check_matrix, check_tensor
+from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_kernels
+from te_backend.ops.operand import Operand, Request, allocate, write_reference
+from te_backend.ops.quantized import Granularity
+
+MOST_FEATURES = 32768  # what one block of threads can hold in registers
+
+
+class Norm(NamedTuple):
+    """A LayerNorm if it has a bias, and an RMSNorm otherwise."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    zero_centered: bool
+
+
+class NormInput(NamedTuple):
+    """A norm's input with the statistics of its rows: all that backward needs."""
+
+    x: Tensor
+    mean: Tensor | None
+    rstd: Tensor
+
+
+def norm_forward(
+    x: Tensor, norm: Norm, request: Request, addend: Tensor | None = None
+) -> tuple[Operand, NormInput]:
+    """Normalizes the rows of `x + addend`, a sum that is rounded as torch would round it."""
+    rows, cols = _check(x, norm, request)
+    check_tensor("the residual", addend, (rows, cols), x)
+    if not runs_kernels(x):
+        saved = _reference_statistics(x if addend is None else x + addend, norm)
+        return write_reference(_reference_output(saved, norm), request), saved
+    rstd = torch.empty(rows, dtype=torch.float32, device=x.device)
+    saved = NormInput(
+        x if addend is None else torch.empty_like(x),
+        None if norm.bias is None else torch.empty_like(rstd),
+        rstd,
+    )
+    operand, sink = allocate(x, rows, cols, request)
+    kernels().norm_forward(
+        queue(x),
+        (DTYPE_CODES[x.dtype], rows, cols),
+        x.data_ptr(),
+        address(addend),
+        saved.x.data_ptr(),
+        _describe(norm, saved),
+        norm.eps,
+        sink,
+    )
+    return operand, saved
+
+
+def norm_rebuild(saved: NormInput, norm: Norm, request: Request) -> Operand:
+    """The output of `norm_forward` once more, bit for bit."""
+    x = saved.x
+    rows, cols = _check_saved(saved, norm, request)
+    if not runs_kernels(x):
+        return write_reference(_reference_output(saved, norm), request)
+    operand, sink = allocate(x, rows, cols, request)
+    shape = (DTYPE_CODES[x.dtype], rows, cols)
+    kernels().norm_rebuild(queue(x), shape, x.data_ptr(), _describe(norm, saved), sink)
+    return operand
+
+
+def norm_backward(
+    grad: Tensor, saved: NormInput, norm: Norm, grad_residual: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The input's gradient plus `grad_residual`, then partial sums for the weight and the bias."""
+    x = saved.x
+    rows, cols = _check_saved(saved, norm)
+    check_tensor("the norm's output gradient", grad, (rows, cols), x)
+    check_tensor("the residual's gradient", grad_residual, (rows, cols), x)
+    if not runs_kernels(x):
+        grad_input, *sums = _reference_backward(grad, saved, norm)
+        grad_input = grad_input if grad_residual is None else grad_input + grad_residual
+        return grad_input, sums[0], None if norm.bias is None else sums[1]
+    blocks = min(rows, _resident_blocks(x.get_device(), cols))
+    grad_input = torch.empty_like(x)
+    weight_sums = torch.empty(blocks, cols, dtype=torch.float32, device=x.device)
+    bias_sums = None if norm.bias is None else torch.empty_like(weight_sums)
+    kernels().norm_backward(
+        queue(x),
+        (DTYPE_CODES[x.dtype], rows, cols),
+        grad.data_ptr(),
+        x.data_ptr(),
+        address(grad_residual),
+        _describe(norm, saved),
+        grad_input.data_ptr(),
+        blocks,
+        weight_sums.data_ptr(),
+        address(bias_sums),
+    )
+    return grad_input, weight_sums, bias_sums
+
+
+def _check(x: Tensor, norm: Norm, request: Request | None) -> tuple[int, int]:
+    rows, cols = check_matrix("the norm's input", x)
+    if cols > MOST_FEATURES:
+        raise ValueError(f"a norm takes at most {MOST_FEATURES} features, not {cols}")
+    check_tensor("the norm's weight", norm.weight, (cols,), x)
+    check_tensor("the norm's bias", norm.bias, (cols,), x)
+    if request and request.scaling and request.scaling.granularity is Granularity.TILE:
+        raise ValueError("128 x 128 scales are for weights; ask a norm for 1 x 128 blocks")
+    return rows, cols
+
+
+def _check_saved(saved: NormInput, norm: Norm, request: Request | None = None) -> tuple[int, int]:
+    rows, cols = _check(saved.x, norm, request)
+    if (saved.mean is None) != (norm.bias is None):
+        raise ValueError("these statistics come from the other kind of norm")
+    check_tensor("the norm's mean", saved.mean, (rows,), saved.x, torch.float32)
+    check_tensor("the norm's deviation", saved.rstd, (rows,), saved.x, torch.float32)
+    return rows, cols
+
+
+def _describe(norm: Norm, saved: NormInput) -> tuple[int, ...]:
+    weight, rstd = norm.weight.data_ptr(), saved.rstd.data_ptr()
+    return weight, address(norm.bias), address(saved.mean), rstd, norm.zero_centered
+
+
+@functools.cache
+def _resident_blocks(device: int, cols: int) -> int:
+    """The backward kernel's registers leave room for 512 threads on a multiprocessor."""
+    return torch.cuda.get_device_properties(device).multi_processor_count * (1 + (cols <= 4096))
+
+
+def _reference_statistics(x: Tensor, norm: Norm) -> NormInput:
+    values = x.float()
+    mean = None if norm.bias is None else values.mean(1)
+    centered = values if mean is None else values - mean[:, None]
+    return NormInput(x, mean, (centered.square().mean(1) + norm.eps).rsqrt())
+
+
+def _normalized(saved: NormInput) -> Tensor:
+    centered = saved.x.float() if saved.mean is None else saved.x - saved.mean[:, None]
+    return centered * saved.rstd[:, None]
+
+
+def _reference_output(saved: NormInput, norm: Norm) -> Tensor:
+    y = _normalized(saved) * (norm.weight.float() + norm.zero_centered)
+    return (y if norm.bias is None else y + norm.bias).to(saved.x.dtype)
+
+
+def _reference_backward(grad: Tensor, saved: NormInput, norm: Norm) -> tuple[Tensor, ...]:
+    normalized, dy = _normalized(saved), grad.float()
+    g = dy * (norm.weight.float() + norm.zero_centered)
+    dx = g - normalized * (g * normalized).mean(1, keepdim=True)
+    if norm.bias is not None:
+        dx -= g.mean(1, keepdim=True)
+    dx = (dx * saved.rstd[:, None]).to(grad.dtype)
+    return dx, (dy * normalized).sum(0, keepdim=True), dy.sum(0, keepdim=True)

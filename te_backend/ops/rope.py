@@ -1,0 +1,109 @@
+"""Rotary embeddings, alone or in the pass that unpacks QKV and packs its gradient."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_backend.ops.checks import check_beside, check_float
+from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.operand import Operand, Request, allocate, write_reference
+
+
+class Rotation(NamedTuple):
+    """`angles` is FP32 [positions, ..., features], and holds each pair's angle at both members.
+
+    Pairs are neighbours if `interleaved`, and half of `features` apart otherwise. Features of a
+    head beyond those pass through.
+    """
+
+    angles: Tensor
+    interleaved: bool = False
+
+
+def gather_heads(
+    parts: Sequence[Tensor],
+    rotation: Rotation | None,
+    request: Request,
+    *,
+    inverse: bool = False,
+    grouped: bool = False,
+) -> Operand:
+    """Joins queries, or queries, keys and values, into a [tokens, heads * width] matrix.
+
+    Each part is any view [sequence, batch, group, head, width]; keys and values have one head in a
+    group. Queries and keys are rotated. The result has all queries, all keys and all values, or if
+    `grouped`, Megatron's order: each group's queries, key and value.
+    """
+    queries = parts[0]
+    _check(parts, rotation, grouped)
+    if not runs_kernels(queries):
+        return write_reference(_reference(parts, rotation, inverse, grouped), request)
+    sequence, batch, groups, per_group, width = queries.shape
+    rows, cols = sequence * batch, groups * (per_group + len(parts) - 1) * width
+    parts = [part if part.stride(4) == 1 else part.contiguous() for part in parts]
+    heads = [(part.data_ptr(), *part.stride()[:4]) for part in parts]
+    turn = (0, 0, False, False)
+    if rotation is not None:
+        angles = rotation.angles
+        turn = (angles.data_ptr(), angles.shape[-1], rotation.interleaved, inverse)
+    operand, sink = allocate(queries, rows, cols, request)
+    kernels().gather_heads(
+        queue(queries),
+        (DTYPE_CODES[queries.dtype], rows, cols),
+        heads * (3 // len(heads)),
+        (batch, groups, per_group, width, grouped),
+        turn,
+        sink,
+    )
+    return operand
+
+
+def _check(parts: Sequence[Tensor], rotation: Rotation | None, grouped: bool) -> None:
+    queries = parts[0]
+    check_float("the query", queries)
+    if queries.dim() != 5 or not (len(parts) == 3 or (len(parts) == 1 and not grouped)):
+        raise ValueError("pass queries, or queries, keys and values, as five-dimensional views")
+    sequence, batch, groups, _, width = queries.shape
+    for part in parts[1:]:
+        check_beside("the key or value", part, queries)
+        if part.shape != (sequence, batch, groups, 1, width):
+            raise ValueError(
+                f"a key or value of shape {tuple(part.shape)} does not go with a query of shape "
+                f"{tuple(queries.shape)}"
+            )
+    if rotation is None:
+        return
+    angles = rotation.angles
+    check_beside("the table of rotary angles", angles, queries, torch.float32)
+    positions, features = angles.shape[0], angles.shape[-1]
+    fits = positions >= sequence and features <= width and features % 2 == 0
+    if not (fits and angles.is_contiguous() and angles.numel() == positions * features):
+        raise ValueError(
+            f"the rotary angles have shape {tuple(angles.shape)}; pass a contiguous table of at "
+            f"least {sequence} positions by an even number of features, at most {width}"
+        )
+
+
+def _rotate(x: Tensor, rotation: Rotation, inverse: bool) -> Tensor:
+    features = rotation.angles.shape[-1]
+    angles = rotation.angles[: x.shape[0]].view(-1, 1, 1, 1, features)
+    turned = x[..., :features].float()
+    if rotation.interleaved:
+        partner = torch.stack([-turned[..., 1::2], turned[..., ::2]], dim=-1).flatten(-2)
+    else:
+        first, second = turned.chunk(2, dim=-1)
+        partner = torch.cat([-second, first], dim=-1)
+    turned = turned * angles.cos() + partner * (-angles if inverse else angles).sin()
+    return torch.cat([turned.to(x.dtype), x[..., features:]], dim=-1)
+
+
+def _reference(
+    parts: Sequence[Tensor], rotation: Rotation | None, inverse: bool, grouped: bool
+) -> Tensor:
+    if rotation is not None:
+        parts = [*(_rotate(part, rotation, inverse) for part in parts[:2]), *parts[2:]]
+    if grouped:
+        return torch.cat(list(parts), dim=3).flatten(2).flatten(0, 1)
+    return torch.cat([part.flatten(2) for part in parts], dim=2).flatten(0, 1)

@@ -1,0 +1,177 @@
+"""What a layer remembers between calls: its FP8 weights and its amax histories."""
+
+import copy
+import gc
+import math
+
+import pytest
+import torch
+from support.numerics import FP8_BACKWARD, FP8_FORWARD, RECIPES, error, with_grads
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from te_backend import DelayedScaling, Linear, NormLinear, TensorwiseScaling, begin_step
+from te_backend.fp8 import delayed, weight_cast
+
+every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+
+
+def count_calls(monkeypatch, module, name):
+    calls, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(a) or original(*a, **k))
+    return calls
+
+
+def two_layers(recipe, device):
+    settings = dict(recipe=recipe, deterministic=True, device=device)
+    return nn.Sequential(NormLinear(64, 96, **settings), nn.ReLU(), Linear(96, 64, **settings))
+
+
+def train_step(model, x, run=None):
+    begin_step(model)
+    model.zero_grad()
+    outputs = [(run or model)(part.clone().requires_grad_()) for part in x.chunk(2)]
+    for output in outputs:  # both forward passes come before either backward pass
+        output.square().mean().backward()
+    for parameter in model.parameters():
+        parameter.data.sub_(parameter.grad)
+    return torch.cat(outputs)
+
+
+def forward_error(layer, x):
+    return error(layer(x), x.double() @ layer.weight.double().t())
+
+
+@every_recipe
+def test_weights_are_cast_once_a_step(device, recipe, monkeypatch):
+    casts = count_calls(monkeypatch, weight_cast, "cast")
+    layer = Linear(64, 64, False, recipe=recipe, device=device)
+    x = torch.randn(64, 64, device=device, requires_grad=True)
+    for step in range(3):
+        layer.weight.data.normal_(std=10**step)  # as an optimizer does, unseen by torch
+        begin_step(layer)
+        for _ in range(5):
+            assert forward_error(layer, x) < FP8_FORWARD
+            layer(x).sum().backward()
+        assert len(casts) == step + 1
+
+
+@every_recipe
+def test_no_stale_weight_is_ever_used(device, recipe):
+    layer = Linear(64, 64, False, recipe=recipe, device=device)
+    x = torch.randn(64, 64, device=device)
+    layer(x)
+    layer.weight.data.normal_()  # nobody announces steps
+    assert forward_error(layer, x) < FP8_FORWARD
+    for _ in range(2):
+        begin_step(layer)
+        layer(x)
+    layer.load_state_dict({"weight": 50 * torch.randn(64, 64)})
+    assert forward_error(layer, 50 * x) < FP8_FORWARD
+    layer.weight.data = torch.randn_like(layer.weight)  # as DDP does
+    assert forward_error(layer, x) < FP8_FORWARD
+    layer.weight.data.normal_()
+    assert forward_error(layer.eval(), x) < FP8_FORWARD
+
+
+@pytest.mark.gpu
+@every_recipe
+def test_moving_to_the_cpu_frees_the_gpu(recipe):
+    def used_layer():
+        layer = Linear(1024, 1024, False, recipe=recipe, device="cuda", dtype=torch.bfloat16)
+        for _ in range(2):
+            begin_step(layer)
+            layer(torch.randn(16, 1024, device="cuda").bfloat16())
+        return layer
+
+    used_layer()  # allocates cuBLASLt's workspace
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    layer = used_layer().to("cpu")
+    gc.collect()
+    assert torch.cuda.memory_allocated() == before
+    assert forward_error(layer, torch.randn(16, 1024).bfloat16()) < FP8_FORWARD
+
+
+@pytest.mark.parametrize("zeros_first", [False, True])
+def test_delayed_without_a_history_is_current_scaling(device, zeros_first):
+    first = Linear(64, 64, recipe=DelayedScaling(), deterministic=True, device=device)
+    second = Linear(64, 64, recipe=TensorwiseScaling(), deterministic=True, device=device)
+    second.load_state_dict(first.state_dict())
+    x, grad = torch.randn(2, 64, 64, device=device)
+    if zeros_first:
+        begin_step(first)
+        with_grads(first, [0 * x], 0 * grad)
+    begin_step(first)
+    (output, (grad_input,), _), theirs = (with_grads(m, [x], grad * 1e-7) for m in (first, second))
+    assert torch.equal(output, theirs[0]) and torch.equal(grad_input, theirs[1][0])
+    assert error(grad_input, grad * 1e-7 @ first.weight) < FP8_BACKWARD
+
+
+@pytest.mark.parametrize(
+    ("fields", "clipped_at"),
+    [
+        (dict(algorithm="most_recent"), 2),
+        (dict(history_length=2), 4),
+        (dict(history_length=3), 8),
+        (dict(algorithm="most_recent", margin=3), 16),
+    ],
+)
+def test_delayed_scales_come_from_the_history(device, fields, clipped_at):
+    layer = Linear(1, 1, False, recipe=DelayedScaling(**fields), device=device)
+    nn.init.ones_(layer.weight)
+    for amax in (8.0, 4.0, 2.0, 1000.0):
+        begin_step(layer)
+        output = layer(torch.tensor([[amax]], device=device))
+    assert output.item() == pytest.approx(clipped_at, rel=1e-3)
+
+
+def test_one_launch_updates_all_layers(device, monkeypatch):
+    updates = count_calls(monkeypatch, delayed, "update_scales")
+    begin_step(two_layers(DelayedScaling(), device).bfloat16())
+    [(recorded, *_)] = updates
+    assert recorded.shape == (4,) and recorded.dtype == torch.float32
+
+
+@every_recipe
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("poisoned", [0, 1], ids=["input", "gradient"])
+def test_a_non_finite_step_is_seen_and_then_forgotten(device, recipe, value, poisoned):
+    layer = Linear(64, 64, recipe=recipe, deterministic=True, device=device)
+    clean, tensors = copy.deepcopy(layer), torch.randn(2, 32, 64, device=device)
+
+    def step(model, x, grad):
+        begin_step(model)
+        model.zero_grad()
+        model(x).backward(grad)
+        return model.weight.grad
+
+    step(layer, *tensors), step(clean, *tensors)
+    bad = tensors.clone()
+    bad[poisoned, 5, 9] = value
+    assert not step(layer, *bad).isfinite().all()
+    assert torch.equal(step(layer, *tensors), step(clean, *tensors))
+
+
+@every_recipe
+@pytest.mark.parametrize("mode", ["eval", "no_grad", "inference_mode"])
+def test_evaluation_leaves_training_alone(device, recipe, mode):
+    plain = two_layers(recipe, device)
+    evaluated = copy.deepcopy(plain)
+    for x in torch.randn(4, 32, 64, device=device):
+        evaluated.train(mode != "eval")
+        with torch.enable_grad() if mode == "eval" else getattr(torch, mode)():
+            begin_step(evaluated)
+            evaluated[2](100 * torch.randn(8, 96, device=device))
+        assert torch.equal(train_step(plain, x), train_step(evaluated.train(), x))
+
+
+@every_recipe
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_changes_no_bit(device, recipe, reentrant):
+    plain = two_layers(recipe, device)
+    again = copy.deepcopy(plain)
+    for x in torch.randn(4, 32, 64, device=device):
+        output = train_step(again, x, lambda x: checkpoint(again, x, use_reentrant=reentrant))
+        assert torch.equal(output, train_step(plain, x))
+    assert all(map(torch.equal, plain.parameters(), again.parameters()))

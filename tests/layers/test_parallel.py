@@ -1,0 +1,82 @@
+import time
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.numerics import RECIPES, error
+from support.ranks import run_ranks
+from torch import nn
+
+from te_backend import ColumnParallelLinear, Linear, NormLinear, RowParallelLinear, begin_step
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def results(kind, recipe, sequence_parallel, split):
+    """This rank's part of the output and of each gradient, of a column and a row layer."""
+    torch.manual_seed(0)
+    rank, axes = dist.get_rank(), {"0.weight": 0, "0.bias": 0, "1.weight": 1}
+
+    def build(**settings):
+        settings.update(recipe=RECIPES.get(recipe), device=DEVICE)
+        return nn.Sequential(kind(128, 256, **settings), RowParallelLinear(256, 128, **settings))
+
+    def share(name, tensor):
+        return tensor.chunk(2, axes[name])[rank] if name in axes else tensor
+
+    def tokens(tensor):
+        return tensor.chunk(2)[rank] if sequence_parallel else tensor
+
+    model, (x, grad) = build(), torch.randn(2, 64, 2, 128, device=DEVICE)
+    nn.init.normal_(model[1].bias)
+    if split:
+        state = {name: share(name, tensor) for name, tensor in model.state_dict().items()}
+        model = build(group=dist.group.WORLD, sequence_parallel=sequence_parallel)
+        model.load_state_dict(state)
+        x, grad = tokens(x), tokens(grad)
+    output = model(x.requires_grad_())
+    output.backward(grad)
+    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
+    if not split:
+        return [tokens(output), tokens(x.grad), *(share(*item) for item in grads.items())]
+    for name in grads:
+        if sequence_parallel and name not in axes:
+            dist.all_reduce(grads[name])
+    return [output, x.grad, *grads.values()]
+
+
+def compare_every_split():
+    with pytest.raises(ValueError, match="multiple of 2"):
+        ColumnParallelLinear(4, 5, group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="pad the sequence"):
+        RowParallelLinear(4, 4, group=dist.group.WORLD, sequence_parallel=True)(torch.ones(3, 2))
+    cases = list(product((ColumnParallelLinear, NormLinear), (None, *RECIPES), (False, True)))
+    for kind, recipe, sequence_parallel in cases:
+        exact = results(kind, None, sequence_parallel, split=False)
+        whole, split = (results(kind, recipe, sequence_parallel, split) for split in (False, True))
+        for ours, theirs, wanted in zip(split, whole, exact, strict=True):
+            if recipe in (None, "blockwise"):  # shards end on block borders, so they cast alike
+                assert error(ours, theirs) < (5e-3 if recipe else 1e-5)
+            else:  # a shard has its own amax, so it rounds differently, but as accurately
+                assert error(ours, wanted) < 1.3 * error(theirs, wanted) + 1e-5
+    return len(cases)
+
+
+def test_two_ranks_match_one():
+    assert run_ranks(2, compare_every_split) == [16, 16]
+
+
+def amax_with_a_skipping_slow_rank():
+    settings = dict(recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
+    model, rank = nn.ModuleList(Linear(1, 1, **settings) for _ in range(2)), dist.get_rank()
+    begin_step(model)
+    for layer in model[: 2 - rank]:
+        layer(torch.tensor([[3.0 + rank]], device=DEVICE))
+    time.sleep(0.5 * rank)
+    begin_step(model)
+    return [layer.core.histories[0].expected.item() for layer in model]
+
+
+def test_amax_is_the_maximum_over_the_group():
+    assert run_ranks(2, amax_with_a_skipping_slow_rank) == [[4, 3], [4, 3]]

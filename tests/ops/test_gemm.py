@@ -1,0 +1,108 @@
+import pytest
+import torch
+from support.numerics import DTYPES, ROUNDING, error
+
+from te_backend.ops import gemm_plan
+from te_backend.ops.cast import cast
+from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm
+from te_backend.ops.operand import Request, Scaling
+from te_backend.ops.quantized import E4M3, E5M2, Granularity
+
+SHAPES = [(1, 16, 16), (7, 767, 712), (144, 272, 400), (256, 384, 640)]
+BLOCKS, TILES = Scaling(E4M3, Granularity.ROW_BLOCK), Scaling(E4M3, Granularity.TILE)
+PAIRS = {
+    "e4m3": (Scaling(E4M3), Scaling(E4M3)),
+    "e5m2": (Scaling(E5M2), Scaling(E4M3)),
+    "blocks-tiles": (BLOCKS, TILES),
+    "e5m2-blocks-tiles": (Scaling(E5M2, Granularity.ROW_BLOCK), TILES),
+    "blocks-blocks": (BLOCKS, BLOCKS),
+}
+FP8_SUM = 5e-4  # Hopper's tensor cores keep about 14 bits between promotions to FP32
+
+
+def fp8(x, scaling):
+    return cast(x, Request(rowwise=True, scaling=scaling)).rowwise
+
+
+def varied(rows, cols, device):
+    """Every block gets a scale of its own, so that a wrong scale layout shows."""
+    by_row = 2 ** (torch.arange(rows) // 50 % 3)
+    return (torch.randn(rows, cols) * by_row[:, None] * 2 ** (torch.arange(cols) // 128 % 4)).to(
+        device
+    )
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+def test_fp8(device, pair, m, n, k):
+    a, b = fp8(varied(m, k, device), PAIRS[pair][0]), fp8(varied(n, k, device) / 64, PAIRS[pair][1])
+    exact = a.dequantize().double() @ b.dequantize().double().t()
+    for dtype in DTYPES:
+        bias = torch.randn(n, device=device).to(dtype)
+        assert error(gemm(a, b, dtype, bias=bias), exact + bias) < ROUNDING[dtype] + FP8_SUM
+    for dtype in (torch.float32, torch.bfloat16):
+        start = torch.randn(m, n, device=device).to(dtype)
+        total = start.clone()
+        assert gemm(a, b, dtype, add_to=total) is total
+        assert error(total, exact + start) < ROUNDING[dtype] + FP8_SUM
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+def test_plain_in_every_layout(device, dtype, m, n, k):
+    a, b, bias = (torch.randn(s, device=device).to(dtype) for s in ((m, k), (n, k), (n,)))
+    exact = a.double() @ b.double().t()
+    for left in (a, a.t().contiguous().t(), a.repeat(1, 2)[:, :k]):
+        for right in (b, b.t().contiguous().t()):
+            assert error(gemm(left, right, dtype, bias=bias), exact + bias) < ROUNDING[dtype] * 1.5
+    for offset in (0, 1):  # a gradient buffer need not be aligned
+        total = torch.ones(m * n + offset, device=device)[offset:].view(m, n)
+        assert error(gemm(a, b, torch.float32, add_to=total), exact + 1) < 1e-5
+
+
+def test_an_empty_sum_is_zero(device):
+    a, b = torch.empty(3, 0, device=device), torch.empty(5, 0, device=device)
+    for operands in ((a, b), (fp8(a, BLOCKS), fp8(b, BLOCKS))):
+        assert torch.equal(gemm(*operands, torch.float32), torch.zeros(3, 5, device=device))
+
+
+@pytest.mark.parametrize("k", [1024, 4096, LONGEST_FAST_SUM, 65536])
+@pytest.mark.parametrize("fast", [False, True])
+def test_long_positive_sums_stay_within_the_documented_bound(device, k, fast, record_property):
+    a, b = (fp8(torch.rand(64, k, device=device), Scaling(E4M3)) for _ in range(2))
+    exact = a.dequantize().double() @ b.dequantize().double().t()
+    found = error(gemm(a, b, torch.float32, fast_accumulation=fast), exact)
+    record_property("error", found)
+    assert found < (2e-3 + 1e-5 * k if fast and k <= LONGEST_FAST_SUM else 2e-3)
+
+
+@pytest.mark.gpu
+def test_tuning_changes_neither_the_sum_nor_a_deterministic_result():
+    a, b = (torch.randn(n, 4096, device="cuda").bfloat16() for n in (72, 88))
+    fixed = gemm(a, b, torch.float32, deterministic=True)
+    total = torch.zeros(72, 88, device="cuda")
+    for _ in range(5):
+        gemm(a, b, torch.float32, add_to=total)
+        gemm(a, b, torch.float32)
+    plans = list(gemm_plan._plans.values())[-2:]
+    assert all(plan.fastest is not None for plan in plans)
+    assert error(total, 5 * a.double() @ b.double().t()) < 1e-5
+    for plan in plans:
+        plan.fastest = plan._gemm.algorithms - 1
+    assert torch.equal(gemm(a, b, torch.float32, deterministic=True), fixed)
+
+
+def test_mismatched_operands_are_refused(device):
+    x = torch.randn(16, 32, device=device)
+    with pytest.raises(ValueError, match="cannot multiply"):
+        gemm(x, x.t(), torch.float32)
+    with pytest.raises(TypeError, match="both operands"):
+        gemm(x, fp8(x, BLOCKS), torch.float32)
+    with pytest.raises(TypeError, match="E4M3"):
+        gemm(fp8(x, Scaling(E5M2)), fp8(x, Scaling(E5M2)), torch.float32)
+    with pytest.raises(ValueError, match="scale both"):
+        gemm(fp8(x, TILES), fp8(x, TILES), torch.float32)
+    with pytest.raises(ValueError, match="accumulated gradient"):
+        gemm(x, x, torch.float32, add_to=x)
+    with pytest.raises(ValueError, match="first operand"):
+        gemm(fp8(x, BLOCKS)._replace(rows=17), fp8(x, BLOCKS), torch.float32)

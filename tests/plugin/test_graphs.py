@@ -1,0 +1,36 @@
+import pytest
+import torch
+from support.models import GPT, LLAMA, PRECISIONS, Trainer, make_model, start_megatron
+from support.ranks import run_ranks
+
+pytestmark = pytest.mark.gpu
+
+
+def eager_and_graphed(impl):
+    from megatron.core.full_cuda_graph import FullCudaGraphWrapper, get_shared_capture_stream
+    from megatron.core.transformer import cuda_graphs
+
+    start_megatron(graphs=True)
+    results, replays, replay = {}, [], torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: replays.append(1) or replay(graph)
+    for index, (name, precision) in enumerate(PRECISIONS.items()):
+        fields = dict(GPT if index % 2 else LLAMA, **precision, fp8_amax_history_len=2)
+        fields.update(fp8_amax_compute_algo="max", use_cpu_initialization=False)
+        eager = Trainer(make_model(**fields)).train(5)
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(get_shared_capture_stream())  # as `pretrain` does to build DDP
+        trainer = Trainer(make_model(**fields, cuda_graph_impl=impl))
+        if impl == "full_iteration":
+            trainer.schedule = FullCudaGraphWrapper(trainer.schedule, cuda_graph_warmup_steps=1)
+        replays.clear()
+        results[name] = (eager, trainer.train(5), len(replays))
+        FullCudaGraphWrapper.reset_cuda_graph()
+        cuda_graphs.delete_cuda_graphs()
+    return results
+
+
+@pytest.mark.parametrize("impl", ["local", "full_iteration"])
+def test_graphs_equal_eager_over_several_steps(impl):
+    for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl)[0].items():
+        assert replays >= 4, name
+        assert torch.equal(eager, graphed), name

@@ -1,0 +1,122 @@
+import dataclasses
+import importlib
+from types import ModuleType
+
+import pytest
+import torch
+from support.models import DEVICE, make_config, make_model, start_megatron
+
+import megatron_plugin
+from megatron_plugin import Options, options
+
+pytestmark = pytest.mark.usefixtures("megatron")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (dict(fp8="hybrid", fp8_recipe="mxfp8"), "fp8_recipe='mxfp8' .choose one of delayed"),
+        (dict(fp8="hybrid", fp8_recipe="custom"), "fp8_recipe='custom'"),
+        (dict(fp8="hybrid", fp8_amax_history_len=0), "history length is 0"),
+        (dict(fp4="e2m1"), "fp4='e2m1' .set it to None"),
+        (dict(tp_comm_overlap=True, cpu_offloading=True), "tp_comm_overlap=True.*cpu_offloading"),
+        (dict(fp8="hybrid", fp8_param=True), "fp8_param=True"),
+        (dict(window_size=(8, 0)), "window_size"),
+        (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
+    ],
+)
+def test_what_is_lacking_is_refused_by_name(fields, message):
+    with pytest.raises(ValueError, match=message):
+        make_model(**fields)
+
+
+def test_a_setting_changed_later_is_refused_too():
+    config = make_config()
+    config.tp_comm_overlap = True
+    with pytest.raises(ValueError, match="tp_comm_overlap"):
+        megatron_plugin.get_gpt_layer_spec(config)
+
+
+def test_refusals_name_real_fields_and_spare_the_local_backend():
+    from megatron_plugin.settings import NEUTRAL_VALUES
+
+    config = make_config(transformer_impl="local", window_size=(8, 0))
+    assert set(NEUTRAL_VALUES) <= {field.name for field in dataclasses.fields(config)}
+
+
+def test_attention_refuses_what_it_would_get_wrong():
+    from megatron.core.transformer.enums import AttnMaskType
+
+    attention = make_model().decoder.layers[0].self_attention.core_attention
+    x = torch.zeros(4, 1, 4, 16, device=DEVICE)
+    with pytest.raises(ValueError, match="attn_mask_type=padding"):
+        attention(x, x, x, x > 0, AttnMaskType.padding)
+    with pytest.raises(ValueError, match="attention_bias"):
+        attention(x, x, x, None, attention_bias=x)
+    with pytest.raises(ValueError, match="packed_seq_params"):
+        attention(x, x, x, None, packed_seq_params=object())
+
+
+def test_an_opt_in_that_cannot_apply_is_refused():
+    start_megatron(fp8_output_head=True)
+    with pytest.raises(ValueError, match="needs an FP8 recipe"):
+        make_model()
+    with pytest.raises(ValueError, match="do not work with use_mup"):
+        make_model(fp8="hybrid", use_mup=True)
+
+
+def test_every_hook_has_its_target():
+    from megatron_plugin import hooks, without_gpu
+
+    for hook in (*hooks.HOOKS, *without_gpu.HOOKS):
+        module = importlib.import_module(hook.module)
+        _, name = hook.locate(module)
+        with open(module.__file__) as source:
+            assert name in source.read(), hook.target
+    with pytest.raises(ImportError, match="TESpecProvider, which this Megatron lacks"):
+        hooks.HOOKS[0].apply(ModuleType("moved"))
+
+
+def test_enable_keeps_earlier_options():
+    megatron_plugin.enable(Options(fast_backward=True))
+    assert make_model(fp8="hybrid").decoder.layers[0].mlp.linear_fc1.core.recipe.fast_backward
+    with pytest.raises(TypeError, match="Options"):
+        megatron_plugin.enable({"fast_backward": True})
+    with pytest.raises(ValueError, match="whole number"):
+        Options(loss_chunk_tokens=-1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"fast_backward: true\nloss_chunk_tokens: 2048\n",
+        b"\xef\xbb\xbf# caf\xc3\xa9\r\nFast-Backward: Yes\r\nloss_chunk_tokens: '2048'\r\n",
+        "---\nfast_backward: 1\nfp8_fc1_output: off\nloss_chunk_tokens: 2048".encode("utf-16"),
+    ],
+)
+def test_the_options_file_as_people_save_it(tmp_path, monkeypatch, content):
+    (tmp_path / "options.yaml").write_bytes(content)
+    monkeypatch.setenv("TE_BACKEND_CONFIG", str(tmp_path / "options.yaml"))
+    monkeypatch.setattr(options, "_selected", None)
+    megatron_plugin.enable()
+    assert options.selected() == Options(fast_backward=True, loss_chunk_tokens=2048)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        ("\nfast_backwards: true", "line 2: .*did you mean 'fast_backward'"),
+        ("fast_backward: maybe", "line 1: fast_backward is 'maybe'; set it to true or false"),
+        ("loss_chunk_tokens: [1]", "a sequence"),
+        ("fast_backward: no\nFAST_BACKWARD: yes", "line 2: fast_backward is set twice"),
+        ("- fast_backward", "write 'option: value' lines"),
+        ("a: [", "not valid YAML"),
+        pytest.param("#" * (2 << 20), "larger than 1 MiB", id="large"),
+    ],
+)
+def test_a_bad_options_file_names_its_line(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "options.yaml").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        options.read(tmp_path / "options.yaml")

@@ -1,0 +1,172 @@
+"""Small Megatron models, trained through Megatron's own schedules, DDP and optimizers."""
+
+import torch
+import torch.nn.functional as F
+
+import megatron_plugin
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCABULARY, SEQUENCE = 256, 32
+LLAMA = dict(
+    normalization="RMSNorm",
+    gated_linear_unit=True,
+    activation_func=F.silu,
+    add_bias_linear=False,
+    num_query_groups=2,
+    apply_rope_fusion=True,
+)
+GPT = {}
+FP8 = {
+    name: dict(fp8="e4m3" if name == "blockwise" else "hybrid", fp8_recipe=name)
+    for name in ("delayed", "tensorwise", "blockwise")
+}
+PRECISIONS = {"bf16": {}, **FP8}
+FP32 = dict(bf16=False, params_dtype=torch.float32, pipeline_dtype=torch.float32)
+
+
+def start_megatron(tp=1, pp=1, vp=None, graphs=False, **options):
+    megatron_plugin.enable(megatron_plugin.Options(**options))
+    from megatron.core import parallel_state
+
+    sizes = (tp, pp, vp)
+    if getattr(start_megatron, "sizes", None) != sizes:
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(*sizes)
+        start_megatron.sizes = sizes
+    start_megatron.graphs = graphs
+
+
+def make_config(**fields):
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
+
+    defaults = dict(
+        num_layers=2,
+        hidden_size=64,
+        ffn_hidden_size=128,
+        num_attention_heads=4,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        pipeline_dtype=torch.bfloat16,
+        use_cpu_initialization=True,
+        deterministic_mode=True,
+        gradient_accumulation_fusion=True,
+        cross_entropy_loss_fusion=True,
+        cross_entropy_fusion_impl="te",
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
+        pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
+    )
+    return TransformerConfig(**{**defaults, **fields})
+
+
+def make_model(spec=None, tied=False, **fields):
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+    config = make_config(**fields)
+    torch.manual_seed(1)
+    graphs = start_megatron.graphs
+    model_parallel_cuda_manual_seed(1, use_cudagraphable_rng=graphs, force_reset_rng=True)
+    model = GPTModel(
+        config,
+        (spec or megatron_plugin.get_gpt_layer_spec)(config),
+        VOCABULARY,
+        SEQUENCE,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=tied,
+        position_embedding_type="rope" if config.gated_linear_unit else "learned_absolute",
+    )
+    return model.to(DEVICE, config.params_dtype)
+
+
+def local_spec(config):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+
+    return get_gpt_decoder_block_spec(config, use_transformer_engine=False)
+
+
+def batch(seed, rows=2):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(VOCABULARY, (rows, SEQUENCE + 1), generator=generator).to(DEVICE)
+
+
+def token_losses(model, tokens):
+    rows, length = tokens.shape[0], tokens.shape[1] - 1
+    positions = torch.arange(length, device=tokens.device).expand(rows, -1)
+    future = torch.ones(1, 1, length, length, dtype=torch.bool, device=tokens.device).triu(1)
+    return model(tokens[:, :-1], positions, future, labels=tokens[:, 1:].contiguous())
+
+
+class Trainer:
+    def __init__(self, model, microbatches=2, **ddp_settings):
+        from megatron.core import distributed, optimizer
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+
+        self.model, self.microbatches, config = model, microbatches, model.config
+        settings = distributed.DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, **ddp_settings
+        )
+        self.ddp = distributed.DistributedDataParallel(config, settings, model)
+        config.finalize_model_grads_func = distributed.finalize_model_grads
+        config.no_sync_func = self.ddp.no_sync if settings.overlap_grad_reduce else None
+        self.optimizer = optimizer.get_megatron_optimizer(
+            optimizer.OptimizerConfig(
+                lr=1e-3,
+                bf16=config.bf16,
+                params_dtype=config.params_dtype,
+                use_distributed_optimizer=settings.use_distributed_optimizer,
+                overlap_param_gather=settings.overlap_param_gather,
+            ),
+            [self.ddp],
+        )
+        self.schedule = get_forward_backward_func()
+        self.steps = 0
+
+    def forward_backward(self, seeds, forward_only=False):
+        def forward_step(data, model):
+            losses = token_losses(model, next(data)["tokens"])
+            return losses, lambda losses: (losses.mean(), {"losses": losses.detach()})
+
+        reports = self.schedule(
+            forward_step_func=forward_step,
+            data_iterator=iter([{"tokens": batch(seed)} for seed in seeds]),
+            model=[self.ddp],
+            num_microbatches=len(seeds),
+            seq_length=SEQUENCE,
+            micro_batch_size=2,
+            forward_only=forward_only,
+        )
+        return torch.cat([report["losses"] for report in reports]).cpu() if reports else None
+
+    def gradients(self):
+        """This rank's losses in the next step. Data-parallel ranks take the batches in turns."""
+        from megatron.core import parallel_state
+
+        group = parallel_state.get_data_parallel_group()
+        seeds = range(100 * self.steps, 100 * self.steps + self.microbatches)
+        self.steps += 1
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        return self.forward_backward(seeds[group.rank() :: group.size()])
+
+    def step(self):
+        losses = self.gradients()
+        self.optimizer.step()
+        return losses
+
+    def train(self, steps):
+        return torch.stack([self.step() for _ in range(steps)])
+
+    def main_grads(self):
+        return {name: p.main_grad.cpu().clone() for name, p in self.model.named_parameters()}
+
+
+def assert_same_training(first, second, steps=3):
+    """Two trainers give the same bits: in every loss, and in the gradients of the last step."""
+    assert torch.equal(first.train(steps), second.train(steps))
+    for ours, theirs in zip(*(t.main_grads().items() for t in (first, second)), strict=True):
+        assert torch.equal(ours[1], theirs[1]), ours[0]

@@ -1,0 +1,38 @@
+"""Runs a function in real processes: over gloo, or over NCCL on one shared GPU."""
+
+import multiprocessing
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def run_ranks(count, function, *args):
+    """Each rank's result of `function(*args)`."""
+    # Forking from a server that has imported Megatron saves most of a test's time.
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    multiprocessing.set_forkserver_preload(["megatron.core.models.gpt", "megatron.core.optimizer"])
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(
+            _main, (count, folder, function, args), count, start_method=method
+        )
+        return [torch.load(Path(folder, f"{rank}.pt"), "cpu") for rank in range(count)]
+
+
+def _main(rank, count, folder, function, args):
+    # NCCL refuses two ranks on one GPU of one host, so each claims a host of its own.
+    os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "nccl" if torch.cuda.is_available() else "gloo",
+        store=dist.FileStore(f"{folder}/store", count),
+        rank=rank,
+        world_size=count,
+        timeout=timedelta(seconds=180),
+    )
+    torch.save(function(*args), Path(folder, f"{rank}.pt"))
+    dist.barrier()
+    os._exit(0)  # NCCL waits for ever to shut down while a captured graph lives
