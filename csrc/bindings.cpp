@@ -53,8 +53,8 @@ FROM_TUPLE(Matrix, DType, int64_t, int);
 FROM_TUPLE(Sink, Address, Address, Address, Address, Address, Address, Address, Address, Address,
            Granularity, bool, bool);
 FROM_TUPLE(Norm, Address, Address, Address, Address, bool);
-FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t, int64_t);
-FROM_TUPLE(HeadLayout, int, int, int, int, bool);
+FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
+FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
 FROM_TUPLE(Rotation, Address, int, bool, bool);
 FROM_TUPLE(GemmOperand, DType, int64_t, int64_t, bool, Granularity);
 FROM_TUPLE(GemmData, Address, Address, Address, Address, Address, Address);

@@ -31,12 +31,13 @@ FEWEST_DOCUMENTS = 20
 MODEL = """
     --normalization RMSNorm --swiglu --disable-bias-linear --position-embedding-type rope
     --group-query-attention --num-query-groups 2 --hidden-dropout 0 --attention-dropout 0
-    --bf16 --fp8-format hybrid --fp8-recipe delayed
-    --fp8-amax-history-len 16 --fp8-amax-compute-algo max
-    --cross-entropy-loss-fusion --cross-entropy-fusion-impl te
+    --bf16 --cross-entropy-loss-fusion --cross-entropy-fusion-impl te
     --tokenizer-type NullTokenizer --vocab-size 256 --split 95,5,0
     --lr-decay-style cosine --lr-warmup-fraction 0.1 --min-lr 1e-4 --adam-beta2 0.95
     --eval-iters 4 --eval-interval 100000
+"""
+FP8 = """
+    --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 16 --fp8-amax-compute-algo max
 """
 ON_CPU = """
     --num-layers 2 --hidden-size 128 --ffn-hidden-size 384 --num-attention-heads 4
@@ -147,7 +148,7 @@ def main() -> None:
         prefix = Path(folder, "text")
         write_dataset(texts if paths else standard_library(), prefix)
         return train(
-            [*(MODEL + size).split(), "--data-path", str(prefix), *sys.argv[1 + len(paths) :]]
+            [*(MODEL + FP8 + size).split(), "--data-path", str(prefix), *sys.argv[1 + len(paths) :]]
         )
 
 

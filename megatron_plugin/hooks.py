@@ -10,6 +10,7 @@ from megatron.core import tensor_parallel
 
 from megatron_plugin import apex_functions, graphs, patching, settings, without_gpu
 from megatron_plugin.modules.attention import apply_rope
+from megatron_plugin.modules.embedding import FusedEmbedding, fuses_if_tied_too
 from megatron_plugin.modules.head import attach_head, head_of
 from megatron_plugin.modules.layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
@@ -74,6 +75,7 @@ def _any_version(*args: Any, **kwargs: Any) -> bool:
 
 _TE_VERSION = "`check_config` decides what is supported, not TE's version"
 _WEIGHT_GRAD = "the output layer's fused gradient accumulation comes from Apex"
+_TIED = "a tied embedding would make a dense gradient in every microbatch"
 _ADAM = "without TE or Apex, Adam is unfused and the distributed optimizer resumes wrongly"
 _NORMS = "without TE or Apex, gradient norm and clipping go tensor by tensor"
 _WARM_UP = "it compiles activations that our kernels replace"
@@ -144,6 +146,14 @@ HOOKS = (
             absent=True,
         )
         for module in ("core.tensor_parallel.layers", "core.utils")
+    ),
+    Hook(
+        "core.tensor_parallel.layers:VocabParallelEmbedding._fuse_wgrad_accumulation",
+        around(fuses_if_tied_too),
+        _TIED,
+    ),
+    Hook(
+        "core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion", by(FusedEmbedding), _TIED
     ),
     Hook("core.optimizer:Adam", by(FusedAdam), _ADAM),
     Hook("core.optimizer:USING_PYTORCH_OPTIMIZER", by(False), _ADAM),

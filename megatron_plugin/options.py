@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import os
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -37,7 +38,7 @@ class Options:
                 raise ValueError(f"the option {name} is {value!r}; {EXPECTED[kind]}")
 
 
-KINDS = {field.name: type(field.default) for field in dataclasses.fields(Options)}
+KINDS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Options)}
 EXPECTED = {bool: "set it to true or false", int: "set it to a whole number, 0 or more"}
 
 _selected: Options | None = None
@@ -74,7 +75,7 @@ def read(path: Path) -> Options:
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path}, line {root.start_mark.line + 1}: write 'option: value' lines")
 
-    values: dict[str, bool | int] = {}
+    values: dict[str, Any] = {}
     for key, node in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
         name = _word(key).replace("-", "_")
@@ -90,7 +91,7 @@ def read(path: Path) -> Options:
             values[name] = int(word)
         else:
             raise ValueError(f"{where}: {name} is {word!r}; {EXPECTED[KINDS[name]]}")
-    return Options(**values)  # type: ignore[arg-type]
+    return Options(**values)
 
 
 def _word(node: yaml.Node) -> str:

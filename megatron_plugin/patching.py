@@ -31,7 +31,7 @@ class Hook(NamedTuple):
     def locate(self, module: ModuleType) -> tuple[Any, str]:
         """The object that holds the name, and the name."""
         *path, name = self.target.partition(":")[2].split(".")
-        owner = functools.reduce(lambda found, step: getattr(found, step, None), path, module)
+        owner = getattr(module, path[0], None) if path else module
         if owner is None or not (self.absent or hasattr(owner, name)):
             raise ImportError(
                 f"te-backend hooks megatron.{self.target}, which this Megatron lacks; "

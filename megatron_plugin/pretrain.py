@@ -95,7 +95,7 @@ def _forward_step(
 
 
 def _next_batch(data: Iterator[dict[str, Tensor]] | None, model: Any) -> dict[str, Any]:
-    """The first tensor-parallel rank of the first and last stage reads, and shares with its group."""
+    """On the first and last stage, one tensor-parallel rank reads for its whole group."""
     args = get_args()
     first, last = (get_attr_wrapped_model(model, name) for name in ("pre_process", "post_process"))
     batch: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "attention_mask"))

@@ -45,7 +45,7 @@ class _Watcher:
         if not name.startswith("megatron.") or not (_listeners or is_selected()):
             return None
         for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path, target)
+            spec: Any = None if finder is self else finder.find_spec(name, path, target)
             if spec is not None:
                 if spec.loader is not None:
                     spec.loader = _ReportingLoader(spec.loader)

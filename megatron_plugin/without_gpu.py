@@ -23,9 +23,9 @@ from megatron_plugin.startup import for_each_megatron_module
 
 CPU = torch.device("cpu")
 FACTORIES = (
-    "arange as_tensor empty empty_like eye full full_like ones ones_like rand randint randn "
-    "randperm tensor zeros zeros_like"
-).split()
+    *("empty", "full", "ones", "zeros", "empty_like", "full_like", "ones_like", "zeros_like"),
+    *("arange", "as_tensor", "eye", "rand", "randint", "randn", "randperm", "tensor"),
+)
 
 
 class _StandIn(ModuleType):

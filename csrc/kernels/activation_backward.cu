@@ -57,7 +57,7 @@ template <typename T, int kParts, typename Input>
 struct ActivationGradient : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = 1 + kParts, kRowsInFlight = sizeof(T) == 2 ? 4 : 2;
-  static constexpr int kResidentBlocks = 2;
+  static constexpr int kResidentBlocks = kParts == 1 ? 3 : 2;  // as many as fit in shared memory
   template <int N>
   struct Inputs {
     Vector<T, N> grad;

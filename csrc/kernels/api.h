@@ -38,14 +38,14 @@ struct Norm {
   bool zero_centered;
 };
 
-// A [sequence, batch, group, head, width] view whose last stride is 1.
+// A [token, group, head, width] view whose last stride is 1.
 struct Heads {
   Address data;
-  int64_t sequence_stride, batch_stride, group_stride, head_stride;
+  int64_t token_stride, group_stride, head_stride;
 };
 
 struct HeadLayout {
-  int batch, groups, queries_per_group, width;
+  unsigned batch, groups, queries_per_group, width;
   bool grouped;  // write [q.. k v] for each group, not all q, all k, all v
 };
 

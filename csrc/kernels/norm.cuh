@@ -17,28 +17,21 @@ __device__ constexpr int unrolled(int chunks) { return chunks < kMostChunks ? ch
 
 // threadIdx.x runs along a row and threadIdx.y over the block's rows.
 // Each thread holds `chunks` lanes of 8 elements.
+template <int kFewestChunks>
 struct Teams {
   int chunks;
   dim3 block;
 
   Teams(int cols, bool whole) {
-    for (chunks = whole ? 2 : kMostChunks; chunks * kLane * kLargestTeam < cols;) chunks *= 2;
+    for (chunks = whole ? kFewestChunks : kMostChunks; chunks * kLane * kLargestTeam < cols;)
+      chunks *= 2;
     const int team = round_up(ceil_div(cols, chunks * kLane), 32);
     block = dim3(team, std::max(1, 256 / team));
   }
 
-  // How many blocks the GPU holds at once. Each then strides over the rows.
-  template <typename Kernel>
-  int resident_blocks(Kernel kernel, int device) const {
-    int each, multiprocessors;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, block.x * block.y, 0));
-    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    return each * multiprocessors;
-  }
-
   template <typename Function>
   void dispatch(Function function) const {
-    if (chunks == 2) return function(std::integral_constant<int, 2>{});
+    if (chunks == kFewestChunks) return function(std::integral_constant<int, kFewestChunks>{});
     if (chunks == 4) return function(std::integral_constant<int, 4>{});
     if (chunks == kMostChunks) return function(std::integral_constant<int, kMostChunks>{});
     throw std::invalid_argument("a norm holds at most 32768 features");

@@ -130,7 +130,7 @@ void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input
   const DeviceGuard guard(queue.device);
   const bool whole = shape.cols % kLane == 0 && aligned(grad_output, input, grad_residual,
                                                         norm.weight, weight_sums, bias_sums);
-  const Teams teams(shape.cols, whole);
+  const Teams<2> teams(shape.cols, whole);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Arguments<T> args{grad_output.as<T>(),

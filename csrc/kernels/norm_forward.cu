@@ -60,86 +60,77 @@ struct Normalized {
 };
 
 template <typename T, int kChunks>
-__global__ void __launch_bounds__(kLargestTeam)
+__global__ void __launch_bounds__(kLargestTeam, 2)
     norm_forward_kernel(const T* input, const T* addend, T* sum, const __grid_constant__ Norm norm,
                         float epsilon, const __grid_constant__ Output out, bool is_whole) {
   constexpr int kUnroll = unrolled(kChunks);
   const bool whole = kUnroll > 1 || is_whole;
-  Vector<T, kLane> next[kChunks], next_addend[kChunks], weight[kChunks], bias[kChunks];
-  const auto cols_of = [&](int row) {
-    return static_cast<unsigned>(row) < out.rows ? int(out.cols) : 0;
-  };
-  const auto fetch = [&](int row) {
+  // Rows run backwards, since the end of the input is the part most likely to be in L2.
+  const unsigned row = (gridDim.x - 1 - blockIdx.x) * blockDim.y + threadIdx.y;
+  const int cols = row < out.rows ? out.cols : 0;
+  const auto load_row = [&](Vector<T, kLane>(&chunks)[kChunks], const T* matrix) {
+    const T* start = element(matrix, row, out.cols, 0);
 #pragma unroll kUnroll
     for (int c = 0; c < kChunks; ++c) {
-      const int col = chunk_col(c), count = cols_of(row) - col;
-      next[c] = load_up_to(element(input, row, out.cols, col), count, whole);
-      next_addend[c] = load_up_to(element(addend, row, out.cols, col), addend ? count : 0, whole);
+      chunks[c] = load_up_to(start + chunk_col(c), cols - chunk_col(c), whole);
     }
   };
-  // Rows run backwards, since the end of the input is the part most likely to be in L2.
-  const int stride = gridDim.x * blockDim.y;
-  int row = ((out.padded_rows - 1) / blockDim.y - blockIdx.x) * blockDim.y + threadIdx.y;
-  fetch(row);
+
+  Vector<T, kLane> x[kChunks];
+  load_row(x, input);
+  if (addend) {
+    Vector<T, kLane> extra[kChunks];
+    load_row(extra, addend);
 #pragma unroll kUnroll
-  for (int c = 0; c < kChunks; ++c) {
-    const int col = chunk_col(c), count = out.cols - col;
-    weight[c] = load_up_to(norm.weight.as<T>() + col, count, whole);
-    bias[c] = load_up_to(norm.bias.as<T>() + col, norm.bias ? count : 0, whole);
+    for (int c = 0; c < kChunks; ++c) {
+      x[c] = add(x[c], extra[c]);
+      store_up_to(element(sum, row, out.cols, chunk_col(c)), x[c], cols - chunk_col(c), whole);
+    }
   }
   Writer<T> writer;
-  writer.begin(out, 0, 0, blockIdx.x + threadIdx.x + threadIdx.y == 0);
+  writer.begin(out, 0, 0, row == 0 && threadIdx.x == 0);
 
-  const float share = 1.f / out.cols;
-  for (int turn = 0; row >= 0; row -= stride) {
-    const int cols = cols_of(row);
-    Floats<kLane> x[kChunks];
+  const float share = __frcp_rn(out.cols);
+  float mean = 0, squares = 0;
+  if (norm.mean) {
 #pragma unroll kUnroll
     for (int c = 0; c < kChunks; ++c) {
-      if (addend) {
-        next[c] = add(next[c], next_addend[c]);
-        store_up_to(element(sum, row, out.cols, chunk_col(c)), next[c], cols - chunk_col(c), whole);
-      }
-      x[c] = widen(next[c]);
+      for (const float value : widen(x[c]).at) mean += value;
     }
-    fetch(row - stride);
+    mean = team_sum(mean, 0) * share;
+  }
+#pragma unroll kUnroll
+  for (int c = 0; c < kChunks; ++c) {
+    if (chunk_col(c) >= cols) continue;
+    const Floats<kLane> values = widen(x[c]);
+#pragma unroll
+    for (int i = 0; i < kLane; ++i) {
+      const float centered = values.at[i] - mean;
+      if (whole || chunk_col(c) + i < cols) squares = fmaf(centered, centered, squares);
+    }
+  }
+  const float rstd = rsqrtf(fmaf(team_sum(squares, 1), share, epsilon));
+  if (threadIdx.x == 0 && cols > 0) {
+    norm.rstd.as<float>()[row] = rstd;
+    if (norm.mean) norm.mean.as<float>()[row] = mean;
+  }
+  if (!out.by_row) return;
 
-    float mean = 0, squares = 0;
-    if (norm.mean) {
 #pragma unroll kUnroll
-      for (int c = 0; c < kChunks; ++c) {
-        for (const float value : x[c].at) mean += value;
-      }
-      mean = team_sum(mean, turn ^= 1) * share;
-    }
-#pragma unroll kUnroll
-    for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kChunks; ++c) {
+    const int col = chunk_col(c), count = cols - col;
+    Vector<T, kLane> y[1] = {};
+    if (count > 0) {
+      const Affine<kLane> affine(load_up_to(norm.weight.as<T>() + col, count, whole),
+                                 load_up_to(norm.bias.as<T>() + col, norm.bias ? count : 0, whole),
+                                 norm.zero_centered);
+      y[0] = narrow<T>(affine.normalize(widen(x[c]), mean, rstd));
 #pragma unroll
       for (int i = 0; i < kLane; ++i) {
-        const float centered = x[c].at[i] - mean;
-        if (chunk_col(c) + (whole ? 0 : i) < cols) squares = fmaf(centered, centered, squares);
+        if (!whole && i >= count) y[0].at[i] = T(0.f);
       }
     }
-    const float rstd = rsqrtf(fmaf(team_sum(squares, turn ^= 1), share, epsilon));
-    if (threadIdx.x == 0 && cols > 0) {
-      norm.rstd.as<float>()[row] = rstd;
-      if (norm.mean) norm.mean.as<float>()[row] = mean;
-    }
-    if (!out.by_row) continue;
-
-#pragma unroll kUnroll
-    for (int c = 0; c < kChunks; ++c) {
-      const int col = chunk_col(c), count = cols - col;
-      Floats<kLane> y =
-          Affine<kLane>(weight[c], bias[c], norm.zero_centered).normalize(x[c], mean, rstd);
-#pragma unroll
-      for (int i = 0; i < kLane; ++i) {
-        if (!whole && i >= count) y.at[i] = 0;
-      }
-      Vector<T, kLane> result[] = {narrow<T>(y)};
-      if (count <= 0) clear(result[0]);
-      writer.write_rows(out, row, 0, col, result, count, whole);
-    }
+    writer.write_rows(out, row, 0, col, y, count, whole);
   }
   writer.end(out);
 }
@@ -156,14 +147,12 @@ void norm_forward(Queue queue, Matrix shape, Address input, Address addend, Addr
 
   const bool whole =
       shape.cols % kLane == 0 && aligned(input, addend, sum, norm.weight, norm.bias, sink.plain);
-  const Teams teams(shape.cols, whole);
+  const Teams<4> teams(shape.cols, whole);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     teams.dispatch([&](auto chunks) {
       const auto kernel = norm_forward_kernel<T, decltype(chunks)::value>;
-      const int blocks = std::min<int64_t>(ceil_div(out.padded_rows, teams.block.y),
-                                           teams.resident_blocks(kernel, queue.device));
-      kernel<<<blocks, teams.block, 0, queue.stream()>>>(
+      kernel<<<ceil_div(out.padded_rows, teams.block.y), teams.block, 0, queue.stream()>>>(
           input.as<T>(), addend.as<T>(), sum.as<T>(), norm, epsilon,
           second_pass ? out.measuring() : out, whole);
       check(cudaGetLastError());

@@ -12,47 +12,57 @@ __device__ __forceinline__ void sine_cosine(float angle, float& sine, float& cos
   __sincosf(fmaf(-turns, kTurnLow, fmaf(-turns, kTurnHigh, angle)), &sine, &cosine);
 }
 
+// Division by a fixed number, as one multiplication. It is exact for dividends below 2^31.
+struct Divisor {
+  unsigned value;
+  uint64_t inverse;
+
+  Divisor(unsigned value) : value(value), inverse(UINT64_MAX / value) {}
+  __device__ unsigned quotient(unsigned n) const { return __umul64hi(n + 1, inverse); }
+  __device__ unsigned remainder(unsigned n) const { return n - quotient(n) * value; }
+};
+
 template <typename T>
 struct RotatedHeads {
   using Element = T;
-  static constexpr int kOutputs = 1, kRowsInFlight = sizeof(T) == 2 ? 4 : 2, kResidentBlocks = 2;
+  static constexpr int kOutputs = 1, kRowsInFlight = 4, kResidentBlocks = 4;
 
   struct Column {
     const T* data;
-    int64_t sequence_stride, batch_stride;
+    int64_t token_stride;
     int partner, angle;  // the other member of the pair, from here; the pair's place in the table
     float sign;          // of the partner's share, and zero where nothing turns
   };
   template <int N>
   struct Inputs {
-    Vector<T, N> own, partner;
-    Floats<N> angles;
+    Vector<T, N> own;
+    unsigned row;
   };
 
   Heads parts[3];
-  HeadLayout layout;
+  Divisor batch, groups, queries, members, width;  // a group's members are its queries, k and v
+  bool grouped;
   Rotation rotation;
 
   template <int N>
   __device__ Column column(unsigned col) const {
-    const unsigned queries = layout.queries_per_group, groups = layout.groups;
-    const unsigned slot = col / layout.width;
+    const unsigned slot = width.quotient(col);
     unsigned part = 0, group, head = 0;
-    if (layout.grouped) {
-      const unsigned member = slot % (queries + 2);
-      group = slot / (queries + 2);
-      member < queries ? head = member : part = member - queries + 1;
-    } else if (slot < groups * queries) {
-      group = slot / queries;
-      head = slot % queries;
+    if (grouped) {
+      const unsigned member = members.remainder(slot);
+      group = members.quotient(slot);
+      member < queries.value ? head = member : part = member - queries.value + 1;
+    } else if (slot < groups.value * queries.value) {
+      group = queries.quotient(slot);
+      head = queries.remainder(slot);
     } else {
-      part = slot / groups - queries + 1;
-      group = slot % groups;
+      part = groups.quotient(slot) - queries.value + 1;
+      group = groups.remainder(slot);
     }
     const Heads& from = parts[part];
-    const int offset = col % layout.width, half_width = rotation.width / 2;
+    const int offset = width.remainder(col), half_width = rotation.width / 2;
     Column at{from.data.as<T>() + group * from.group_stride + head * from.head_stride + offset,
-              from.sequence_stride, from.batch_stride};
+              from.token_stride};
     if (part == 2 || offset >= rotation.width) return at;
 
     const bool first = rotation.interleaved ? offset % 2 == 0 : offset < half_width;
@@ -65,17 +75,18 @@ struct RotatedHeads {
 
   template <int N>
   __device__ Inputs<N> fetch(const Column& at, unsigned row) const {
-    const unsigned position = layout.batch == 1 ? row : row / layout.batch;
-    const unsigned sample = row - position * layout.batch;
-    const T* own = at.data + position * at.sequence_stride + sample * at.batch_stride;
-    const float* angles = element(rotation.angles.as<float>(), position, rotation.width, at.angle);
-    return {load<N>(own), load<N>(own + at.partner), at.sign != 0 ? load<N>(angles) : Floats<N>{}};
+    return {load<N>(at.data + row * at.token_stride), row};
   }
 
   template <int N>
   __device__ void compute(const Column& at, const Inputs<N>& in, Vector<T, N> (&results)[1]) const {
     if (at.sign == 0) return copy(results, &in.own);
-    Floats<N> own = widen(in.own), partner = widen(in.partner);
+    // These come from the caches: a neighbour has fetched the partner, and all heads share angles.
+    const float* table = rotation.angles.as<float>();
+    const Floats<N> angles =
+        load<N>(element(table, batch.quotient(in.row), rotation.width, at.angle));
+    Floats<N> own = widen(in.own);
+    Floats<N> partner = widen(load<N>(at.data + in.row * at.token_stride + at.partner));
     if constexpr (N > 1) {
       if (rotation.interleaved) {
 #pragma unroll
@@ -85,7 +96,7 @@ struct RotatedHeads {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       float sine, cosine;
-      sine_cosine(in.angles.at[i], sine, cosine);
+      sine_cosine(angles.at[i], sine, cosine);
       own.at[i] = fmaf(own.at[i], cosine, at.sign * partner.at[i] * sine);
     }
     results[0] = narrow<T>(own);
@@ -98,12 +109,13 @@ void gather_heads(Queue queue, Matrix shape, std::array<Heads, 3> qkv, HeadLayou
                   Rotation rotation, Sink sink) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const RotatedHeads<T> producer{{qkv[0], qkv[1], qkv[2]}, layout, rotation};
+    const RotatedHeads<T> producer{
+        {qkv[0], qkv[1], qkv[2]},     layout.batch, layout.groups,  layout.queries_per_group,
+        layout.queries_per_group + 2, layout.width, layout.grouped, rotation};
     bool whole = layout.width % kLane == 0 && aligned(rotation.angles) &&
                  rotation.width % (rotation.interleaved ? kLane : 2 * kLane) == 0;
     for (const Heads& part : qkv) {
-      const int64_t strides =
-          part.sequence_stride | part.batch_stride | part.group_stride | part.head_stride;
+      const int64_t strides = part.token_stride | part.group_stride | part.head_stride;
       whole = whole && aligned(part.data) && strides % kLane == 0;
     }
     produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, whole);

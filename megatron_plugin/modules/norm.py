@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import te_backend
 from megatron_plugin.modules.base import EmptyExtraState, parameter_settings
 
 
 class _MegatronNorm(EmptyExtraState):
-    weight: Tensor
+    weight: nn.Parameter
     casts_input: bool
 
     def forward(self, x: Tensor) -> Tensor:

@@ -45,5 +45,5 @@ class WeightCast:
 
     def move(self, device: torch.device) -> None:
         self.expire()
-        if self._copy.rowwise is not None and self._copy.rowwise.data.device != device:
+        if self._copy.rowwise is not None and self._copy.rowwise.buffer.device != device:
             self._copy = EMPTY

@@ -125,7 +125,7 @@ def _choose(
     problem = cuda.SDPAParams(q, k, v, None, dropout, causal, q.shape[1] != k.shape[1])
     if "cudnn" in kernels and not repeatable and cuda.can_use_cudnn_attention(problem):
         return "cudnn"
-    # torch pads other widths, and the kernel's own node is then out of `_run_deterministically`'s reach.
+    # torch pads other widths, which hides the kernel's node from `_run_deterministically`.
     reachable = not repeatable or q.shape[3] % 8 == 0
     if "flash" in kernels and reachable and cuda.can_use_flash_attention(problem):
         return "flash"
@@ -136,9 +136,10 @@ def _choose(
     return "math"
 
 
-def _expand_groups(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+def _expand_groups(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     repeats = q.shape[1] // k.shape[1]
-    return tuple(x.unsqueeze(2).expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
+    k, v = (x.unsqueeze(2).expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
+    return k, v
 
 
 def _torch_is_deterministic() -> bool:

@@ -20,15 +20,14 @@ type Grads = tuple[Tensor | None, ...]
 
 
 def save(ctx: Any, matrix: Tensor | Fp8Matrix | None, *others: Tensor | None) -> None:
-    """Saves a matrix as plain tensors, so that saved-tensor hooks see an FP8 one too."""
-    fields = matrix if isinstance(matrix, Fp8Matrix) else (matrix, None)
-    ctx.fp8_layout = fields[2:]
-    ctx.save_for_backward(*fields[:2], *others)
+    """Saves a matrix as a plain tensor, so that saved-tensor hooks see an FP8 one too."""
+    tensor, ctx.fp8_layout = matrix if isinstance(matrix, Fp8Matrix) else (matrix, None)
+    ctx.save_for_backward(tensor, *others)
 
 
 def saved(ctx: Any) -> tuple[Any, ...]:
-    data, scale_inv, *others = ctx.saved_tensors
-    return (data if scale_inv is None else Fp8Matrix(data, scale_inv, *ctx.fp8_layout), *others)
+    tensor, *others = ctx.saved_tensors
+    return (Fp8Matrix(tensor, ctx.fp8_layout) if ctx.fp8_layout else tensor, *others)
 
 
 def linear_backward(

@@ -21,7 +21,8 @@ def placeholder_grad(parameter: Tensor) -> Tensor | None:
         return None
     parameter.grad_added_to_main_grad = True
     if getattr(parameter, "zero_out_wgrad", False):
-        return parameter.new_zeros(()).expand(parameter.shape)
+        # Sparse zeros cost nothing to make, and nothing to add.
+        return torch.zeros_like(parameter, layout=torch.sparse_coo)
     return torch.empty_like(parameter)
 
 

@@ -1,4 +1,4 @@
-"""Names a Python object by a tensor, which is the only kind of state that a compiled graph takes."""
+"""Names a Python object by a tensor, which a compiled graph can take as an input."""
 
 import weakref
 from typing import Any

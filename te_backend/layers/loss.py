@@ -37,7 +37,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(x @ weight.T, labels)`. The gradient of `x` covers this rank's classes only.
 
-    With `chunk_tokens`, only that many tokens' logits exist at a time, and backward makes them anew.
+    With `chunk_tokens`, only that many tokens' logits exist at a time; backward makes them anew.
     """
     check_input(x, weight)
     _check_labels(x, labels)
@@ -119,10 +119,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> Grads:
         call = ctx.call
-        kept_logits, weight, *by_token = ctx.saved_tensors
+        kept_logits, _, *by_token = ctx.saved_tensors
         by_token.append(grad_loss.contiguous().view(-1))
         in_main_grad = main_grad_of(call.weight, call.accumulate_main_grad) is not None
-        grad_inputs, grad_weight = [], None
+        grad_inputs = []
+        grad_weight: Tensor | None = None
         for x, labels, logsumexp, weights in zip(
             *(tensor.split(ctx.size) for tensor in by_token), strict=True
         ):
@@ -138,7 +139,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             rebuilt = cast(x, call.rebuild_request()) if call.needs_weight_grad else EMPTY
             part = call.weight_grad(grad, rebuilt)
             del grad
-            first = in_main_grad or grad_weight is None
-            grad_weight = part if first else grad_weight.float().add_(part)
+            if grad_weight is not None and not in_main_grad:
+                part = grad_weight.float().add_(part)
+            grad_weight = part
         grad_input = grad_inputs[0] if len(grad_inputs) == 1 else torch.cat(grad_inputs)
         return None, None, None, None, grad_input.view(ctx.shape), grad_weight

@@ -17,10 +17,9 @@ from te_backend.ops.operand import (
     Request,
     Scaling,
     allocate,
-    check_fp8,
     write_reference,
 )
-from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity
+from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, layout_of
 
 FP8_COPY = Request(rowwise=True, scaling=Scaling(E4M3, Granularity.ROW_BLOCK))
 
@@ -73,10 +72,9 @@ def activation_backward(
     function, gated, _ = activation
     width = 2 * cols if gated else cols
     if isinstance(kept, Fp8Matrix):
-        if kept[2:] != (rows, width, Granularity.ROW_BLOCK):
+        if kept.layout is not layout_of(rows, width, E4M3, Granularity.ROW_BLOCK):
             raise ValueError("the FP8 input does not belong to this gradient")
-        check_fp8("the activation's input", kept, grad, E4M3)
-        source = (kept.data.data_ptr(), kept.scale_inv.data_ptr())
+        source = kept.addresses("the activation's input", grad)
     else:
         check_tensor("the activation's input", kept, (rows, width), grad)
         source = (kept.data_ptr(), 0)

@@ -54,7 +54,9 @@ def check_tensor(
     """As `check_beside`, for an optional tensor that must also be contiguous and of this shape."""
     if tensor is None:
         return
-    check_beside(name, tensor, partner, dtype)
+    device = tensor.get_device()  # cheaper than `.device`, but it tells only GPUs apart
+    if device < 0 or device != partner.get_device() or tensor.dtype is not (dtype or partner.dtype):
+        check_beside(name, tensor, partner, dtype)
     if tensor.shape != shape or not tensor.is_contiguous():
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)} and strides {tensor.stride()}; "

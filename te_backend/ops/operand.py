@@ -17,9 +17,9 @@ from te_backend.ops.quantized import (
     Granularity,
     amax_of,
     blocks,
-    padded,
+    empty_fp8,
+    layout_of,
     quantize,
-    scales_shape,
 )
 
 type Sink = tuple[int, ...]
@@ -80,11 +80,12 @@ def allocate(
 ) -> tuple[Operand, Sink]:
     """Memory for the requested forms, apart from those that `into` brings, and its addresses."""
     device = like.device
-    plain, rowwise, transposed, sums, _ = into
-    if into is not EMPTY:
-        _check_reusable(into, like, rows, cols, request)
-    if request.plain and plain is None:
+    plain = sums = None
+    if request.plain and into.plain is None:
         plain = torch.empty(rows, cols, dtype=like.dtype, device=device)
+    elif request.plain:
+        plain = into.plain
+        check_tensor("the output", plain, (rows, cols), like)
     if request.column_sums:
         sums = torch.empty(blocks(rows), cols, dtype=torch.float32, device=device)
     scaling = request.scaling
@@ -95,17 +96,15 @@ def allocate(
     dtype, granularity, measure, expected, measured, record = scaling
     amax_count = blocks(rows) * blocks(cols) if granularity is Granularity.TILE else 1
     for amax in (expected, measured, record):
-        check_tensor("the scaling state", amax, (amax_count,), like, torch.float32)
-    measure = measure and granularity is not Granularity.ROW_BLOCK
-    if measure:
+        if amax is not None:
+            check_tensor("the scaling state", amax, (amax_count,), like, torch.float32)
+    if granularity is Granularity.ROW_BLOCK:
+        measure = False
+    elif measure:
         measured = torch.empty(amax_count, dtype=torch.float32, device=device)
-    elif granularity is not Granularity.ROW_BLOCK and expected is None and measured is None:
+    elif expected is None and measured is None:
         raise ValueError("a cast that does not measure needs an expected or a measured amax")
-    if request.rowwise and rowwise is None:
-        rowwise = _empty_fp8(rows, cols, scaling, device, None)
-    if request.transposed and transposed is None:
-        shares_scale = rowwise if granularity is Granularity.TENSOR else None
-        transposed = _empty_fp8(cols, rows, scaling, device, shares_scale)
+    rowwise, transposed = _fp8_forms(like, rows, cols, request, scaling, into)
     sink = (
         address(plain),
         *_addresses(rowwise),
@@ -129,10 +128,9 @@ def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> 
     if scaling is None or not (request.rowwise or request.transposed):
         return Operand(plain, None, None, sums)
 
-    dtype, granularity = scaling.dtype, scaling.granularity
-    measured = None
-    if granularity is Granularity.TENSOR:
-        measured = amax_of(values, granularity)
+    amax = measured = None
+    if scaling.granularity is Granularity.TENSOR:
+        measured = amax_of(values, scaling.granularity)
         if scaling.record is not None:
             torch.maximum(scaling.record, measured, out=scaling.record)
         if not scaling.measure:
@@ -141,51 +139,37 @@ def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> 
         if scaling.expected is not None:
             amax = torch.where(scaling.expected > 0, scaling.expected, amax)
 
-    def cast_of(matrix: Tensor) -> Fp8Matrix:
-        per_tensor = granularity is Granularity.TENSOR
-        own_amax = amax if per_tensor else amax_of(matrix, granularity)
-        return quantize(matrix, own_amax, dtype, granularity)
-
-    rowwise = _fill(into.rowwise, cast_of(values)) if request.rowwise else None
-    transposed = _fill(into.transposed, cast_of(values.t())) if request.transposed else None
+    rows, cols = values.shape
+    rowwise, transposed = _fp8_forms(values, rows, cols, request, scaling, into)
+    for form, matrix in ((rowwise, values), (transposed, values.t())):
+        if form is not None:
+            quantize(matrix, amax_of(matrix, scaling.granularity) if amax is None else amax, form)
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured))
 
 
-def check_fp8(name: str, matrix: Fp8Matrix, partner: Tensor, dtype: torch.dtype) -> None:
-    data, scale_inv, rows, cols, granularity = matrix
-    check_tensor(name, data, (padded(rows), padded(cols)), partner, dtype)
-    check_tensor(name, scale_inv, scales_shape(granularity, rows, cols), partner, torch.float32)
+def _fp8_forms(
+    like: Tensor, rows: int, cols: int, request: Request, scaling: Scaling, into: Operand
+) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    return (
+        _fp8_form(like, rows, cols, scaling, into.rowwise) if request.rowwise else None,
+        _fp8_form(like, cols, rows, scaling, into.transposed) if request.transposed else None,
+    )
 
 
-def _fill(reused: Fp8Matrix | None, made: Fp8Matrix) -> Fp8Matrix:
+def _fp8_form(
+    like: Tensor, rows: int, cols: int, scaling: Scaling, reused: Fp8Matrix | None
+) -> Fp8Matrix:
+    layout = layout_of(rows, cols, scaling.dtype, scaling.granularity)
     if reused is None:
-        return made
-    reused.data.copy_(made.data)
-    reused.scale_inv.copy_(made.scale_inv)
+        return empty_fp8(layout, like.device)
+    if reused.layout is not layout:
+        raise ValueError("the FP8 output was made for another shape or recipe")
+    reused.addresses("the FP8 output", like)
     return reused
 
 
-def _check_reusable(into: Operand, like: Tensor, rows: int, cols: int, request: Request) -> None:
-    check_tensor("the output", into.plain, (rows, cols), like)
-    for matrix, shape in ((into.rowwise, (rows, cols)), (into.transposed, (cols, rows))):
-        if matrix is not None:
-            if request.scaling is None or matrix[2:] != (*shape, request.scaling.granularity):
-                raise ValueError("the FP8 output was made for another shape or recipe")
-            check_fp8("the FP8 output", matrix, like, request.scaling.dtype)
-
-
-def _empty_fp8(
-    rows: int, cols: int, scaling: Scaling, device: torch.device, shares_scale: Fp8Matrix | None
-) -> Fp8Matrix:
-    granularity = scaling.granularity
-    data = torch.empty(padded(rows), padded(cols), dtype=scaling.dtype, device=device)
-    if shares_scale is not None:
-        return Fp8Matrix(data, shares_scale.scale_inv, rows, cols, granularity)
-    # No kernel writes the padding of a tile's scales.
-    make = torch.ones if granularity is Granularity.TILE else torch.empty
-    scale_inv = make(scales_shape(granularity, rows, cols), dtype=torch.float32, device=device)
-    return Fp8Matrix(data, scale_inv, rows, cols, granularity)
-
-
 def _addresses(matrix: Fp8Matrix | None) -> tuple[int, int]:
-    return (0, 0) if matrix is None else (matrix.data.data_ptr(), matrix.scale_inv.data_ptr())
+    if matrix is None:
+        return 0, 0
+    start = matrix.buffer.data_ptr()
+    return start, start + matrix.layout.scales_offset

@@ -1,11 +1,15 @@
 """The FP8 matrix: its bytes, its scales, and the reference arithmetic that makes them."""
 
 import enum
-from typing import NamedTuple
+import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from te_backend.ops.checks import check_tensor
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BLOCK = 128
@@ -37,18 +41,61 @@ def scales_shape(granularity: Granularity, rows: int, cols: int) -> tuple[int, .
     return (blocks(rows), padded(blocks(cols), 4))
 
 
-class Fp8Matrix(NamedTuple):
-    """FP8 bytes with the scales that made them. `data` is zero-padded to multiples of 16."""
+class Fp8Layout:
+    """How an FP8 matrix lies in its buffer: its bytes, zero-padded to multiples of 16 on both
+    sides, and then its FP32 scales. Get one from `layout_of`, which shares equal ones."""
 
-    data: Tensor
-    scale_inv: Tensor
-    rows: int
-    cols: int
-    granularity: Granularity
+    def __init__(self, rows: int, cols: int, dtype: torch.dtype, granularity: Granularity) -> None:
+        self.rows, self.cols, self.dtype, self.granularity = rows, cols, dtype, granularity
+        self.padded_shape = (padded(rows), padded(cols))
+        self.scales_shape = scales_shape(granularity, rows, cols)
+        self.scales_offset = math.prod(self.padded_shape)
+        self.size = self.scales_offset + 4 * math.prod(self.scales_shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_of, (self.rows, self.cols, self.dtype, self.granularity)
+
+
+@functools.cache
+def layout_of(rows: int, cols: int, dtype: torch.dtype, granularity: Granularity) -> Fp8Layout:
+    return Fp8Layout(rows, cols, dtype, granularity)
+
+
+class Fp8Matrix(NamedTuple):
+    """FP8 bytes with the scales that made them, in one uint8 buffer."""
+
+    buffer: Tensor
+    layout: Fp8Layout
+
+    @property
+    def data(self) -> Tensor:
+        layout = self.layout
+        return self.buffer[: layout.scales_offset].view(layout.dtype).view(layout.padded_shape)
+
+    @property
+    def scale_inv(self) -> Tensor:
+        scales = self.buffer[self.layout.scales_offset :]
+        return scales.view(torch.float32).view(self.layout.scales_shape)
+
+    def addresses(self, name: str, partner: Tensor) -> tuple[int, int]:
+        """Of the bytes and of the scales, once the buffer is seen to fit and to be in place."""
+        check_tensor(name, self.buffer, (self.layout.size,), partner, torch.uint8)
+        start = self.buffer.data_ptr()
+        if start % 16:
+            raise ValueError(f"{name} is not aligned to 16 bytes; clone its buffer")
+        return start, start + self.layout.scales_offset
 
     def dequantize(self) -> Tensor:
-        values = self.data[: self.rows, : self.cols].float()
-        return values.mul_(_spread(self.scale_inv, self.granularity, self.rows, self.cols))
+        rows, cols = self.layout.rows, self.layout.cols
+        values = self.data[:rows, :cols].float()
+        return values.mul_(_spread(self.scale_inv, self.layout.granularity, rows, cols))
+
+
+def empty_fp8(layout: Fp8Layout, device: torch.device) -> Fp8Matrix:
+    matrix = Fp8Matrix(torch.empty(layout.size, dtype=torch.uint8, device=device), layout)
+    if layout.granularity is Granularity.TILE:
+        matrix.scale_inv.fill_(1)  # no kernel writes their padding
+    return matrix
 
 
 def amax_of(values: Tensor, granularity: Granularity) -> Tensor:
@@ -75,19 +122,16 @@ def scale_for(amax: Tensor, dtype: torch.dtype, granularity: Granularity) -> Ten
     return torch.where((amax > 0) & amax.isfinite(), scale, 1.0)
 
 
-def quantize(
-    values: Tensor, amax: Tensor, dtype: torch.dtype, granularity: Granularity
-) -> Fp8Matrix:
-    rows, cols = values.shape
-    scale = scale_for(amax, dtype, granularity)
-    limit = torch.finfo(dtype).max
+def quantize(values: Tensor, amax: Tensor, into: Fp8Matrix) -> None:
+    layout, (rows, cols) = into.layout, values.shape
+    scale = scale_for(amax, layout.dtype, layout.granularity)
+    limit = torch.finfo(layout.dtype).max
     values = values.float()
-    scaled = (values * _spread(scale, granularity, rows, cols)).clamp_(-limit, limit)
+    scaled = (values * _spread(scale, layout.granularity, rows, cols)).clamp_(-limit, limit)
     scaled.add_(values, alpha=0)  # turns a saturated Inf into NaN, so that it cannot hide
-    if rows % 16 or cols % 16:
-        scaled = F.pad(scaled, (0, -cols % 16, 0, -rows % 16))
-    data = scaled.to(dtype).contiguous()
-    return Fp8Matrix(data, scale.reciprocal(), rows, cols, granularity)
+    into.buffer.zero_()
+    into.data[:rows, :cols] = scaled
+    into.scale_inv.copy_(scale.reciprocal())
 
 
 def _spread(scales: Tensor, granularity: Granularity, rows: int, cols: int) -> Tensor:

@@ -42,8 +42,8 @@ def gather_heads(
         return write_reference(_reference(parts, rotation, inverse, grouped), request)
     sequence, batch, groups, per_group, width = queries.shape
     rows, cols = sequence * batch, groups * (per_group + len(parts) - 1) * width
-    parts = [part if part.stride(4) == 1 else part.contiguous() for part in parts]
-    heads = [(part.data_ptr(), *part.stride()[:4]) for part in parts]
+    parts = [part if _token_stride(part) is not None else part.contiguous() for part in parts]
+    heads = [(part.data_ptr(), _token_stride(part), *part.stride()[2:4]) for part in parts]
     turn = (0, 0, False, False)
     if rotation is not None:
         angles = rotation.angles
@@ -58,6 +58,16 @@ def gather_heads(
         sink,
     )
     return operand
+
+
+def _token_stride(part: Tensor) -> int | None:
+    """The step from one token to the next, or None if the kernel cannot read this view."""
+    (sequence, batch, _, _, width), strides = part.shape, part.stride()
+    if strides[4] != 1 and width > 1:
+        return None
+    if batch == 1:
+        return strides[0]
+    return strides[1] if sequence == 1 or strides[0] == batch * strides[1] else None
 
 
 def _check(parts: Sequence[Tensor], rotation: Rotation | None, grouped: bool) -> None:

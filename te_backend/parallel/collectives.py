@@ -29,7 +29,7 @@ def gather_rows(shard: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def sum_partial(partial: Tensor, group: dist.ProcessGroup, scatter: bool) -> Pending:
-    """Starts to add up every rank's matrix. With `scatter`, each rank gets its share of the rows."""
+    """Starts to add up every rank's matrix. With `scatter`, each rank gets its own rows."""
     if not scatter:
         return Pending(partial, dist.all_reduce(partial, group=group, async_op=True))
     shard = partial.new_empty(partial.shape[0] // group.size(), partial.shape[1])

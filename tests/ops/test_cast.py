@@ -62,13 +62,14 @@ def test_every_element_is_rounded_to_its_neighbour(device, scaling, seed):
     made = cast(x.to(device), all_forms(scaling))
     format = torch.finfo(scaling.dtype)
     for matrix, exact in ((made.rowwise, x.double()), (made.transposed, x.double().t())):
-        ones = matrix._replace(data=torch.ones_like(matrix.data))
+        ones = matrix._replace(buffer=matrix.buffer.clone())
+        ones.data.fill_(1)
         unit = ones.dequantize().double().cpu()
         half_step = format.eps / 2 * torch.maximum(exact.abs(), unit * format.smallest_normal)
         assert ((matrix.dequantize().cpu() - exact).abs() <= half_step * 1.0001).all()
         assert matrix.data.float().abs().max() >= format.max / 2
-        assert not bytes_of(matrix)[matrix.rows :].any()
-        assert not bytes_of(matrix)[:, matrix.cols :].any()
+        assert not bytes_of(matrix)[len(exact) :].any()
+        assert not bytes_of(matrix)[:, exact.shape[1] :].any()
         if scaling.granularity is not Granularity.TENSOR:
             assert (unit.log2() == unit.log2().round()).all()
     assert error(made.column_sums.sum(0), x.double().sum(0)) < 1e-5

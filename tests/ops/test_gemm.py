@@ -2,9 +2,9 @@ import pytest
 import torch
 from support.numerics import DTYPES, ROUNDING, error
 
-from te_backend.ops import gemm_plan
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm
+from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
 
@@ -68,26 +68,34 @@ def test_an_empty_sum_is_zero(device):
 
 @pytest.mark.parametrize("k", [1024, 4096, LONGEST_FAST_SUM, 65536])
 @pytest.mark.parametrize("fast", [False, True])
-def test_long_positive_sums_stay_within_the_documented_bound(device, k, fast, record_property):
-    a, b = (fp8(torch.rand(64, k, device=device), Scaling(E4M3)) for _ in range(2))
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn], ids=["positive", "signed"])
+def test_long_sums_stay_within_the_documented_bound(device, k, fast, draw, record_property):
+    rows = 2048 if device == "cuda" else 16  # enough that cuBLASLt does not split the sum
+    a, b = (fp8(draw(rows, k, device=device), Scaling(E4M3)) for _ in range(2))
     exact = a.dequantize().double() @ b.dequantize().double().t()
-    found = error(gemm(a, b, torch.float32, fast_accumulation=fast), exact)
+    found = error(gemm(a, b, torch.float32, fast_accumulation=fast, deterministic=True), exact)
     record_property("error", found)
-    assert found < (2e-3 + 1e-5 * k if fast and k <= LONGEST_FAST_SUM else 2e-3)
+    if not (fast and k <= LONGEST_FAST_SUM):
+        assert found < 1e-3
+    else:  # each addend is cut at 2^-14 of the running sum, so positive ones all err one way
+        assert found < (k * 2**-15 if draw is torch.rand else 1e-2)
 
 
 @pytest.mark.gpu
-def test_tuning_changes_neither_the_sum_nor_a_deterministic_result():
+def test_tuning_changes_neither_the_sum_nor_a_deterministic_result(monkeypatch):
     a, b = (torch.randn(n, 4096, device="cuda").bfloat16() for n in (72, 88))
     fixed = gemm(a, b, torch.float32, deterministic=True)
+    tuned, time_algorithms = [], Plan._time_algorithms
+    monkeypatch.setattr(
+        Plan, "_time_algorithms", lambda *a: tuned.append(a[0]) or time_algorithms(*a)
+    )
     total = torch.zeros(72, 88, device="cuda")
     for _ in range(5):
         gemm(a, b, torch.float32, add_to=total)
         gemm(a, b, torch.float32)
-    plans = list(gemm_plan._plans.values())[-2:]
-    assert all(plan.fastest is not None for plan in plans)
+    assert len(tuned) == 2
     assert error(total, 5 * a.double() @ b.double().t()) < 1e-5
-    for plan in plans:
+    for plan in tuned:
         plan.fastest = plan._gemm.algorithms - 1
     assert torch.equal(gemm(a, b, torch.float32, deterministic=True), fixed)
 
@@ -105,4 +113,4 @@ def test_mismatched_operands_are_refused(device):
     with pytest.raises(ValueError, match="accumulated gradient"):
         gemm(x, x, torch.float32, add_to=x)
     with pytest.raises(ValueError, match="first operand"):
-        gemm(fp8(x, BLOCKS)._replace(rows=17), fp8(x, BLOCKS), torch.float32)
+        gemm(fp8(x, BLOCKS)._replace(buffer=x.byte()), fp8(x, BLOCKS), torch.float32)

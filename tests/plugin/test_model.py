@@ -42,6 +42,10 @@ def squared_relu():
 
 SHAPES = {
     "gpt": lambda: dict(tied=True),
+    "tied-and-fused": lambda: dict(tied=True, deterministic_mode=False),
+    "tied-stock-head": lambda: dict(
+        tied=True, deterministic_mode=False, cross_entropy_loss_fusion=False
+    ),
     "llama": lambda: LLAMA,
     "geglu": lambda: dict(LLAMA, activation_func=F.gelu, add_bias_linear=True),
     "squared-relu": lambda: dict(squared_relu(), num_query_groups=1),

@@ -1,0 +1,25 @@
+# `make demo` and `make test` set everything up in VENV the first time.
+VENV ?= .venv
+BIN = $(VENV)/bin
+BUILT = $(VENV)/.te-backend-built
+
+.PHONY: demo test lint
+demo: $(BUILT)
+	@$(BIN)/python examples/demo.py $(DATA) $(FLAGS)
+
+test: $(BUILT)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(FLAGS)
+
+lint: $(BUILT)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $$(find csrc -type f)
+
+$(BIN)/python:
+	python=$$(sh tools/find-python) && "$$python" -m venv --clear $(VENV)
+
+$(BUILT): pyproject.toml setup.py te_backend_startup.pth $(shell find csrc -type f) | $(BIN)/python
+	@echo "Installing torch and Megatron, and compiling the kernels. This takes several minutes."
+	$(BIN)/python -m pip install --constraint tools/tested-versions.txt --editable '.[dev]'
+	touch $@

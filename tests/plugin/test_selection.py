@@ -1,0 +1,67 @@
+"""The ways to select the backend, each in a fresh interpreter."""
+
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from support.jobs import python
+
+needs_install = pytest.mark.skipif(
+    not Path(sysconfig.get_path("purelib"), "te_backend_startup.pth").exists(),
+    reason="te-backend is not installed here, so its start-up hook is not either",
+)
+# A script that knows nothing of this backend.
+STOCK = """
+import megatron.training.arguments
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.transformer import TransformerConfig
+{then}
+layer = get_gpt_layer_with_transformer_engine_spec()
+print("layer:", layer.module.__module__, megatron.training.arguments.is_te_min_version("2.0"))
+TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1, apply_rope_fusion=True)
+"""
+OURS = "layer: megatron_plugin.modules.layer True"
+
+
+@needs_install
+def test_the_variable_selects_it():
+    assert OURS in python("-c", STOCK.format(then=""), TE_BACKEND="1")
+
+
+@needs_install
+def test_the_spec_flag_selects_it_before_the_config_is_checked():
+    flag = ("--spec", "megatron_plugin", "get_gpt_layer_spec")
+    assert OURS in python("-c", STOCK.format(then=""), *flag)
+
+
+def test_enable_works_twice_and_after_megatron_is_imported():
+    then = "import megatron_plugin; megatron_plugin.enable(); megatron_plugin.enable()"
+    assert OURS in python("-c", STOCK.format(then=then))
+
+
+def test_importing_the_plugin_patches_nothing():
+    then = "from megatron_plugin import Options, enable, get_gpt_layer_spec"
+    log = python("-c", STOCK.format(then=then), check=False, TE_BACKEND="0")
+    assert "layer: megatron.core.transformer.transformer_layer False" in log
+    assert "apply_rope_fusion is not available" in log
+
+
+def test_start_up_imports_nothing_heavy():
+    script = "import sys, megatron_plugin.startup as s; s.install(); print(*sys.modules)"
+    assert not {"torch", "megatron", "yaml"} & {*python("-c", script, TE_BACKEND="1").split()}
+
+
+def test_an_unclear_variable_is_refused(monkeypatch):
+    from megatron_plugin.startup import is_selected
+
+    monkeypatch.setenv("TE_BACKEND", "fp8")
+    with pytest.raises(ValueError, match="set it to 1 or 0"):
+        is_selected()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_only_megatron_is_told_otherwise(megatron):
+    assert not torch.cuda.is_available()
+    assert torch.empty is torch._C._VariableFunctions.empty
+    assert torch.zeros(1).type() == "torch.FloatTensor"

@@ -1,0 +1,59 @@
+"""Whole programs, started as a user would start them."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY = """
+    --num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32
+    --max-position-embeddings 32 --micro-batch-size 2 --global-batch-size 8 --train-iters 6
+    --lr 3e-3 --tokenizer-type NullTokenizer --vocab-size 256 --log-interval 1
+    --eval-iters 1 --eval-interval 3 --num-workers 0
+"""
+# NCCL refuses two ranks on one GPU of one host, so each claims a host of its own.
+SHARE_THE_GPU = 'NCCL_HOSTID="rank$RANK" LOCAL_RANK=0 exec "$@"'
+
+
+def python(*arguments, ranks=None, check=True, **environment):
+    """All that the program printed. With `ranks`, it runs under torchrun."""
+    command = [sys.executable, *map(str, arguments)]
+    if ranks:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launch = (
+            f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --no-python"
+        )
+        share = ["sh", "-c", SHARE_THE_GPU, "sh"] if torch.cuda.is_available() else []
+        command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), *share, *command]
+    environment = {
+        **os.environ,
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "OMP_NUM_THREADS": "1",
+        **environment,
+    }
+    job = subprocess.run(
+        command,
+        env=environment,
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert (job.returncode == 0) == check, job.stdout[-6000:]
+    return job.stdout
+
+
+def pretrain(flags, **settings):
+    return python("-m", "megatron_plugin", "pretrain", *f"{TINY} {flags}".split(), **settings)
+
+
+def losses(log):
+    found = re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", log)
+    return {int(step): float(loss) for step, loss in found}
