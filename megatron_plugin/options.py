@@ -95,4 +95,4 @@ def read(path: Path) -> Options:
 
 
 def _word(node: yaml.Node) -> str:
-    return node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else f"a {node.id}"
+    return node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else "a list or mapping"

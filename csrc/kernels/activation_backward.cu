@@ -109,7 +109,7 @@ void activation_backward(Queue queue, Matrix shape, Activation function, bool ga
         const int input_cols = kParts * shape.cols;
         Outputs<1 + kParts> outputs{Output(output, shape.rows, shape.cols)};
         for (int p = 0; p < kParts; ++p) {
-          outputs.at[1 + p] = Output(grad_input, shape.rows, input_cols, p * shape.cols);
+          outputs.at[1 + p] = Output(grad_input, shape.rows, input_cols, p, kParts);
         }
         const ActivationGradient<T, kParts, Input> producer{
             {},

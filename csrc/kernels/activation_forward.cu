@@ -50,7 +50,7 @@ void activation_forward(Queue queue, Matrix shape, Activation function, bool gat
         using Producer = Activated<T, kParts, decltype(copies)::value>;
         Outputs<Producer::kOutputs> outputs{Output(output, shape.rows, shape.cols)};
         for (int o = 1; o < Producer::kOutputs; ++o) {
-          outputs.at[o] = Output(input_copy, shape.rows, kParts * shape.cols, (o - 1) * shape.cols);
+          outputs.at[o] = Output(input_copy, shape.rows, kParts * shape.cols, o - 1, kParts);
         }
         produce(queue, shape, Producer{{}, Nonlinearity(function), input.as<T>(), shape.cols},
                 outputs, aligned(input));

@@ -119,19 +119,17 @@ __global__ void __launch_bounds__(kLargestTeam, 2)
 #pragma unroll kUnroll
   for (int c = 0; c < kChunks; ++c) {
     const int col = chunk_col(c), count = cols - col;
-    Vector<T, kLane> y[1] = {};
-    if (count > 0) {
-      const Affine<kLane> affine(load_up_to(norm.weight.as<T>() + col, count, whole),
-                                 load_up_to(norm.bias.as<T>() + col, norm.bias ? count : 0, whole),
-                                 norm.zero_centered);
-      y[0] = narrow<T>(affine.normalize(widen(x[c]), mean, rstd));
+    if (count <= 0) continue;  // it was loaded as zeros
+    const Affine<kLane> affine(load_up_to(norm.weight.as<T>() + col, count, whole),
+                               load_up_to(norm.bias.as<T>() + col, norm.bias ? count : 0, whole),
+                               norm.zero_centered);
+    x[c] = narrow<T>(affine.normalize(widen(x[c]), mean, rstd));
 #pragma unroll
-      for (int i = 0; i < kLane; ++i) {
-        if (!whole && i >= count) y[0].at[i] = T(0.f);
-      }
+    for (int i = 0; i < kLane; ++i) {
+      if (!whole && i >= count) x[c].at[i] = T(0.f);
     }
-    writer.write_rows(out, row, 0, col, y, count, whole);
   }
+  writer.write_rows(out, row, chunk_col(0), {0, blockDim.x * kLane}, x, whole);
   writer.end(out);
 }
 

@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
       const Output& out = outputs.at[o];
-      writers[o].write_rows(out, row, kRowStep, col, vectors[o], cols - col, kWhole);
+      writers[o].write_rows(out, row, col, {kRowStep, 0}, vectors[o], kWhole);
       if (!out.by_column) continue;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)

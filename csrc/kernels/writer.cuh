@@ -11,11 +11,11 @@ namespace te_backend {
 struct Output : Sink {
   unsigned rows, padded_rows, tile_rows;
   unsigned cols, padded_cols, tile_cols;  // of the whole matrix
-  unsigned first_col;
+  unsigned first_col, end_col;            // of this part of it
   bool by_row, by_column, one_scale;
 
   Output() = default;
-  Output(const Sink& sink, unsigned rows, unsigned cols, unsigned first_col = 0)
+  Output(const Sink& sink, unsigned rows, unsigned cols, unsigned part = 0, unsigned parts = 1)
       : Sink(sink),
         rows(rows),
         padded_rows(round_up(rows, kFp8Padding)),
@@ -23,7 +23,8 @@ struct Output : Sink {
         cols(cols),
         padded_cols(round_up(cols, kFp8Padding)),
         tile_cols(ceil_div(cols, kBlock)),
-        first_col(first_col),
+        first_col(cols / parts * part),
+        end_col(first_col + cols / parts),
         by_row(plain || rowwise || recorded_amax),
         by_column(transposed || column_sums),
         one_scale(expected_amax || measured_amax) {}
@@ -37,8 +38,12 @@ struct Output : Sink {
     Sink sink{};
     sink.recorded_amax = measure ? measured_amax : Address{};
     sink.granularity = granularity;
-    return Output(sink, rows, cols, first_col);
+    return Output(sink, rows, cols);
   }
+};
+
+struct Step {
+  unsigned rows, cols;
 };
 
 template <typename T>
@@ -68,19 +73,20 @@ class Writer {
     }
   }
 
-  // Takes 8 elements each of kRows rows, `step` apart. Those outside the matrix are zero, and
-  // `count` columns from `col` on are inside it. The whole warp calls this, and each half of it
-  // holds one block of 128 columns. The vectors are left as `write_column` needs them.
-  template <int kRows>
-  __device__ __forceinline__ void write_rows(const Output& out, unsigned row, unsigned step,
-                                             unsigned col, Vector<T, kLane> (&vectors)[kRows],
-                                             int count, bool whole) {
-    col += out.first_col;
+  // Takes kCount lanes of 8 elements, the first at (row, col) and each `step` on from the last.
+  // What lies outside the matrix is zero. The whole warp calls this, and each half of it holds one
+  // block of 128 columns. The vectors are left as `write_column` needs them.
+  template <int kCount>
+  __device__ __forceinline__ void write_rows(const Output& out, unsigned row, unsigned col,
+                                             Step step, Vector<T, kLane> (&vectors)[kCount],
+                                             bool whole) {
+    const auto row_of = [&](int i) { return row + i * step.rows; };
+    const auto col_of = [&](int i) { return out.first_col + col + i * step.cols; };
     if (out.plain) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        store_up_to(element(out.plain.as<T>(), row + i * step, out.cols, col), vectors[i],
-                    row + i * step < out.rows ? count : 0, whole);
+      for (int i = 0; i < kCount; ++i) {
+        store_up_to(element(out.plain.as<T>(), row_of(i), out.cols, col_of(i)), vectors[i],
+                    row_of(i) < out.rows ? out.end_col - col_of(i) : 0, whole);
       }
     }
     if (out.recorded_amax) {
@@ -90,23 +96,25 @@ class Writer {
     for (auto& vector : vectors) vector = infinities_to_nan(vector);
     if (!out.rowwise) return;
 
-    const unsigned rows = col < out.padded_cols ? out.padded_rows : 0;
-    float scales[kRows];
+    const auto inside = [&](int i) {
+      return row_of(i) < out.padded_rows && col_of(i) < out.padded_cols;
+    };
+    float scales[kCount];
     for (float& scale : scales) scale = scale_;
     if (out.granularity == Granularity::kRowBlock) {
-      float* stored = element(out.rowwise_scales.as<float>(), col / kBlock, out.padded_rows, row);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         scales[i] = power_of_two_scale(amax_across<kBlock / kLane>(amax_of(vectors[i])), out.e5m2);
-        if (row + i * step < rows && col % kBlock == 0)
-          stored[i * step] = invert_power_of_two(scales[i]);
+        float* stored =
+            element(out.rowwise_scales.as<float>(), col_of(i) / kBlock, out.padded_rows, row_of(i));
+        if (inside(i) && col % kBlock == 0) *stored = invert_power_of_two(scales[i]);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      uint8_t* bytes = element(out.rowwise.as<uint8_t>(), row + i * step, out.padded_cols, col);
+    for (int i = 0; i < kCount; ++i) {
+      uint8_t* bytes = element(out.rowwise.as<uint8_t>(), row_of(i), out.padded_cols, col_of(i));
       const auto words = quantize(widen(vectors[i]), scales[i], out.e5m2);
-      if (row + i * step < rows) store(reinterpret_cast<unsigned*>(bytes), words);
+      if (inside(i)) store(reinterpret_cast<unsigned*>(bytes), words);
     }
   }
 

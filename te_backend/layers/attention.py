@@ -78,6 +78,11 @@ class Attention(nn.Module):
 
         kernel = _choose(self._kernels, q, k, v, causal, dropout, repeatable)
         self._report(kernel, repeatable)
+        if kernel == "cudnn":  # called outright, since steering torch's choice is slow
+            differentiated = torch.is_grad_enabled()
+            return torch._scaled_dot_product_cudnn_attention(
+                q, k, v, None, differentiated, dropout, causal, scale=self.scale
+            )[0]
         if kernel == "efficient":
             k, v = _expand_groups(q, k, v)
         with sdpa_kernel(BACKENDS[kernel]):

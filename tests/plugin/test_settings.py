@@ -108,7 +108,7 @@ def test_the_options_file_as_people_save_it(tmp_path, monkeypatch, content):
         (None, "No such file"),
         ("\nfast_backwards: true", "line 2: .*did you mean 'fast_backward'"),
         ("fast_backward: maybe", "line 1: fast_backward is 'maybe'; set it to true or false"),
-        ("loss_chunk_tokens: [1]", "a sequence"),
+        ("loss_chunk_tokens: [1]", "a list or mapping"),
         ("fast_backward: no\nFAST_BACKWARD: yes", "line 2: fast_backward is set twice"),
         ("- fast_backward", "write 'option: value' lines"),
         ("a: [", "not valid YAML"),

@@ -1,0 +1,74 @@
+"""compute-sanitizer on small cases of every kernel. Run as a script, this file is those cases."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import te_backend
+from te_backend.layers import blocks
+from te_backend.layers.core import LinearCore
+from te_backend.layers.loss import linear_cross_entropy
+from te_backend.ops.activation import Activation, Function
+from te_backend.ops.rope import Rotation
+
+
+def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
+    settings = dict(recipe=recipe, deterministic=True, device=device, dtype=torch.bfloat16)
+    normalization = "RMSNorm" if gated else "LayerNorm"
+    layers = torch.nn.ModuleList(
+        [
+            te_backend.NormLinear(hidden, 8 * width, normalization=normalization, **settings),
+            te_backend.Linear(8 * width, hidden, **settings),
+            te_backend.NormLinear(
+                hidden, ffn * (1 + gated), normalization=normalization, **settings
+            ),
+            te_backend.Linear(ffn, hidden, **settings),
+        ]
+    )
+    x = torch.randn(tokens, 1, hidden, device=device).bfloat16().requires_grad_()
+    rotation = Rotation(torch.randn(tokens, width, device=device), interleaved=not gated)
+    labels = torch.randint(ffn, (tokens, 1), device=device)
+    head, weight = LinearCore(recipe, x.device), layers[2].weight[:ffn]
+    for keeps_fp8 in (False, True):
+        te_backend.begin_step(layers)
+        *qkv, residual = blocks.project_qkv(layers[0], x, blocks.Heads(2, 2, width), rotation)
+        branch = layers[1](torch.cat(qkv, dim=2).flatten(2))
+        activation = Activation(Function.SILU, gated, keeps_fp8)
+        y = blocks.mlp(layers[2], activation, layers[3], residual, branch)
+        linear_cross_entropy(head, True, y, weight, labels, None, None).sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def small_cases(device):
+    delayed, blockwise = (
+        te_backend.DelayedScaling(history_length=300),
+        te_backend.BlockwiseScaling(),
+    )
+    for recipe in (None, delayed, blockwise):
+        one_layer(recipe, 7, 71, 133, 6, True, device)
+        one_layer(recipe, 130, 136, 128, 16, True, device)
+        one_layer(recipe, 33, 8200, 72, 16, False, device)
+    print("all cases ran")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_is_clean(tool):
+    command = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=te_backend"
+    job = subprocess.run(
+        [*command.split(), sys.executable, __file__],
+        # With torch's allocator, an access past one tensor would land in the next.
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert job.returncode == 0 and "all cases ran" in job.stdout, job.stdout[-4000:] + job.stderr
+
+
+if __name__ == "__main__":
+    small_cases("cuda")
