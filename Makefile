@@ -1,5 +1,8 @@
 # `make demo` and `make test` set everything up in VENV the first time.
-VENV ?= .venv
+# These are set on the command line only: clusters often export a DATA of their own.
+VENV = .venv
+DATA =
+FLAGS =
 BIN = $(VENV)/bin
 BUILT = $(VENV)/.te-backend-built
 
@@ -17,7 +20,7 @@ lint: $(BUILT)
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc -type f)
 
 $(BIN)/python:
-	python=$$(sh tools/find-python) && "$$python" -m venv --clear $(VENV)
+	python=$$(sh tools/find-python) && "$$python" -m venv $(VENV)
 
 $(BUILT): pyproject.toml setup.py te_backend_startup.pth $(shell find csrc -type f) | $(BIN)/python
 	@echo "Installing torch and Megatron, and compiling the kernels. This takes several minutes."

@@ -23,5 +23,5 @@ def main() -> None:
     except (ValueError, AssertionError) as error:  # Megatron checks its flags with assertions
         if not str(error):
             raise
-        sys.exit(f"te-backend: {error}")
+        sys.exit(f"error: {error}")
     pretrain.run(job)

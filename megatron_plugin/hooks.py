@@ -28,6 +28,23 @@ def _check_config(original: Original, config: Any) -> None:
     original(config)
 
 
+def _check_flags(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
+    if args.transformer_impl == settings.OUR_NAME:
+        settings.check_flags(args)
+    return original(args, *others, **kwargs)
+
+
+def _check_optimizer(original: Original, config: Any) -> None:
+    settings.check_optimizer(config)
+    original(config)
+
+
+def _accumulate_only_under_ddp(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if "weight" in kwargs and not hasattr(kwargs["weight"], "main_grad"):
+        kwargs["gradient_accumulation_fusion"] = False
+    return original(layer, *args, **kwargs)
+
+
 def _use_our_layer(original: Original, *args: Any, **kwargs: Any) -> Any:
     spec = original(*args, **kwargs)
     spec.module = TransformerLayer
@@ -49,6 +66,7 @@ def _begin_step(original: Original, model: Any) -> None:
 
 def _build_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
+    settings.check_model(model)
     attach_head(model)
 
 
@@ -73,6 +91,7 @@ def _any_version(*args: Any, **kwargs: Any) -> bool:
     return True
 
 
+_REFUSAL = "what we lack is refused before anything is built"
 _TE_VERSION = "`check_config` decides what is supported, not TE's version"
 _WEIGHT_GRAD = "the output layer's fused gradient accumulation comes from Apex"
 _TIED = "a tied embedding would make a dense gradient in every microbatch"
@@ -102,7 +121,13 @@ HOOKS = (
     Hook(
         "core.transformer.transformer_config:TransformerConfig.__post_init__",
         around(_check_config),
-        "what we lack is refused before anything is built",
+        _REFUSAL,
+    ),
+    Hook("training.arguments:validate_args", around(_check_flags), _REFUSAL, everywhere=True),
+    Hook(
+        "core.optimizer.optimizer_config:OptimizerConfig.validate",
+        around(_check_optimizer),
+        _REFUSAL,
     ),
     Hook("core.transformer.transformer_config:is_te_min_version", by(_any_version), _TE_VERSION),
     Hook("training.arguments:is_te_min_version", by(_any_version), _TE_VERSION),
@@ -136,6 +161,11 @@ HOOKS = (
         "core.models.gpt.gpt_model:GPTModel._postprocess",
         around(_postprocess),
         "the output head runs as the model's `output_processor`",
+    ),
+    Hook(
+        "core.tensor_parallel.layers:ColumnParallelLinear._forward_impl",
+        around(_accumulate_only_under_ddp),
+        "without DDP there is no `main_grad`, and the output layer must fill `.grad`",
     ),
     Hook("core.tensor_parallel.layers:_grad_accum_fusion_available", by(True), _WEIGHT_GRAD),
     *(

@@ -23,23 +23,13 @@ from megatron.training.losses import build_loss_func
 from torch import Tensor
 
 BATCH_KEYS = ("tokens", "labels", "loss_mask", "position_ids")
-# These need attention within documents, or batches of another form.
-REFUSED_FLAGS = (
-    "reset_attention_mask",
-    "dataloader_inter_document_masking",
-    "sequence_packing_scheduler",
-    "sft",
-    "hybrid_layer_pattern",
-    "use_precision_aware_optimizer",
-)
 
 
 def configure() -> Any:
     """Megatron's run config, from the command line."""
     args = parse_and_validate_args()
-    for name in REFUSED_FLAGS:
-        if getattr(args, name):
-            raise ValueError(f"--{name.replace('_', '-')} is not supported; leave it out")
+    if args.hybrid_layer_pattern:
+        raise ValueError("--hybrid-layer-pattern is not supported: this command trains GPT models")
     if args.transformer_impl == "transformer_engine":
         args.create_attention_mask_in_dataloader = False  # causal attention never reads it
     if not torch.cuda.is_available():

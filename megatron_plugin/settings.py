@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 
 from megatron_plugin import options
-from te_backend import BlockwiseScaling, DelayedScaling, TensorwiseScaling
+from te_backend import BlockwiseScaling, DelayedScaling, Linear, TensorwiseScaling
 from te_backend.fp8.recipes import Recipe
 
 OUR_NAME = "transformer_engine"  # the value of `transformer_impl` that selects this backend
@@ -66,7 +67,40 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
 
+# Flags that ask for attention within documents, or for parameters held in ways that are untested.
+REFUSED_FLAGS = (
+    "reset_attention_mask",
+    "dataloader_inter_document_masking",
+    "sequence_packing_scheduler",
+    "sft",
+    "use_megatron_fsdp",
+    "use_torch_fsdp2",
+)
+
 _building_bf16_layer: ContextVar[bool] = ContextVar("building_bf16_layer", default=False)
+
+
+def check_flags(args: Any) -> None:
+    for name in REFUSED_FLAGS:
+        if getattr(args, name):
+            raise ValueError(
+                f"te-backend does not support --{name.replace('_', '-')}; leave it out"
+            )
+
+
+def check_optimizer(config: Any) -> None:
+    for name in ("use_precision_aware_optimizer", "optimizer_cuda_graph"):
+        if getattr(config, name):
+            raise ValueError(f"te-backend's Adam does not support {name}; turn it off")
+
+
+def check_model(model: Any) -> None:
+    modules = list(model.decoder.layers.modules())[1:]
+    if model.config.fp8 and modules and not any(isinstance(module, Linear) for module in modules):
+        raise ValueError(
+            "fp8 is set, but these are Megatron's local layers, which ignore it; leave "
+            "transformer_impl at its default and use megatron_plugin.get_gpt_layer_spec"
+        )
 
 
 def check_config(config: Any) -> None:
@@ -78,6 +112,8 @@ def check_config(config: Any) -> None:
     recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
     if config.fp8 and recipe not in RECIPES:
         problems.append(f"fp8_recipe={recipe!r} (choose one of {', '.join(RECIPES)})")
+    if config.cuda_graph_impl != "none" and not torch.cuda.is_available():
+        problems.append("CUDA graphs without a GPU (set cuda_graph_impl to 'none')")
     if problems:
         raise ValueError(f"te-backend does not support {'; '.join(problems)}")
     recipe_of(config)

@@ -1,8 +1,10 @@
 """Tells Megatron's spec builders which modules to use."""
 
+import copy
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.ops.loss.backends import select_cross_entropy
@@ -80,8 +82,15 @@ class SpecProvider(BackendSpecProvider):
         return select_cross_entropy(*self._loss_settings)
 
 
-def _build_experts(grouped: bool, *args: Any, **kwargs: Any) -> Any:
+def _build_experts(grouped: bool, count: int, config: Any, *args: Any, **kwargs: Any) -> Any:
     if grouped:
         notice("moe_grouped_gemm fell back to one GEMM for each expert: there is no grouped kernel")
+    # Megatron's fused activations for a single expert are gated ones, and SwiGLU takes no bias.
+    if config.bias_activation_fusion and (
+        config.activation_func is F.gelu or config.add_bias_linear
+    ):
+        notice("bias_activation_fusion is off in the experts: Megatron has no kernel for theirs")
+        config = copy.copy(config)
+        config.bias_activation_fusion = False
     submodules = MLPSubmodules(linear.ColumnParallelLinear, linear.RowParallelLinear)
-    return SequentialMLP(*args, submodules=submodules, **kwargs)
+    return SequentialMLP(count, config, *args, submodules=submodules, **kwargs)

@@ -1,8 +1,9 @@
 """Lets Megatron run on a machine that has no GPU.
 
 Only Megatron's own modules are told that the CPU is a CUDA device: their global `torch` is swapped
-for a stand-in. Everybody else keeps the real `torch.empty`, `torch.cuda` and so on. The one change
-that all can see is that `.cuda()` leaves a tensor where it is, in place of raising.
+for a stand-in. Everybody else keeps the real `torch.empty`, `torch.cuda.is_available` and so on.
+Three calls that could only raise here work for all, since every training script makes them:
+`.cuda()`, `torch.cuda.current_device()` and `torch.cuda.set_device()`.
 """
 
 import contextlib
@@ -104,11 +105,10 @@ def _torch_for_megatron() -> ModuleType:
         torch.cuda,
         is_available=lambda: True,
         device_count=lambda: 1,
-        current_device=lambda: CPU,
-        set_device=do_nothing,
+        get_device_capability=lambda *_: (9, 0),
         synchronize=do_nothing,
         is_current_stream_capturing=lambda: False,
-        get_device_properties=lambda *_: SimpleNamespace(major=0, minor=0, name="CPU"),
+        get_device_properties=lambda *_: SimpleNamespace(major=9, minor=0, name="CPU"),
         memory_stats=lambda *_: defaultdict(int),
         device_memory_used=lambda *_: 0,
         Event=_Event,
@@ -179,6 +179,8 @@ def install() -> None:
     for_each_megatron_module(_adapt)
     patching.install(HOOKS)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
+    torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]
+    torch.cuda.set_device = do_nothing
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it under TP
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()

@@ -75,6 +75,7 @@ struct RotatedHeads {
 
   template <int N>
   __device__ Inputs<N> fetch(const Column& at, unsigned row) const {
+    __builtin_assume(__isGlobal(at.data));
     return {load<N>(at.data + row * at.token_stride), row};
   }
 
@@ -82,6 +83,7 @@ struct RotatedHeads {
   __device__ void compute(const Column& at, const Inputs<N>& in, Vector<T, N> (&results)[1]) const {
     if (at.sign == 0) return copy(results, &in.own);
     // These come from the caches: a neighbour has fetched the partner, and all heads share angles.
+    __builtin_assume(__isGlobal(at.data));
     const float* table = rotation.angles.as<float>();
     const Floats<N> angles =
         load<N>(element(table, batch.quotient(in.row), rotation.width, at.angle));

@@ -81,6 +81,7 @@ def head_of(model: Any) -> Head | None:
     if (
         can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
         and can_fuse_now(model.config)
+        and "compute_language_model_loss" not in vars(model)
         and not is_observing_tensor("output_logits")
     ):
         return head

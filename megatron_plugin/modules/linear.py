@@ -23,6 +23,7 @@ from torch import Tensor
 import te_backend
 from megatron_plugin.modules.base import EmptyExtraState, amax_group, parameter_settings
 from megatron_plugin.modules.norm import mark_norm
+from megatron_plugin.notices import notice
 from megatron_plugin.settings import recipe_of
 
 PARTITION_DIMS = {"column": 0, "row": 1, None: None}
@@ -76,14 +77,33 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
             **parameter_settings(config),
             **self._layer_settings(),
         )
-        if is_expert:  # the token dispatcher does the communication
-            self.core.distribute(None, None, False)
+        self.explicit_expert_comm = is_expert
         if self.core.weight_cast:
             self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
         # Attention keeps its own output for backward, unless it is recomputed.
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in recomputed
         self._mark_parameters()
+
+    @property
+    def explicit_expert_comm(self) -> bool:
+        """Whether the caller does the communication. Megatron also sets this on shared experts."""
+        return self._caller_communicates
+
+    @explicit_expert_comm.setter
+    def explicit_expert_comm(self, value: bool) -> None:
+        self._caller_communicates = value
+        split = None if value else self._split
+        self.core.distribute(split, self.tp_group, self.config.sequence_parallel)
+
+    @property
+    def save_original_input(self) -> bool:
+        """Megatron sets this where it recomputes the input, so that no FP8 copy is kept."""
+        return self._keeps_input
+
+    @save_original_input.setter
+    def save_original_input(self, value: bool) -> None:
+        self._keeps_input = value
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         if self.skip_bias_add:
@@ -102,6 +122,10 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
             tp_group=self.tp_group,
             dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         )
+
+    def set_extra_state(self, state: Any) -> None:
+        if self.core.histories:
+            notice("checkpoints hold no amax history, so delayed scaling starts its history anew")
 
     def backward_dw(self) -> None:
         """Megatron's call for a delayed weight gradient. None is ever delayed."""

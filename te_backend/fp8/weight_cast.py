@@ -3,26 +3,27 @@
 import torch
 from torch import Tensor
 
+from te_backend.fp8 import optimizer_steps
 from te_backend.ops.cast import cast
 from te_backend.ops.operand import EMPTY, Operand, Request, Scaling
 
 
 class WeightCast:
-    """Optimizers write through `.data`, which torch's version counter misses. So a copy is reused
-    only once somebody has begun to announce steps; until then, every use casts afresh."""
+    """A weight can be changed through `.data` without a trace. So a copy is reused only once
+    somebody has begun to announce steps; until then, every use casts afresh."""
 
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling
         self.may_reuse = True
         self._reuses = False
         self._copy = EMPTY
-        self._made_from: tuple[int, int] | None = None
+        self._made_from: tuple[int, int, int] | None = None
 
     def of(self, weight: Tensor, transposed: bool = False) -> Operand:
         if not (self._reuses and isinstance(weight, torch.nn.Parameter)):
             request = Request(False, not transposed, transposed, False, self._scaling)
             return cast(weight.contiguous(), request)
-        source = (weight.data_ptr(), weight._version)
+        source = (weight.data_ptr(), weight._version, optimizer_steps.count)
         if source != self._made_from:
             # Written in place, since a captured graph may hold these addresses.
             request = Request(False, True, True, False, self._scaling)

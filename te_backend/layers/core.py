@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_backend.fp8 import recipes
+from te_backend.fp8 import optimizer_steps, recipes
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.recipes import DelayedScaling, Recipe
 from te_backend.fp8.weight_cast import WeightCast
@@ -50,6 +50,7 @@ class LinearCore:
         self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
         if isinstance(recipe, DelayedScaling):
             self.histories = (AmaxHistory(recipe, amax_group), AmaxHistory(recipe, amax_group))
+        self.announced_step: int | None = None
         self.handle = Handle(self)
         self.distribute(None, None, False)
         self.move(device)
@@ -67,6 +68,12 @@ class LinearCore:
         self.sequence_parallel = sequence_parallel
         self.gathered_shards = group_size(self.input_group) if sequence_parallel else 1
         self.scattered_shards = group_size(self.output_group) if sequence_parallel else 1
+
+    def begin_step(self) -> None:
+        if self.weight_cast:
+            optimizer_steps.start_counting()
+            self.announced_step = optimizer_steps.count
+            self.weight_cast.begin_step()
 
     def move(self, device: torch.device) -> None:
         self.device = device
@@ -102,8 +109,10 @@ class LinearCall:
         self.needs_weight_grad = differentiated and (weight.requires_grad or learns)
         self.fp8_wgrad = bool(self.needs_weight_grad and core.recipe and core.recipe.fp8_wgrad)
         self.accumulate_main_grad = core.accumulate_main_grad
-        # Evaluation scales by what it sees, and leaves the histories alone.
-        self._delayed = training and bool(core.histories)
+        # Evaluation scales by what it sees and leaves the histories alone. So does a step that
+        # nobody announced, since its scales would be stale.
+        announced = core.announced_step == optimizer_steps.count
+        self._delayed = training and announced and bool(core.histories)
         self._records = differentiated
         self._gathers_input = core.input_group if core.sequence_parallel else None
         self._gathers_grad = core.output_group if core.sequence_parallel else None

@@ -8,7 +8,11 @@ from te_backend.ops.cast import sum_rows
 
 def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
     """Where to add the gradient, or None if autograd is to get it."""
-    return getattr(parameter, "main_grad", None) if accumulate else None
+    if not accumulate or hasattr(
+        parameter, "__fsdp_param__"
+    ):  # FSDP lends its buffers only briefly
+        return None
+    return getattr(parameter, "main_grad", None)
 
 
 def placeholder_grad(parameter: Tensor) -> Tensor | None:
@@ -21,8 +25,7 @@ def placeholder_grad(parameter: Tensor) -> Tensor | None:
         return None
     parameter.grad_added_to_main_grad = True
     if getattr(parameter, "zero_out_wgrad", False):
-        # Sparse zeros cost nothing to make, and nothing to add.
-        return torch.zeros_like(parameter, layout=torch.sparse_coo)
+        return _zeros(parameter)
     return torch.empty_like(parameter)
 
 
@@ -36,4 +39,10 @@ def vector_grad(
     if main_grad is None:
         return sum_rows(partial_sums, torch.empty_like(parameter), accumulate=False)
     sum_rows(partial_sums, main_grad, accumulate=True)
-    return placeholder_grad(parameter)
+    # True zeros, which DDP goes on to add: a regularizer may give this parameter a gradient too.
+    return _zeros(parameter) if hasattr(parameter, "grad_added_to_main_grad") else None
+
+
+def _zeros(parameter: Tensor) -> Tensor:
+    """Sparse, so that no kernel runs to make or to add them."""
+    return torch.zeros_like(parameter, layout=torch.sparse_coo)

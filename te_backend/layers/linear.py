@@ -25,7 +25,7 @@ class CoreOwner(nn.Module):
     core: LinearCore
 
     def train(self, mode: bool = True) -> Self:
-        # Evaluation often follows an optimizer step with no `begin_step` between them.
+        # Evaluation often follows a change of weights with no `begin_step` between them.
         if mode != self.training and self.core.weight_cast:
             self.core.weight_cast.expire()
         return super().train(mode)
@@ -47,8 +47,7 @@ def begin_step(model: nn.Module) -> None:
     """
     cores = [module.core for module in model.modules() if isinstance(module, CoreOwner)]
     for core in cores:
-        if core.weight_cast:
-            core.weight_cast.begin_step()
+        core.begin_step()
     update_histories(history for core in cores for history in core.histories)
 
 

@@ -146,6 +146,8 @@ def _readable(matrix: Tensor) -> tuple[Tensor, PlainLayout]:
 def _reference(
     a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, add_to: Tensor | None
 ) -> Tensor:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_cuda and a.dtype != torch.float32:
+        return _finish(torch.mm(a, b.t(), out_dtype=torch.float32), dtype, bias, add_to)
     left, right = (x.dequantize() if isinstance(x, Fp8Matrix) else x.float() for x in (a, b))
     with torch.autocast(left.device.type, enabled=False):
         return _finish(left @ right.t(), dtype, bias, add_to)

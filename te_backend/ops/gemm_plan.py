@@ -14,10 +14,13 @@ type Queue = tuple[int, int]
 
 WORKSPACE_BYTES = 32 << 20  # what cuBLASLt recommends for Hopper
 USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth timing
+MOST_TUNINGS = 256  # each one waits for the GPU, and ever-changing shapes must not go on doing so
 ROUNDS = 9
 
 
 class Plan:
+    tunings = 0
+
     def __init__(
         self,
         a: tuple[int, ...],
@@ -43,9 +46,10 @@ class Plan:
             self._gemm = kernels().Gemm(queue[0], *self._problem, example, WORKSPACE_BYTES)
         if deterministic or torch.are_deterministic_algorithms_enabled():
             return self._launch(queue, 0, inputs, output)
-        if self.fastest is None:
+        if self.fastest is None and Plan.tunings < MOST_TUNINGS:
             self._uses += 1
             if self._uses >= USES_BEFORE_TUNING and not is_capturing(output):
+                Plan.tunings += 1
                 scratch = torch.zeros_like(output) if self._accumulate else output
                 self.fastest = self._time_algorithms(queue, inputs, scratch)
         return self._launch(queue, self.fastest or 0, inputs, output)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from te_backend import DelayedScaling, Linear, NormLinear, TensorwiseScaling, begin_step
 from te_backend.fp8 import delayed, weight_cast
+from te_backend.optimizer import FusedAdam
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
@@ -72,6 +73,21 @@ def test_no_stale_weight_is_ever_used(device, recipe):
     assert forward_error(layer, x) < FP8_FORWARD
     layer.weight.data.normal_()
     assert forward_error(layer.eval(), x) < FP8_FORWARD
+
+
+@every_recipe
+def test_steps_that_nobody_announces_stay_accurate(device, recipe):
+    layer = Linear(64, 64, False, recipe=recipe, device=device)
+    optimizer = FusedAdam(layer.parameters(), lr=0.1)
+    x = torch.randn(64, 64, device=device)
+    for step in range(5):
+        if step < 2:
+            begin_step(layer)
+        else:
+            x = 10 * x
+        assert forward_error(layer, x) < FP8_FORWARD
+        layer.weight.grad = torch.randn_like(layer.weight)
+        optimizer.step()
 
 
 @pytest.mark.gpu

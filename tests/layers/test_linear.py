@@ -16,6 +16,7 @@ from torch import nn
 
 import te_backend
 from te_backend import Linear, NormLinear, TensorwiseScaling, begin_step
+from te_backend.ops import extension, gemm
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
@@ -186,6 +187,25 @@ def test_compiles_as_one_graph(device, recipe):
             grads = [p.grad for p in model.parameters() if p.requires_grad]
             results.append([output, grad_input, *grads])
         assert all(map(torch.equal, *results))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def test_the_reference_path_serves_a_gpu_without_fp8_units(recipe, monkeypatch):
+    where = dict(device="cuda", dtype=torch.bfloat16)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    caches = (extension.why_reference, gemm._plan, extension.kernels)
+    try:
+        for cache in caches:
+            cache.cache_clear()
+        layer = Linear(72, 40, recipe=RECIPES.get(recipe), **where)
+        found = errors(layer, torch.randn(64, 72, **where), F.linear)
+        assert "has no FP8 units" in extension.why_reference(0)
+        assert extension.kernels.cache_info().misses == 0
+    finally:
+        for cache in caches:
+            cache.cache_clear()
+    assert max(found) < (FP8_BACKWARD if recipe else ROUNDING[torch.bfloat16])
 
 
 def test_bad_input_names_its_cause_and_cure(device):

@@ -86,6 +86,12 @@ def test_a_hooked_child_is_called(path, blocks, way):
     assert calls == [1]
 
 
+def test_a_replaced_loss_is_called():
+    model = make_model()
+    model.compute_language_model_loss = lambda labels, logits: logits
+    assert token_losses(model, batch(0)).dim() == 3
+
+
 def test_lora_trains_around_frozen_fp8_layers():
     model = make_model(**LLAMA, **FP8["tensorwise"]).requires_grad_(False)
     before = token_losses(model, batch(0))

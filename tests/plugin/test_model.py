@@ -174,6 +174,33 @@ def test_opt_ins_change_gradients_a_little(recipe, options):
     assert 0 < error(*grads) < (0.12 if "fp8_output_head" in options else 0.05)
 
 
+def test_a_regularizer_on_a_norm_adds_to_its_gradient():
+    trainer = Trainer(make_model())
+    weight = trainer.model.decoder.final_layernorm.weight
+    grads = []
+    for strength in (0, 1):
+        trainer.ddp.zero_grad_buffer()
+        (token_losses(trainer.ddp, batch(0)).mean() + strength * weight.sum()).backward()
+        grads.append(weight.main_grad.clone())
+    assert grads[0].any() and error(grads[1], grads[0] + 1) < 1e-6
+
+
+@pytest.mark.parametrize("fused_loss", [False, True])
+def test_without_ddp_every_grad_is_filled(fused_loss):
+    model = make_model(**FP8["delayed"], cross_entropy_loss_fusion=fused_loss, tied=True)
+    token_losses(model, batch(0)).mean().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "shape", [GPT, dict(LLAMA, moe_shared_expert_intermediate_size=32)], ids=["biases", "shared"]
+)
+def test_experts_behind_a_recomputed_norm(shape):
+    fields = dict(shape, **FP8["tensorwise"], num_moe_experts=2, bias_activation_fusion=True)
+    recompute = dict(recompute_granularity="selective", recompute_modules=["layernorm"])
+    assert_same_training(Trainer(make_model(**fields)), Trainer(make_model(**fields, **recompute)))
+
+
 def test_a_checkpoint_round_trip(tmp_path):
     from megatron.core import dist_checkpointing
 

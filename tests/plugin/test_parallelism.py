@@ -65,6 +65,21 @@ def test_model_parallelism_matches_one_rank(alone, sizes, fields, exact):
         assert error(norms, expected[name][1]) < bounds[1], name
 
 
+def shared_expert_gradients():
+    start_megatron(tp=2)
+    fields = dict(LLAMA, **FP32, sequence_parallel=True, num_moe_experts=2)
+    fields.update(moe_shared_expert_intermediate_size=32)
+    trainers = [Trainer(make_model(**fields, moe_shared_expert_overlap=on)) for on in (False, True)]
+    for trainer in trainers:
+        trainer.gradients()
+    return [trainer.main_grads() for trainer in trainers]
+
+
+def test_an_overlapped_shared_expert_communicates_once():
+    plain, overlapped = run_ranks(2, shared_expert_gradients)[0]
+    assert max(error(overlapped[name], grad) for name, grad in plain.items()) < 1e-4
+
+
 def with_and_without_overlap(folder):
     from megatron_plugin.modules.mlp import MLP
 

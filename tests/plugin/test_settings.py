@@ -4,7 +4,7 @@ from types import ModuleType
 
 import pytest
 import torch
-from support.models import DEVICE, make_config, make_model, start_megatron
+from support.models import DEVICE, local_spec, make_config, make_model, start_megatron
 
 import megatron_plugin
 from megatron_plugin import Options, options
@@ -28,6 +28,17 @@ pytestmark = pytest.mark.usefixtures("megatron")
 def test_what_is_lacking_is_refused_by_name(fields, message):
     with pytest.raises(ValueError, match=message):
         make_model(**fields)
+
+
+def test_fp8_on_local_layers_and_a_precision_aware_optimizer_are_refused():
+    from megatron.core.optimizer import OptimizerConfig
+
+    with pytest.raises(ValueError, match="local layers, which ignore it"):
+        make_model(local_spec, fp8="hybrid")
+    with pytest.raises(ValueError, match="does not support use_precision_aware_optimizer"):
+        OptimizerConfig(
+            use_precision_aware_optimizer=True, use_distributed_optimizer=True
+        ).validate()
 
 
 def test_a_setting_changed_later_is_refused_too():
