@@ -40,22 +40,25 @@ def jobs():
         yield "te_backend", name, "llama1b", [f"{recipe}+graph" for recipe in RECIPES[:3]]
 
 
-def run(job, imported, card, path: Path) -> None:
+def run(job, imported, turn, path: Path) -> None:
     import step
 
     backend, opt_ins, workload, rows = job
     try:
-        import megatron.core.models.gpt  # noqa: F401
+        if backend == "te":
+            step.provide_apex_wgrad()
+        else:
+            sys.modules["transformer_engine"] = None  # as on a machine that does not have it
+            import megatron_plugin
 
-        import megatron_plugin
-
-        if backend == "te_backend":
             megatron_plugin.enable(megatron_plugin.Options(**OPT_INS.get(opt_ins, {})))
+        import megatron.core.models.gpt  # noqa: F401
     finally:
         imported.wait()  # nobody is timed while others still import
     sys.argv[1:] = [backend, workload, ",".join(rows)]
     output = io.StringIO()
-    with card, contextlib.suppress(SystemExit), contextlib.redirect_stdout(output):
+    turn.wait()
+    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(output):
         step.main()
     with path.open("a") as file:
         for line in output.getvalue().splitlines():
@@ -66,31 +69,45 @@ def run(job, imported, card, path: Path) -> None:
 def measure(path: Path) -> None:
     context = multiprocessing.get_context("spawn")
     everything = list(jobs())
-    imported, card = context.Barrier(len(everything)), context.Lock()
-    workers = [context.Process(target=run, args=(job, imported, card, path)) for job in everything]
+    imported, turns = context.Barrier(len(everything)), [context.Event() for _ in everything]
+    workers = [
+        context.Process(target=run, args=(job, imported, turn, path))
+        for job, turn in zip(everything, turns, strict=True)
+    ]
     for worker in workers:
         worker.start()
-    for worker in workers:
+    for worker, turn in zip(workers, turns, strict=True):
+        turn.set()
         worker.join()
+    if any(worker.exitcode for worker in workers):
+        print("some processes failed, and their rows are missing", file=sys.stderr)
 
 
-def tabulate(path: Path) -> None:
-    rows = [row for row in map(json.loads, path.read_text().splitlines()) if "error" not in row]
+def read_rows(path: Path) -> list[dict]:
+    return [row for row in map(json.loads, path.read_text().splitlines()) if "error" not in row]
 
-    def pick(backend, workload, recipe, opt_ins=""):
-        wanted = (backend, workload, recipe, opt_ins)
-        return [
-            row
-            for row in rows
-            if (row["backend"], row["workload"], row["recipe"].split("+")[0], row["opt_ins"])
-            == wanted
-        ]
 
+def pick(
+    rows: list[dict], backend: str, workload: str, recipe: str, opt_ins: str = ""
+) -> list[dict]:
+    """The rows of one recipe in all its modes, eager first."""
+    wanted = (backend, workload, recipe, opt_ins)
+    return [
+        row
+        for row in rows
+        if (row["backend"], row["workload"], row["recipe"].split("+")[0], row["opt_ins"]) == wanted
+    ]
+
+
+def tabulate(rows: list[dict]) -> None:
     print("| Workload | Recipe | TE eager | TE best | Eager | Best | Eager gain | Best gain |")
     print("|---" * 8 + "|")
     memory = []
     for workload, opt_ins, recipe in itertools.product(WORKLOADS, ("", *OPT_INS), RECIPES):
-        theirs, ours = pick("te", workload, recipe), pick("te_backend", workload, recipe, opt_ins)
+        theirs, ours = (
+            pick(rows, "te", workload, recipe),
+            pick(rows, "te_backend", workload, recipe, opt_ins),
+        )
         if not (theirs and ours):
             continue
         name = f"| {workload} | {recipe}{f', {opt_ins} opt-ins' if opt_ins else ''} |"
@@ -112,4 +129,4 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     if not Path(sys.argv[1]).exists():
         measure(Path(sys.argv[1]))
-    tabulate(Path(sys.argv[1]))
+    tabulate(read_rows(Path(sys.argv[1])))

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from te_backend import Linear
 
 # Megatron asks TE's global state for the recipe. Ours lives in the layers.
@@ -27,7 +29,15 @@ def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwarg
 def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     for layer in runner.fp8_layers:
         layer.core.weight_cast.refresh(layer.weight)
-    return original(runner, *args, **kwargs)
+    if torch.is_grad_enabled():
+        return original(runner, *args, **kwargs)
+    # Evaluation replays the training graph, whose kernels record amax.
+    recorded = [history.recorded for layer in runner.fp8_layers for history in layer.core.histories]
+    before = [amax.clone() for amax in recorded]
+    result = original(runner, *args, **kwargs)
+    for amax, value in zip(recorded, before, strict=True):
+        amax.copy_(value)
+    return result
 
 
 def capture(original: Callable[[], Any]) -> Any:
