@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains a 25M-parameter model on Python's standard library in BF16 and in each FP8 recipe.
+"""Trains a 24M-parameter model on Python's standard library in BF16 and in each FP8 recipe.
 
 Usage: convergence.py CURVES.json [Megatron flags]
 

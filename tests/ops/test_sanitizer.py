@@ -12,6 +12,7 @@ import te_backend
 from te_backend.layers import blocks
 from te_backend.layers.core import LinearCore
 from te_backend.layers.loss import linear_cross_entropy
+from te_backend.ops import gemm
 from te_backend.ops.activation import Activation, Function
 from te_backend.ops.rope import Rotation
 
@@ -43,6 +44,15 @@ def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
     assert x.grad.isfinite().all()
 
 
+def leave_out_cublaslt():
+    """racecheck finds hazards in cuBLASLt's Hopper kernels, and crashes if told to skip them."""
+    reference = gemm._reference
+    gemm._has_kernel = lambda *_: False
+    gemm._reference = lambda a, b, *rest: reference(
+        *(x.float() if torch.is_tensor(x) else x for x in (a, b)), *rest
+    )
+
+
 def small_cases(device):
     delayed, blockwise = (
         te_backend.DelayedScaling(history_length=300),
@@ -61,7 +71,7 @@ def small_cases(device):
 def test_is_clean(tool):
     command = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=te_backend"
     job = subprocess.run(
-        [*command.split(), sys.executable, __file__],
+        [*command.split(), sys.executable, __file__, tool],
         # With torch's allocator, an access past one tensor would land in the next.
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
@@ -71,4 +81,6 @@ def test_is_clean(tool):
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["racecheck"]:
+        leave_out_cublaslt()
     small_cases("cuda")

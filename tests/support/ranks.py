@@ -26,13 +26,18 @@ def _main(rank, count, folder, function, args):
     # NCCL refuses two ranks on one GPU of one host, so each claims a host of its own.
     os.environ["NCCL_HOSTID"] = f"rank{rank}"
     torch.set_num_threads(1)
+    store = dist.FileStore(f"{folder}/store", count)
     dist.init_process_group(
         "nccl" if torch.cuda.is_available() else "gloo",
-        store=dist.FileStore(f"{folder}/store", count),
+        store=store,
         rank=rank,
         world_size=count,
         timeout=timedelta(seconds=180),
     )
     torch.save(function(*args), Path(folder, f"{rank}.pt"))
-    dist.barrier()
+    # Ranks meet in the store, since NCCL takes an exit during its own barrier for a crash.
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    store.set(f"done{rank}", "")
+    store.wait([f"done{other}" for other in range(count)])
     os._exit(0)  # NCCL waits for ever to shut down while a captured graph lives
