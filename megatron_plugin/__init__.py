@@ -19,9 +19,13 @@ def enable(options: Options | None = None) -> None:
     models built from then on. Without them, those of an earlier call stay, or else they are read
     from the YAML file that `TE_BACKEND_CONFIG` names.
     """
+    import warnings
+
     from megatron_plugin import options as stored
 
     stored.select(options)
+    # Megatron warns of slow fallbacks that the hooks replace.
+    warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
 
     import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
 

@@ -108,6 +108,7 @@ def check_config(config: Any) -> None:
         f"{name}={getattr(config, name)!r} (set it to {' or '.join(map(repr, allowed))})"
         for name, allowed in NEUTRAL_VALUES.items()
         if getattr(config, name) not in allowed
+        and (config.num_moe_experts or not name.startswith("moe_"))
     ]
     recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
     if config.fp8 and recipe not in RECIPES:

@@ -174,6 +174,27 @@ def test_opt_ins_change_gradients_a_little(recipe, options):
     assert 0 < error(*grads) < (0.12 if "fp8_output_head" in options else 0.05)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict(use_transformer_engine_op_fuser=True, fused_residual_rmsnorm=True),
+        dict(persist_layer_norm=True, masked_softmax_fusion=True),
+        dict(apply_query_key_layer_scaling=True),
+        dict(disable_parameter_transpose_cache=True, tp_only_amax_red=True),
+    ],
+    ids=["fuser", "fusions", "softmax", "cache"],
+)
+def test_settings_that_change_no_bit(fields):
+    plain = dict(LLAMA, **FP8["delayed"])
+    assert_same_training(Trainer(make_model(**plain)), Trainer(make_model(**plain, **fields)))
+
+
+def test_megatrons_fp8_input_store_is_the_fc1_option():
+    by_field = Trainer(make_model(**LLAMA, activation_func_fp8_input_store=True))
+    start_megatron(fp8_fc1_output=True)
+    assert_same_training(by_field, Trainer(make_model(**LLAMA)))
+
+
 def test_a_regularizer_on_a_norm_adds_to_its_gradient():
     trainer = Trainer(make_model())
     weight = trainer.model.decoder.final_layernorm.weight

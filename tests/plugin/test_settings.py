@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
         (dict(fp4="e2m1"), "fp4='e2m1' .set it to None"),
         (dict(tp_comm_overlap=True, cpu_offloading=True), "tp_comm_overlap=True.*cpu_offloading"),
         (dict(fp8="hybrid", fp8_param=True), "fp8_param=True"),
+        (dict(num_moe_experts=2, moe_router_fusion=True), "moe_router_fusion=True"),
         (dict(window_size=(8, 0)), "window_size"),
         (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
     ],
