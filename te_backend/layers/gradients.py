@@ -8,9 +8,8 @@ from te_backend.ops.cast import sum_rows
 
 def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
     """Where to add the gradient, or None if autograd is to get it."""
-    if not accumulate or hasattr(
-        parameter, "__fsdp_param__"
-    ):  # FSDP lends its buffers only briefly
+    # FSDP lends its buffers only briefly.
+    if not accumulate or hasattr(parameter, "__fsdp_param__"):
         return None
     return getattr(parameter, "main_grad", None)
 
