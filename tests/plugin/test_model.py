@@ -216,7 +216,13 @@ def test_without_ddp_every_grad_is_filled(fused_loss):
 @pytest.mark.parametrize(
     "shape", [GPT, dict(LLAMA, moe_shared_expert_intermediate_size=32)], ids=["biases", "shared"]
 )
-def test_experts_behind_a_recomputed_norm(shape):
+def test_experts_behind_a_recomputed_norm(shape, tmp_path, monkeypatch):
+    from torch.utils.cpp_extension import is_ninja_available
+
+    if not is_ninja_available():
+        pytest.skip("Megatron compiles a helper with ninja to recompute norms")
+    # In torch's shared folder, the lock of an interrupted build would block this one forever.
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     fields = dict(shape, **FP8["tensorwise"], num_moe_experts=2, bias_activation_fusion=True)
     recompute = dict(recompute_granularity="selective", recompute_modules=["layernorm"])
     assert_same_training(Trainer(make_model(**fields)), Trainer(make_model(**fields, **recompute)))
