@@ -16,25 +16,23 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import demo
+from compare import OPT_INS
 
 SIZE = """
     --num-layers 8 --hidden-size 512 --ffn-hidden-size 1536 --num-attention-heads 8
     --seq-length 512 --max-position-embeddings 512 --micro-batch-size 16 --num-workers 1
     --train-iters 1500 --log-interval 25 --lr 5e-4 --min-lr 1e-5 --eval-iters 70
 """
-OPT_INS = (
-    "fp8_output_head: true\nloss_chunk_tokens: 2048\nfp8_fc1_output: true\nfast_backward: true"
-)
 FP8 = {
     "delayed": demo.FP8,
     "tensorwise": "--fp8-format hybrid --fp8-recipe tensorwise",
     "blockwise": "--fp8-format e4m3 --fp8-recipe blockwise",
 }
-RUNS = {  # name: (flags, options file)
+RUNS = {  # name: (flags, options file); JSON is YAML too
     "BF16": ("", ""),
     "BF16, second seed": ("--seed 4321", ""),
     **{name: (flags, "") for name, flags in FP8.items()},
-    **{f"{name}, all opt-ins": (flags, OPT_INS) for name, flags in FP8.items()},
+    **{f"{name}, all opt-ins": (flags, json.dumps(OPT_INS["all"])) for name, flags in FP8.items()},
 }
 
 
