@@ -1,0 +1,36 @@
+"""How a layer's communication is laid beside its GEMMs, as data."""
+
+from typing import Literal, NamedTuple
+
+type Method = Literal["ring_exchange", "pipeline", "bulk"]
+
+
+class Schedule(NamedTuple):
+    """The schedule of one gather or one sum.
+
+    Attributes:
+        method: "ring_exchange" cuts the GEMM by tokens, one piece for each rank. "pipeline", which
+            is for sums only, cuts it by output features. "bulk" leaves the GEMMs whole, and moves
+            everything beside one that does not need it, which only a column layer's backward has.
+        num_splits: How many pieces "pipeline" makes.
+        aggregate: Makes "ring_exchange" take two ranks' tokens in one GEMM.
+    """
+
+    method: Method = "ring_exchange"
+    num_splits: int = 4
+    aggregate: bool = False
+
+
+class Schedules(NamedTuple):
+    """The sites of one sequence-parallel layer. None leaves a site to the plain collective.
+
+    Attributes:
+        forward: A column layer's gather of its input, or a row layer's sum of its output.
+        backward_gather: A column layer's second gather of its input, which is always "bulk", or a
+            row layer's gather of its output's gradient.
+        backward_sum: A column layer's sum of its input's gradient. A row layer has none.
+    """
+
+    forward: Schedule | None = None
+    backward_gather: Schedule | None = None
+    backward_sum: Schedule | None = None
