@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from te_backend.ops.extension import why_reference
 
 @functools.cache
 def notice(text: str) -> None:
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)) == 0:
         print(f"te-backend: {text}", flush=True)
 
 
@@ -31,6 +32,6 @@ def announce(config: Any) -> None:
         recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
         precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
     notice(f"linear layers compute in {precision}")
-    chosen = dataclasses.asdict(options.selected())
-    if active := [f"{name}={value}" for name, value in chosen.items() if value]:
+    chosen = dataclasses.asdict(options.selected()).items()
+    if active := [f"{name}={value}" for name, value in chosen if value != options.DEFAULTS[name]]:
         notice(f"options: {', '.join(active)}")

@@ -1,22 +1,16 @@
 """What Megatron's own settings cannot express, and the YAML file that holds it."""
 
 import dataclasses
-import difflib
 import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-LARGEST_FILE = 1 << 20
-FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+from megatron_plugin import yaml_file
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Opt-ins that change numerics, or trade time for memory.
+    """Opt-ins that change numerics or trade time for memory, and settings of communication.
 
     Attributes:
         fp8_output_head: Runs the output layer in the model's FP8 recipe.
@@ -24,22 +18,37 @@ class Options:
             and again in backward, so that all logits are never held. 0 turns it off.
         fp8_fc1_output: Keeps the MLP's first output for backward in block-scaled FP8.
         fast_backward: Lets the backward FP8 GEMMs accumulate fast, as the forward ones do.
+        overlap_auto: Times each overlap site against NCCL at start-up, and keeps the faster.
+        overlap_timeout_seconds: How long a rank waits for a peer's data before it raises.
+        async_amax_reduction: Reduces amaxes across ranks beside other work, with the same bits.
+        tp_comm_overlap_cfg: The overlap file, where Megatron's flag of that name gives none.
     """
 
     fp8_output_head: bool = False
     loss_chunk_tokens: int = 0
     fp8_fc1_output: bool = False
     fast_backward: bool = False
+    overlap_auto: bool = False
+    overlap_timeout_seconds: int = 600
+    async_amax_reduction: bool = False
+    tp_comm_overlap_cfg: str | Path | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in KINDS.items():
-            value = getattr(self, name)
-            if type(value) is not kind or value < 0:
-                raise ValueError(f"the option {name} is {value!r}; {EXPECTED[kind]}")
+        for name, value in vars(self).items():
+            if name in LEAST:
+                valid = type(value) is int and value >= LEAST[name]
+                expected = f"a whole number, {LEAST[name]} or more"
+            elif name in PATHS:
+                valid, expected = isinstance(value, str | Path | None), "a file's path"
+            else:
+                valid, expected = type(value) is bool, "true or false"
+            if not valid:
+                raise ValueError(f"the option {name} is {value!r}; set it to {expected}")
 
 
-KINDS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Options)}
-EXPECTED = {bool: "set it to true or false", int: "set it to a whole number, 0 or more"}
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
+LEAST = {"loss_chunk_tokens": 0, "overlap_timeout_seconds": 1}
+PATHS = ("tp_comm_overlap_cfg",)
 
 _selected: Options | None = None
 
@@ -59,40 +68,11 @@ def selected() -> Options:
 
 
 def read(path: Path) -> Options:
-    """Reads the nodes, not the values, so that errors have lines and no alias is ever expanded."""
-    try:
-        with path.open("rb") as file:
-            text = file.read(LARGEST_FILE + 1)
-        if len(text) > LARGEST_FILE:
-            raise ValueError(f"{path} is larger than 1 MiB, so it is no options file")
-        root = yaml.compose(text, yaml.SafeLoader)
-    except OSError as error:
-        raise ValueError(f"TE_BACKEND_CONFIG names {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if root is None or root.tag.endswith(":null"):
-        return Options()
-    if not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{path}, line {root.start_mark.line + 1}: write 'option: value' lines")
-
     values: dict[str, Any] = {}
-    for key, node in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
-        name = _word(key).replace("-", "_")
-        if name not in KINDS:
-            nearest = difflib.get_close_matches(name, KINDS, n=1, cutoff=0)[0]
-            raise ValueError(f"{where}: there is no option {name!r}; did you mean {nearest!r}?")
-        if name in values:
-            raise ValueError(f"{where}: {name} is set twice; keep one")
-        word = _word(node)
-        if KINDS[name] is bool and word in FLAGS:
-            values[name] = FLAGS[word]
-        elif KINDS[name] is int and word.isdecimal():
-            values[name] = int(word)
+    for entry in yaml_file.read(path, "TE_BACKEND_CONFIG").entries("option"):
+        entry.check_name("option", DEFAULTS)
+        if entry.name in LEAST:
+            values[entry.name] = entry.number(LEAST[entry.name])
         else:
-            raise ValueError(f"{where}: {name} is {word!r}; {EXPECTED[KINDS[name]]}")
+            values[entry.name] = entry.path() if entry.name in PATHS else entry.flag()
     return Options(**values)
-
-
-def _word(node: yaml.Node) -> str:
-    return node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else "a list or mapping"
