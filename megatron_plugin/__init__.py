@@ -18,12 +18,16 @@ def enable(options: Options | None = None) -> None:
     It may be called more than once, and before or after Megatron is imported. `options` apply to
     models built from then on. Without them, those of an earlier call stay, or else they are read
     from the YAML file that `TE_BACKEND_CONFIG` names.
+
+    Under mpirun or srun it also sets those of torchrun's variables that are missing.
     """
     import warnings
 
     from megatron_plugin import options as stored
+    from megatron_plugin.launch import adopt_launcher
 
     stored.select(options)
+    adopt_launcher()
     # Megatron warns of slow fallbacks that the hooks replace.
     warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
 
@@ -40,9 +44,13 @@ def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
     `config` is a `TransformerConfig`, or Megatron's model config that holds one.
     """
     enable()
+    from megatron_plugin import overlap_settings
     from megatron_plugin.spec import block_spec
 
-    return block_spec(getattr(config, "transformer", config), vp_stage)
+    transformer = getattr(config, "transformer", config)
+    if transformer.tp_comm_overlap and (source := getattr(config, "tp_comm_overlap_cfg", None)):
+        overlap_settings.select(source)
+    return block_spec(transformer, vp_stage)
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,9 @@ BATCH_KEYS = ("tokens", "labels", "loss_mask", "position_ids")
 
 def configure() -> Any:
     """Megatron's run config, from the command line."""
+    # Without these, Megatron takes one process in an sbatch script for all of the job's tasks.
+    if os.environ.setdefault("WORLD_SIZE", "1") == "1":
+        os.environ.setdefault("RANK", "0")
     args = parse_and_validate_args()
     if args.hybrid_layer_pattern:
         raise ValueError("--hybrid-layer-pattern is not supported: this command trains GPT models")

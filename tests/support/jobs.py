@@ -1,12 +1,15 @@
 """Whole programs, started as a user would start them."""
 
+import functools
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -17,20 +20,40 @@ TINY = """
     --eval-iters 1 --eval-interval 3 --num-workers 0
 """
 # NCCL refuses two ranks on one GPU of one host, so each claims a host of its own.
-SHARE_THE_GPU = 'NCCL_HOSTID="rank$RANK" LOCAL_RANK=0 exec "$@"'
+SHARE_THE_GPU = 'NCCL_HOSTID="rank${RANK:-$OMPI_COMM_WORLD_RANK}" LOCAL_RANK=0 exec "$@"'
+# Its own time limit ends the ranks too, which killing mpirun would not.
+MPIRUN = """
+    mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 580
+    --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo
+    --mca mpi_yield_when_idle 1
+"""
 
 
-def python(*arguments, ranks=None, check=True, **environment):
-    """All that the program printed. With `ranks`, it runs under torchrun."""
+@functools.cache
+def has_open_mpi():
+    if not shutil.which("mpirun"):
+        return False
+    return "Open MPI" in subprocess.run(["mpirun", "-V"], capture_output=True, text=True).stdout
+
+
+def _launch(launcher, ranks):
+    if launcher == "mpirun":
+        if not has_open_mpi():
+            pytest.skip("needs Open MPI's mpirun, which Debian has in openmpi-bin")
+        return [*MPIRUN.split(), "--host", f"localhost:{ranks}", "-np", str(ranks)]
+    assert launcher == "torchrun", launcher
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --no-python"
+    return [sys.executable, "-m", "torch.distributed.run", *flags.split()]
+
+
+def python(*arguments, ranks=None, launcher="torchrun", check=True, **environment):
+    """All that the program printed. With `ranks`, it runs under "torchrun" or "mpirun"."""
     command = [sys.executable, *map(str, arguments)]
     if ranks:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        launch = (
-            f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --no-python"
-        )
         share = ["sh", "-c", SHARE_THE_GPU, "sh"] if torch.cuda.is_available() else []
-        command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), *share, *command]
+        command = [*_launch(launcher, ranks), *share, *command]
     environment = {
         **os.environ,
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -41,6 +64,7 @@ def python(*arguments, ranks=None, check=True, **environment):
         command,
         env=environment,
         cwd=ROOT,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
