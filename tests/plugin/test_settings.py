@@ -7,7 +7,7 @@ import torch
 from support.models import DEVICE, local_spec, make_config, make_model, start_megatron
 
 import megatron_plugin
-from megatron_plugin import Options, options
+from megatron_plugin import Options, notices, options
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -96,6 +96,15 @@ def test_enable_keeps_earlier_options():
         megatron_plugin.enable({"fast_backward": True})
     with pytest.raises(ValueError, match="whole number"):
         Options(loss_chunk_tokens=-1)
+    with pytest.raises(ValueError, match="1 or more"):
+        Options(overlap_timeout_seconds=0)
+
+
+def test_the_notice_lists_only_changed_options(capsys):
+    megatron_plugin.enable(Options(overlap_auto=True))
+    notices.notice.cache_clear()
+    notices.announce(make_config())
+    assert "te-backend: options: overlap_auto=True\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -120,6 +129,7 @@ def test_the_options_file_as_people_save_it(tmp_path, monkeypatch, content):
         (None, "No such file"),
         ("\nfast_backwards: true", "line 2: .*did you mean 'fast_backward'"),
         ("fast_backward: maybe", "line 1: fast_backward is 'maybe'; set it to true or false"),
+        ("overlap_timeout_seconds: 0", "line 1: .*1 or more"),
         ("loss_chunk_tokens: [1]", "a list or mapping"),
         ("fast_backward: no\nFAST_BACKWARD: yes", "line 2: fast_backward is set twice"),
         ("- fast_backward", "write 'option: value' lines"),
