@@ -29,6 +29,7 @@ constexpr int kSide = 32;
 template <typename T>
 __global__ void __launch_bounds__(kSide* kSide)
     sum_rows_kernel(const float* partial, int64_t rows, int cols, T* output, bool accumulate) {
+  wait_for_earlier_kernels();
   __shared__ float sums[kSide][kSide];
   const int col = blockIdx.x * kSide + threadIdx.x;
   float sum = 0;
@@ -56,10 +57,10 @@ void cast(Queue queue, Matrix shape, Address input, Sink sink) {
 void sum_rows(Queue queue, Matrix shape, Address partial_sums, Address output, bool accumulate) {
   const DeviceGuard guard(queue.device);
   dispatch(shape.dtype, [&](auto zero) {
-    sum_rows_kernel<<<ceil_div(shape.cols, kSide), dim3(kSide, kSide), 0, queue.stream()>>>(
-        partial_sums.as<float>(), shape.rows, shape.cols, output.as<decltype(zero)>(), accumulate);
+    launch(queue, sum_rows_kernel<decltype(zero)>, ceil_div(shape.cols, kSide), dim3(kSide, kSide),
+           0, partial_sums.as<float>(), shape.rows, shape.cols, output.as<decltype(zero)>(),
+           accumulate);
   });
-  check(cudaGetLastError());
 }
 
 }  // namespace te_backend

@@ -36,6 +36,7 @@ template <typename T, int N>
 __global__ void __launch_bounds__(kThreads)
     softmax_statistics_kernel(const T* logits, int cols, const int64_t* labels, int64_t first_class,
                               float* statistics) {
+  wait_for_earlier_kernels();
   const int64_t row = gridDim.x - 1 - blockIdx.x;
   logits += row * cols;
   ExpSum total;
@@ -112,10 +113,9 @@ void softmax_statistics(Queue queue, Matrix shape, Address logits, Address label
     const bool whole = shape.cols % kLane == 0 && aligned(logits);
     const auto kernel =
         whole ? softmax_statistics_kernel<T, kLane> : softmax_statistics_kernel<T, 1>;
-    kernel<<<shape.rows, kThreads, 0, queue.stream()>>>(
-        logits.as<T>(), shape.cols, labels.as<int64_t>(), first_class, statistics.as<float>());
+    launch(queue, kernel, shape.rows, kThreads, 0, logits.as<T>(), shape.cols, labels.as<int64_t>(),
+           first_class, statistics.as<float>());
   });
-  check(cudaGetLastError());
 }
 
 void cross_entropy_backward(Queue queue, Matrix shape, Address logits, Address labels,

@@ -39,6 +39,7 @@ __device__ __forceinline__ void write_sums(Floats<kLane> (&sums)[kChunks], float
 template <typename T, int kChunks, bool kCentered>
 __global__ void __launch_bounds__(kLargestTeam)
     norm_backward_kernel(const __grid_constant__ Arguments<T> args) {
+  wait_for_earlier_kernels();
   constexpr int kUnroll = unrolled(kChunks);
   const bool whole = kUnroll > 1 || args.whole;
   struct Row {
@@ -147,11 +148,10 @@ void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input
       dispatch(static_cast<bool>(norm.mean), [&](auto centered) {
         const auto kernel =
             norm_backward_kernel<T, decltype(chunks)::value, decltype(centered)::value>;
-        kernel<<<blocks, teams.block, 0, queue.stream()>>>(args);
+        launch(queue, kernel, blocks, teams.block, 0, args);
       });
     });
   });
-  check(cudaGetLastError());
 }
 
 }  // namespace te_backend

@@ -63,6 +63,7 @@ template <typename T, int kChunks>
 __global__ void __launch_bounds__(kLargestTeam, 2)
     norm_forward_kernel(const T* input, const T* addend, T* sum, const __grid_constant__ Norm norm,
                         float epsilon, const __grid_constant__ Output out, bool is_whole) {
+  wait_for_earlier_kernels();
   constexpr int kUnroll = unrolled(kChunks);
   const bool whole = kUnroll > 1 || is_whole;
   // Rows run backwards, since the end of the input is the part most likely to be in L2.
@@ -150,10 +151,9 @@ void norm_forward(Queue queue, Matrix shape, Address input, Address addend, Addr
     using T = decltype(zero);
     teams.dispatch([&](auto chunks) {
       const auto kernel = norm_forward_kernel<T, decltype(chunks)::value>;
-      kernel<<<ceil_div(out.padded_rows, teams.block.y), teams.block, 0, queue.stream()>>>(
-          input.as<T>(), addend.as<T>(), sum.as<T>(), norm, epsilon,
-          second_pass ? out.measuring() : out, whole);
-      check(cudaGetLastError());
+      launch(queue, kernel, ceil_div(out.padded_rows, teams.block.y), teams.block, 0, input.as<T>(),
+             addend.as<T>(), sum.as<T>(), norm, epsilon, second_pass ? out.measuring() : out,
+             whole);
     });
     if (second_pass) {
       const Normalized<T> producer{(addend ? sum : input).as<T>(), norm, shape.cols};

@@ -10,6 +10,7 @@ constexpr int kThreads = 256;
 __global__ void __launch_bounds__(kThreads)
     update_scales_kernel(int length, float* recorded, float* histories, float* expected,
                          float headroom, bool most_recent) {
+  wait_for_earlier_kernels();
   __shared__ unsigned window_amax;
   const float amax = recorded[blockIdx.x];
   if (threadIdx.x == 0) window_amax = 0;
@@ -40,10 +41,8 @@ __global__ void __launch_bounds__(kThreads)
 void update_scales(Queue queue, int slots, int history_length, Address recorded, Address history,
                    Address expected, float headroom, bool most_recent) {
   const DeviceGuard guard(queue.device);
-  update_scales_kernel<<<slots, kThreads, 0, queue.stream()>>>(
-      history_length, recorded.as<float>(), history.as<float>(), expected.as<float>(), headroom,
-      most_recent);
-  check(cudaGetLastError());
+  launch(queue, update_scales_kernel, slots, kThreads, 0, history_length, recorded.as<float>(),
+         history.as<float>(), expected.as<float>(), headroom, most_recent);
 }
 
 }  // namespace te_backend

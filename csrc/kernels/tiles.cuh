@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     tile_kernel(const __grid_constant__ Producer producer,
                 const __grid_constant__ Outputs<Producer::kOutputs> outputs, unsigned rows,
                 unsigned cols, bool reverse) {
+  wait_for_earlier_kernels();
   using T = typename Producer::Element;
   constexpr int kOutputs = Producer::kOutputs, kBatch = kWhole ? Producer::kRowsInFlight / 2 : 1;
   extern __shared__ uint4 shared[];
@@ -156,9 +157,8 @@ void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   const unsigned tiles = ceil_div(shape.rows, kBlock) * ceil_div(shape.cols, kBlock);
-  kernel<<<tiles, kTileThreads, shared_bytes, queue.stream()>>>(producer, outputs, shape.rows,
-                                                                shape.cols, reverse);
-  check(cudaGetLastError());
+  launch(queue, kernel, tiles, kTileThreads, shared_bytes, producer, outputs, shape.rows,
+         shape.cols, reverse);
 }
 
 inline void clear_measured_amax(Queue queue, const Output& out) {

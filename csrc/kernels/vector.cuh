@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "launch.h"
+#include "launch.cuh"
 
 namespace te_backend {
 

@@ -1,0 +1,27 @@
+// Launches a kernel while the one before it drains (programmatic dependent launch).
+#pragma once
+
+#include "launch.h"
+
+namespace te_backend {
+
+// The first statement of every kernel that `launch` starts. No kernel here releases its successor
+// early, so a library's kernel that follows sees ordinary stream order.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <typename... Parameters, typename... Arguments>
+void launch(Queue queue, void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+            const Arguments&... arguments) {
+  int major;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, queue.device));
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, queue.stream(), &early, major >= 9};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace te_backend
