@@ -57,8 +57,11 @@ class BuildKernels(build_ext):
         objects.mkdir(parents=True, exist_ok=True)
 
         def compile_one(source: str) -> Path:
-            output = objects / f"{Path(source).stem}.o"
-            newest = max(map(os.path.getmtime, [source, __file__, *extension.depends]))
+            output = objects / f"{'_'.join(Path(source).parts[1:])}.o"
+            # Kernels take minutes to compile, and include no header from outside their folder.
+            folder = "csrc/kernels" if source.startswith("csrc/kernels") else "csrc"
+            headers = [header for header in extension.depends if header.startswith(folder)]
+            newest = max(map(os.path.getmtime, [source, __file__, *headers]))
             if self.force or not output.exists() or output.stat().st_mtime < newest:
                 print(f"compiling {source}", flush=True)
                 subprocess.run([nvcc, *flags, "-c", source, "-o", output], check=True)

@@ -57,6 +57,9 @@ struct Rotation {
 
 void cast(Queue queue, Matrix shape, Address input, Sink sink);
 void sum_rows(Queue queue, Matrix shape, Address partial_sums, Address output, bool accumulate);
+// output = own + each of `count` matrices that lie one after another at `others`, summed in FP32.
+void sum_parts(Queue queue, Matrix shape, Address own, Address others, int count, Address output,
+               int output_stride);
 void update_scales(Queue queue, int slots, int history_length, Address recorded, Address history,
                    Address expected, float headroom, bool most_recent);
 

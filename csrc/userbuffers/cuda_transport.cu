@@ -1,0 +1,173 @@
+// The transport between GPUs. Copy engines move the bytes, and the stream's own front end writes
+// and awaits the flags, so neither takes an SM from a GEMM.
+#include <cuda.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstring>
+#include <thread>
+
+#include "transport.h"
+
+namespace te_backend::userbuffers {
+namespace {
+
+// A call that may fail must not leave its error for the next launch to find.
+void attempt(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  check(status);
+}
+
+class Batch {
+ public:
+  void write(const void* word, uint32_t value) {
+    auto& write = operations_.emplace_back().writeValue;
+    write.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+    write.address = reinterpret_cast<CUdeviceptr>(word);
+    write.value = value;
+    write.flags = CU_STREAM_WRITE_VALUE_DEFAULT;  // a system-wide fence comes first
+  }
+
+  void wait(const void* word, uint32_t value) {
+    auto& wait = operations_.emplace_back().waitValue;
+    wait.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+    wait.address = reinterpret_cast<CUdeviceptr>(word);
+    wait.value = value;
+    wait.flags = CU_STREAM_WAIT_VALUE_EQ;
+  }
+
+  void enqueue(Address stream) {
+    const CUresult status =
+        driver_call()(stream.as<CUstream_st>(), operations_.size(), operations_.data(), 0);
+    if (status != CUDA_SUCCESS) {
+      throw std::runtime_error("cuStreamBatchMemOp failed with " + std::to_string(status));
+    }
+  }
+
+ private:
+  static decltype(&cuStreamBatchMemOp) driver_call() {
+    static void* const address = [] {
+      void* found = nullptr;
+      attempt(cudaGetDriverEntryPointByVersion("cuStreamBatchMemOp", &found, 12000,
+                                               cudaEnableLegacyStream));
+      if (!found) throw std::runtime_error("the driver has no stream memory operations");
+      return found;
+    }();
+    return reinterpret_cast<decltype(&cuStreamBatchMemOp)>(address);
+  }
+
+  std::vector<CUstreamBatchMemOpParams> operations_;
+};
+
+struct Words {
+  uint32_t* at[kMostRanks];
+};
+
+__global__ void spread_kernel(const __grid_constant__ Words targets, const uint32_t* source) {
+  *targets.at[threadIdx.x] = *source;
+  __threadfence_system();
+}
+
+// A stream's wait cannot time out, and releasing it would let kernels read missing data. So the
+// stream stays blocked, and the process ends, since its main thread may be blocked on the stream.
+void watch(std::shared_ptr<Roster> roster) {
+  using namespace std::chrono_literals;
+  while (!roster->inspect()) std::this_thread::sleep_for(100ms);
+  std::fprintf(stderr, "te-backend: PeerError: %s\n", roster->failure().c_str());
+  std::this_thread::sleep_for(3s);  // for the next call to raise it, and the traceback to appear
+  _exit(1);
+}
+
+class CudaTransport : public Transport, Allocator {
+ public:
+  CudaTransport(int device, std::shared_ptr<Roster> roster) : device_(device) {
+    const DeviceGuard guard(device);
+    attempt(cudaHostRegister(&roster->awaited(), Roster::kPageBytes, cudaHostRegisterMapped));
+    attempt(cudaHostGetDevicePointer(&awaited_, &roster->awaited(), 0));
+    Batch trial;
+    trial.write(awaited_, Roster::kNobody);
+    trial.enqueue({});
+    attempt(cudaStreamSynchronize(nullptr));
+    std::thread(watch, std::move(roster)).detach();
+  }
+
+  Allocator& allocator() override { return *this; }
+
+  Allocation allocate(size_t bytes) override {
+    const DeviceGuard guard(device_);
+    uint8_t* start;
+    // Smaller allocations share a block, all of which a peer would map.
+    attempt(cudaMalloc(&start, round_up(bytes, 2 << 20)));
+    const Memory memory(start, cudaFree);
+    attempt(cudaMemset(start, 0, bytes));
+    attempt(cudaStreamSynchronize(nullptr));
+    cudaIpcMemHandle_t handle;
+    attempt(cudaIpcGetMemHandle(&handle, start));
+    return {memory, std::string(handle.reserved, sizeof handle)};
+  }
+
+  Memory map(const std::string& text, size_t) override {
+    const DeviceGuard guard(device_);
+    cudaIpcMemHandle_t handle{};
+    text.copy(handle.reserved, sizeof handle);
+    void* start;
+    attempt(cudaIpcOpenMemHandle(&start, handle, cudaIpcMemLazyEnablePeerAccess));
+    return Memory(static_cast<uint8_t*>(start), cudaIpcCloseMemHandle);
+  }
+
+  void put(Address stream, uint8_t* target, const uint8_t* source, Runs runs) override {
+    const DeviceGuard guard(device_);
+    constexpr auto kKind = cudaMemcpyDeviceToDevice;
+    check(runs.height == 1
+              ? cudaMemcpyAsync(target, source, runs.width, kKind, stream.as<CUstream_st>())
+              : cudaMemcpy2DAsync(target, runs.target_pitch, source, runs.source_pitch, runs.width,
+                                  runs.height, kKind, stream.as<CUstream_st>()));
+  }
+
+  // A kernel, since one launch beats a copy for each peer, and no GEMM can start without the word.
+  void spread(Address stream, const std::vector<Flag>& targets, const uint32_t* source) override {
+    const DeviceGuard guard(device_);
+    Words words{};
+    for (size_t i = 0; i < targets.size(); ++i) words.at[i] = targets[i].word;
+    spread_kernel<<<1, targets.size(), 0, stream.as<CUstream_st>()>>>(words, source);
+    check(cudaGetLastError());
+  }
+
+  void signal(Address stream, const std::vector<Flag>& flags, uint32_t ticket) override {
+    const DeviceGuard guard(device_);
+    Batch batch;
+    for (const Flag& flag : flags) batch.write(flag.word, ticket);
+    batch.enqueue(stream);
+  }
+
+  void wait(Address stream, const std::vector<Flag>& flags, uint32_t ticket, bool clear) override {
+    const DeviceGuard guard(device_);
+    Batch batch;
+    batch.write(awaited_, flags.size() == 1 ? flags[0].peer + 1 : Roster::kEverybody);
+    for (const Flag& flag : flags) batch.wait(flag.word, ticket);
+    for (const Flag& flag : flags) {
+      if (clear) batch.write(flag.word, 0);
+    }
+    batch.write(awaited_, Roster::kNobody);
+    batch.enqueue(stream);
+  }
+
+ private:
+  const int device_;
+  void* awaited_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> cuda_transport(int device, std::shared_ptr<Roster> roster) {
+  return std::make_unique<CudaTransport>(device, std::move(roster));
+}
+
+Address new_stream(int device) {
+  const DeviceGuard guard(device);
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return {reinterpret_cast<std::uintptr_t>(stream)};
+}
+
+}  // namespace te_backend::userbuffers

@@ -1,0 +1,79 @@
+#include "group.h"
+
+namespace te_backend::userbuffers {
+
+Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<void()> interruption)
+    : bootstrap_(std::move(bootstrap)) {
+  if (bootstrap_.size() > kMostRanks) {
+    throw Unavailable("the group has more than " + std::to_string(kMostRanks) + " ranks");
+  }
+  const auto machines = bootstrap_.together(machine_identity);
+  for (int member = 1; member < bootstrap_.size(); ++member) {
+    if (machines[member] == machines[0]) continue;
+    throw Unavailable(bootstrap_.name(0) + " and " + bootstrap_.name(member) +
+                      " are on different nodes, or in different containers");
+  }
+  roster_ = std::make_shared<Roster>(bootstrap_, timeout);
+  bootstrap_.together([&] {
+    transport_ = device < 0 ? host_transport(bootstrap_, *roster_, std::move(interruption))
+                            : cuda_transport(device, roster_);
+    return "";
+  });
+  control_ = &add_buffer(sizeof(Control));
+}
+
+Buffer& Group::add_buffer(size_t bytes) {
+  roster_->throw_if_failed();
+  return buffers_.emplace_back(bootstrap_, transport_->allocator(), bytes);
+}
+
+void Group::put(Address stream, const Buffer& buffer, int distance, size_t offset, Address source,
+                Runs runs) {
+  if (runs.width == 0 || runs.height == 0) return;
+  if (offset + (runs.height - 1) * runs.target_pitch + runs.width > buffer.bytes()) {
+    throw std::out_of_range("a put does not fit the registered buffer");
+  }
+  roster_->throw_if_failed();
+  transport_->put(stream, buffer.of(member_at(distance)) + offset, source.as<uint8_t>(), runs);
+}
+
+void Group::spread(Address stream, Address source) {
+  std::vector<Flag> targets;
+  for (int distance = 0; distance < bootstrap_.size(); ++distance) {
+    targets.push_back({&control(member_at(distance)).words[distance], member_at(distance)});
+  }
+  transport_->spread(stream, targets, source.as<uint32_t>());
+}
+
+Address Group::words() const {
+  return {reinterpret_cast<std::uintptr_t>(control(bootstrap_.rank).words)};
+}
+
+void Group::signal(Address stream, Phase phase, const std::vector<int>& distances,
+                   uint32_t ticket) {
+  roster_->throw_if_failed();
+  std::vector<Flag> flags;
+  for (const int distance : distances) {
+    const int peer = member_at(distance);
+    flags.push_back({&control(peer).flags[static_cast<int>(phase)][distance], peer});
+  }
+  transport_->signal(stream, flags, ticket);
+}
+
+void Group::wait(Address stream, Phase phase, const std::vector<int>& distances, uint32_t ticket,
+                 bool clear) {
+  roster_->throw_if_failed();
+  std::vector<Flag> flags;
+  for (const int distance : distances) {
+    const int peer = member_at(bootstrap_.size() - distance);
+    flags.push_back({&control(bootstrap_.rank).flags[static_cast<int>(phase)][distance], peer});
+  }
+  transport_->wait(stream, flags, ticket, clear);
+}
+
+int Group::member_at(int distance) const {
+  if (distance < 0 || distance >= bootstrap_.size()) throw std::out_of_range("no such peer");
+  return (bootstrap_.rank + distance) % bootstrap_.size();
+}
+
+}  // namespace te_backend::userbuffers

@@ -1,0 +1,49 @@
+// The ranks of one process group, joined by a transport. docs/overlap.md has the protocol.
+//
+// Peers are named by their distance around the ring: what a rank sends to `distance` ahead of it,
+// the receiver awaits from `distance` behind.
+#pragma once
+
+#include <list>
+
+#include "transport.h"
+
+namespace te_backend::userbuffers {
+
+// Each phase has its own flags.
+enum class Phase { kReady, kArrived, kShared };
+
+class Group {
+ public:
+  // Every rank makes this call. `device` is -1 for the host. Throws Unavailable on all or none.
+  Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<void()> interruption);
+
+  // Every rank makes this call. Throws Unavailable on all or none.
+  Buffer& add_buffer(size_t bytes);
+
+  void put(Address stream, const Buffer& buffer, int distance, size_t offset, Address source,
+           Runs runs);
+  // Puts a word into every rank's `words`, at its distance from this one.
+  void spread(Address stream, Address source);
+  Address words() const;
+
+  void signal(Address stream, Phase phase, const std::vector<int>& distances, uint32_t ticket);
+  void wait(Address stream, Phase phase, const std::vector<int>& distances, uint32_t ticket,
+            bool clear);
+
+ private:
+  struct Control {
+    uint32_t flags[3][kMostRanks], words[kMostRanks];
+  };
+
+  int member_at(int distance) const;
+  Control& control(int member) const { return *reinterpret_cast<Control*>(control_->of(member)); }
+
+  const Bootstrap bootstrap_;
+  std::shared_ptr<Roster> roster_;
+  std::unique_ptr<Transport> transport_;
+  std::list<Buffer> buffers_;
+  Buffer* control_;
+};
+
+}  // namespace te_backend::userbuffers
