@@ -14,7 +14,7 @@ type TensorLists = Sequence[Sequence[Tensor]]
 
 
 def _add_weight_grad(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
-    gemm(as_rows(grad_output).t(), as_rows(x).t(), main_grad.dtype, add_to=main_grad)
+    gemm(as_rows(grad_output).t(), as_rows(x).t(), main_grad.dtype, out=main_grad, accumulate=True)
 
 
 weight_gradient_module = SimpleNamespace(

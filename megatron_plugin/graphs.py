@@ -29,14 +29,16 @@ def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwarg
 def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     for layer in runner.fp8_layers:
         layer.core.weight_cast.refresh(layer.weight)
+        for history in layer.core.histories:
+            history.settle()
     if torch.is_grad_enabled():
         return original(runner, *args, **kwargs)
     # Evaluation replays the training graph, whose kernels record amax.
     recorded = [history.recorded for layer in runner.fp8_layers for history in layer.core.histories]
-    before = [amax.clone() for amax in recorded]
+    before = torch.cat(recorded) if recorded else None
     result = original(runner, *args, **kwargs)
-    for amax, value in zip(recorded, before, strict=True):
-        amax.copy_(value)
+    if before is not None:
+        torch._foreach_copy_(recorded, before.split(1))
     return result
 
 

@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 
-from megatron_plugin import apex_functions, graphs, patching, settings, without_gpu
+from megatron_plugin import (
+    apex_functions,
+    graphs,
+    options,
+    overlap_settings,
+    patching,
+    settings,
+    without_gpu,
+)
 from megatron_plugin.modules.attention import apply_rope
 from megatron_plugin.modules.embedding import FusedEmbedding, fuses_if_tied_too
 from megatron_plugin.modules.head import attach_head, head_of
@@ -16,7 +24,7 @@ from megatron_plugin.modules.layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, around, by, do_nothing
 from megatron_plugin.spec import SpecProvider
-from te_backend import begin_step
+from te_backend.layers.linear import announce_step
 from te_backend.optimizer import FusedAdam
 
 type Original = Callable[..., Any]
@@ -61,7 +69,7 @@ def _choose_final_norm(original: Original) -> Original:
 
 def _begin_step(original: Original, model: Any) -> None:
     original(model)
-    begin_step(model)
+    announce_step(model, options.selected().async_amax_reduction)
 
 
 def _build_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -85,6 +93,14 @@ def _checkpoint(
 def _compile_helpers(original: Original) -> None:
     if Path(original.__code__.co_filename).with_name("Makefile").exists():
         original()
+
+
+def _select_overlap_file(config: Any, *, tp_comm_overlap_cfg: Any = None, **sizes: int) -> None:
+    overlap_settings.select(tp_comm_overlap_cfg)
+
+
+def _allow_overlap(required: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in required.items() if name != "tp_comm_overlap"}
 
 
 def _any_version(*args: Any, **kwargs: Any) -> bool:
@@ -141,6 +157,16 @@ HOOKS = (
         "core.transformer.module:MegatronModule.set_is_first_microbatch",
         around(_begin_step),
         "it is the one point in a step that every rank passes",
+    ),
+    Hook(
+        "training.initialize:_initialize_tp_communicators",
+        by(_select_overlap_file),
+        "it would set up TE's buffers; ours are registered at first use",
+    ),
+    Hook(
+        "training.determinism:ARG_VALUES_REQUIRED_FOR_DETERMINISM",
+        _allow_overlap,
+        "our overlap sums in a fixed order",
     ),
     Hook(
         "core.extensions.transformer_engine:te_checkpoint",

@@ -11,6 +11,7 @@ from megatron.core.fp8_utils import is_first_last_bf16_layer
 from megatron_plugin import options
 from te_backend import BlockwiseScaling, DelayedScaling, Linear, TensorwiseScaling
 from te_backend.fp8.recipes import Recipe
+from te_backend.parallel.bootstrap import BACKENDS
 
 OUR_NAME = "transformer_engine"  # the value of `transformer_impl` that selects this backend
 RECIPES = {
@@ -30,7 +31,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "fp8_recipe_attrs": (None, {}),
     "quant_recipe": (None,),
     "use_kitchen": (False,),
-    "tp_comm_overlap": (False,),
     "symmetric_ar_type": (None,),
     "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
@@ -115,9 +115,21 @@ def check_config(config: Any) -> None:
         problems.append(f"fp8_recipe={recipe!r} (choose one of {', '.join(RECIPES)})")
     if config.cuda_graph_impl != "none" and not torch.cuda.is_available():
         problems.append("CUDA graphs without a GPU (set cuda_graph_impl to 'none')")
+    if config.tp_comm_overlap:
+        problems += _overlap_problems(config)
     if problems:
         raise ValueError(f"te-backend does not support {'; '.join(problems)}")
     recipe_of(config)
+
+
+def _overlap_problems(config: Any) -> Iterator[str]:
+    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
+        yield "tp_comm_overlap without sequence_parallel (turn that on, or this off)"
+    if config.tp_comm_bootstrap_backend not in BACKENDS:
+        backend = config.tp_comm_bootstrap_backend
+        yield f"tp_comm_bootstrap_backend={backend!r} (choose one of {', '.join(BACKENDS)})"
+    if config.deterministic_mode and options.selected().overlap_auto:
+        yield "overlap_auto with deterministic_mode (turn one off: timings would order the sums)"
 
 
 def recipe_of(config: Any) -> Recipe | None:

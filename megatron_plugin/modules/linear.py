@@ -23,6 +23,7 @@ from torch import Tensor
 import te_backend
 from megatron_plugin.modules.base import EmptyExtraState, amax_group, parameter_settings
 from megatron_plugin.modules.norm import mark_norm
+from megatron_plugin.modules.overlap import overlap_communication
 from megatron_plugin.notices import notice
 from megatron_plugin.settings import recipe_of
 
@@ -77,6 +78,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
             **parameter_settings(config),
             **self._layer_settings(),
         )
+        self._buffer_name = tp_comm_buffer_name
         self.explicit_expert_comm = is_expert
         if self.core.weight_cast:
             self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
@@ -95,6 +97,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         self._caller_communicates = value
         split = None if value else self._split
         self.core.distribute(split, self.tp_group, self.config.sequence_parallel)
+        overlap_communication(self, self._buffer_name)
 
     @property
     def save_original_input(self) -> bool:

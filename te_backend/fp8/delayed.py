@@ -6,6 +6,7 @@ pass that is recomputed gives the same bits and records nothing new.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from te_backend.fp8.recipes import DelayedScaling
 from te_backend.ops.extension import is_capturing
 from te_backend.ops.operand import Scaling
 from te_backend.ops.scale_update import update_scales
+from te_backend.parallel.collectives import Pending, largest_amax
 
 
 class AmaxHistory:
@@ -30,14 +32,20 @@ class AmaxHistory:
         self.has_recorded = False
         self.known_to_expect = False
 
-    def scaling(self, current: Scaling, record: bool) -> Scaling:
+    def scaling(self, current: Scaling, record: bool, must_measure: bool) -> Scaling:
         """`current` made delayed. It goes on measuring until the host knows of a history."""
         self.has_recorded |= record
         recorded = self.recorded if record else None
-        measure = not self.known_to_expect
+        measure = must_measure or not self.known_to_expect
         return Scaling(current.dtype, current.granularity, measure, self.expected, None, recorded)
 
+    def settle(self) -> None:
+        """Ends an asynchronous update. It comes before anything reads or writes the state."""
+        if self.pool is not None and self.pool.reduction is not None:
+            self.pool.settle()
+
     def move(self, device: torch.device) -> None:
+        self.settle()
         if device != self.recorded.device and device.type != "meta":
             self.pool = None
             self.recorded, self.expected, self.entries = (
@@ -45,6 +53,7 @@ class AmaxHistory:
             )
 
     def forget(self) -> None:
+        self.settle()
         for tensor in (self.recorded, self.expected, self.entries):
             tensor.zero_()
         self.has_recorded = self.known_to_expect = False
@@ -59,6 +68,9 @@ class Pool:
                 "delayed scaling is set up in the first step; run one before capturing a CUDA graph"
             )
         self.members = members
+        self.reduction: Pending | None = None
+        for member in members:
+            member.settle()
         with torch.inference_mode(False):
             self.recorded: Tensor = torch.cat([member.recorded for member in members])
             self.expected: Tensor = torch.cat([member.expected for member in members])
@@ -69,23 +81,36 @@ class Pool:
                 member.expected = self.expected[row : row + 1]
                 member.entries = self.entries[row]
 
-    def update(self) -> None:
-        recipe, group = self.members[0].recipe, self.members[0].group
+    def update(self, asynchronous: bool = False) -> None:
+        """If `asynchronous`, it only starts the reduction, and the first use of a scale ends it."""
+        self.settle()
+        group = self.members[0].group
         if group is not None and group.size() > 1:
-            # As integers, magnitudes keep their order and NaN wins on every backend.
-            dist.all_reduce(self.recorded.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
+            self.reduction = largest_amax(self.recorded, group)
+        else:
+            self.reduction = Pending(self.recorded)
+        if not asynchronous or is_capturing(self.recorded):
+            self.settle()
+
+    def settle(self) -> None:
+        if self.reduction is None:
+            return
+        recorded, self.reduction = self.reduction.wait(), None
+        recipe = self.members[0].recipe
         most_recent = recipe.algorithm == "most_recent"
-        update_scales(self.recorded, self.entries, self.expected, recipe.margin, most_recent)
+        update_scales(recorded, self.entries, self.expected, recipe.margin, most_recent)
 
         # The kernels pick the right amax by themselves. This read, which stops once every history
-        # has an entry, only lets the host drop the measuring pass.
-        waiting = any(m.has_recorded and not m.known_to_expect for m in self.members)
-        if waiting and not is_capturing(self.expected):
-            for member, amax in zip(self.members, self.expected.tolist(), strict=True):
+        # has an entry, only lets the host drop the measuring pass. Ranks that share a layer drop it
+        # in the same step, whatever their other layers do.
+        waiting = [m.has_recorded and not m.known_to_expect for m in self.members]
+        if any(waiting) and not is_capturing(self.expected):
+            amaxes = self.expected.tolist()
+            for member, amax in compress(zip(self.members, amaxes, strict=True), waiting):
                 member.known_to_expect, member.has_recorded = amax > 0, False
 
 
-def update_histories(histories: Iterable[AmaxHistory]) -> None:
+def update_histories(histories: Iterable[AmaxHistory], asynchronous: bool) -> None:
     alike: dict[object, list[AmaxHistory]] = defaultdict(list)
     for history in histories:
         alike[history.recipe, history.group, history.recorded.device].append(history)
@@ -93,4 +118,4 @@ def update_histories(histories: Iterable[AmaxHistory]) -> None:
         pool = members[0].pool
         if pool is None or pool.members != members or any(m.pool is not pool for m in members):
             pool = Pool(members)
-        pool.update()
+        pool.update(asynchronous)

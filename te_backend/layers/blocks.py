@@ -115,16 +115,20 @@ class _Mlp(torch.autograd.Function):
         up, activation, down = ctx.calls
         hidden, *kept = saved(ctx)[:4]
         grad_rows = as_rows(grad_output)
-        grad = down.receive_grad(cast(grad_rows, down.grad_request()))
+        grad = cast(grad_rows, down.grad_request())
+        whole_grad = down.receive_grad(grad)
         grad_hidden, activated = activation_backward(
-            down.input_grad(grad).wait(),
+            down.input_grad(whole_grad).wait(),
             hidden,
             activation,
             up.linear.grad_request(),
             down.rebuild_request(),
         )
-        down_grads = down.weight_grad(grad, activated), down.bias_grad(grad)
-        del grad, activated
+        down_grads = (
+            down.weight_grad(whole_grad, down.receive_input(activated)),
+            down.bias_grad(grad),
+        )
+        del grad, whole_grad, activated
         grad_residual = grad_rows if ctx.has_residual else None
         grad_input, up_grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
         grad_input = grad_input.view(grad_output.shape)

@@ -5,7 +5,8 @@
     grad_weight = grad.T @ input
 
 The core never reads a plain activation of its own accord. It says which forms it wants, as a
-`Request`, and whichever kernel produces the activation writes those.
+`Request`, and whichever kernel produces the activation writes those. What crosses ranks goes by the
+core's `routes`, which may or may not overlap it with the GEMMs.
 """
 
 from typing import Literal
@@ -20,10 +21,10 @@ from te_backend.fp8.recipes import DelayedScaling, Recipe
 from te_backend.fp8.weight_cast import WeightCast
 from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
 from te_backend.layers.handle import Handle
-from te_backend.ops.cast import cast
-from te_backend.ops.gemm import Matrix, gemm
+from te_backend.ops.gemm import Product, gemm
 from te_backend.ops.operand import NOTHING, PLAIN, Operand, Request, Scaling
-from te_backend.parallel.collectives import Pending, gather_rows, group_size, sum_partial
+from te_backend.parallel.collectives import Pending, group_size, includes
+from te_backend.parallel.routes import Arrived, Arriving, Route, Routes
 
 
 class LinearCore:
@@ -68,6 +69,15 @@ class LinearCore:
         self.sequence_parallel = sequence_parallel
         self.gathered_shards = group_size(self.input_group) if sequence_parallel else 1
         self.scattered_shards = group_size(self.output_group) if sequence_parallel else 1
+        if group is not None:
+            self.routes = Routes(*[Route(group, sequence_parallel)] * 3)
+        # Ranks cast their own tokens with one scale. Histories that differ could not give it.
+        self.must_measure = bool(
+            self.histories
+            and group
+            and sequence_parallel
+            and not includes(self.histories[0].group, group)
+        )
 
     def begin_step(self) -> None:
         if self.weight_cast:
@@ -104,6 +114,8 @@ class LinearCall:
         """`learns` stands in for `weight.requires_grad` where that flag has been stripped."""
         if core.device != weight.device:  # the parameter was replaced, not moved
             core.move(weight.device)
+        if core.histories:
+            core.histories[0].settle()
         self.core, self.weight, self.bias = core, weight, bias
         differentiated = torch.is_grad_enabled()
         self.needs_weight_grad = differentiated and (weight.requires_grad or learns)
@@ -113,9 +125,10 @@ class LinearCall:
         # nobody announced, since its scales would be stale.
         announced = core.announced_step == optimizer_steps.count
         self._delayed = training and announced and bool(core.histories)
+        self._fast_backward = core.recipe is not None and core.recipe.fast_backward
         self._records = differentiated
-        self._gathers_input = core.input_group if core.sequence_parallel else None
-        self._gathers_grad = core.output_group if core.sequence_parallel else None
+        self._gathers_input = core.gathered_shards > 1
+        self._gathers_grad = core.scattered_shards > 1
         self._input_scaling: Scaling | None = None
 
     # Forward
@@ -128,77 +141,88 @@ class LinearCall:
 
     def forward(self, x: Operand) -> Tensor:
         core, weight = self.core, self.weight
+        whole: Arriving = Arrived(x)
         if self._gathers_input:
-            x = cast(gather_rows(x.values, self._gathers_input), self._whole_input_request(False))
-        self._input_scaling = x.scaling
-        output = gemm(
-            x.matrix(),
+            whole = core.routes.forward.gather(x.values, self._whole_input_request(False))
+        product = Product(
             core.weight_cast.of(weight).matrix() if core.weight_cast else weight,
             weight.dtype,
-            bias=None if core.output_group else self.bias,
+            None if core.output_group else self.bias,
             fast_accumulation=True,
             deterministic=core.deterministic,
         )
         if core.output_group:
-            output = sum_partial(output, core.output_group, core.sequence_parallel).wait()
+            output = core.routes.forward.sum(x.matrix(), product).wait()
             if self.bias is not None:
                 output += self.bias
+        else:
+            output = whole.times(product)
+        self._input_scaling = whole.wait().scaling
         return output
 
     # Backward
 
+    def backward(
+        self, grad: Operand, x: Operand, needs_input_grad: bool = True
+    ) -> tuple[Tensor | None, ...]:
+        """The gradients of input, weight and bias. `grad` and `x` answer the two requests."""
+        whole_grad, whole_input = self.receive_grad(grad), self.receive_input(x)
+        pending = self.input_grad(whole_grad) if needs_input_grad else None
+        grads = self.weight_grad(whole_grad, whole_input), self.bias_grad(grad)
+        return pending and pending.wait(), *grads
+
     def grad_request(self, needs_input_grad: bool = True) -> Request:
-        """The forms of the output's gradient to pass to `receive_grad`."""
+        """The forms of the output's gradient to pass to `receive_grad` and `bias_grad`."""
         sums = self.bias is not None and self.bias.requires_grad
         if self._gathers_grad:
             return Request(plain=True, column_sums=sums)
         return self._whole_grad_request(needs_input_grad, sums)
 
-    def receive_grad(self, grad: Operand) -> Operand:
-        """The gradient for all tokens. The bias's sums stay those of this rank's own."""
+    def receive_grad(self, grad: Operand) -> Arriving:
         if not self._gathers_grad:
-            return grad
-        whole = gather_rows(grad.values, self._gathers_grad)
+            return Arrived(grad)
         request = self._whole_grad_request(needs_input_grad=True, sums=False)
-        return cast(whole, request)._replace(column_sums=grad.column_sums)
-
-    def input_grad(self, grad: Operand) -> Pending:
-        """Its sum over ranks goes on beside whatever comes before `wait`."""
-        core, weight = self.core, self.weight
-        weight_t = core.weight_cast.of(weight, True).matrix_t() if core.weight_cast else weight.t()
-        partial = self._backward_gemm(grad.matrix(), weight_t, None)
-        if core.input_group:
-            return sum_partial(partial, core.input_group, core.sequence_parallel)
-        return Pending(partial)
+        return self.core.routes.backward_gather.gather(grad.values, request)
 
     def rebuild_request(self) -> Request:
-        """The forms of the input to pass to `weight_grad`, scaled as they were in forward."""
+        """The forms of the input to pass to `receive_input`, scaled as they were in forward."""
         if not self.needs_weight_grad:
             return NOTHING
         return PLAIN if self._gathers_input else self._whole_rebuild_request()
 
-    def weight_grad(self, grad: Operand, x: Operand) -> Tensor | None:
+    def receive_input(self, x: Operand) -> Arriving:
+        """Where it comes before `input_grad`, the gather goes on beside that GEMM."""
+        if not (self._gathers_input and self.needs_weight_grad):
+            return Arrived(x)
+        return self.core.routes.backward_gather.gather(x.values, self._whole_rebuild_request())
+
+    def input_grad(self, grad: Arriving) -> Pending:
+        """Its sum over ranks goes on beside whatever comes before `wait`."""
+        core, weight = self.core, self.weight
+        weight_t = core.weight_cast.of(weight, True).matrix_t() if core.weight_cast else weight.t()
+        product = Product(weight_t, weight.dtype, None, self._fast_backward, core.deterministic)
+        if core.input_group:
+            return core.routes.backward_sum.sum(grad.wait().matrix(), product)
+        return Pending(grad.times(product))
+
+    def weight_grad(self, grad: Arriving, x: Arriving) -> Tensor | None:
+        whole_grad = grad.wait()  # even if unused: a gather that has begun must end
         if not self.needs_weight_grad:
             return None
-        if self._gathers_input:
-            x = cast(gather_rows(x.values, self._gathers_input), self._whole_rebuild_request())
         main_grad = main_grad_of(self.weight, self.accumulate_main_grad)
-        result = self._backward_gemm(grad.matrix_t(), x.matrix_t(), main_grad)
+        result = gemm(
+            whole_grad.matrix_t(),
+            x.wait().matrix_t(),
+            self.weight.dtype if main_grad is None else main_grad.dtype,
+            out=main_grad,
+            accumulate=True,
+            fast_accumulation=self._fast_backward,
+            deterministic=self.core.deterministic,
+        )
         return result if main_grad is None else placeholder_grad(self.weight)
 
     def bias_grad(self, grad: Operand) -> Tensor | None:
         return vector_grad(self.bias, grad.column_sums, self.accumulate_main_grad)
-
-    def _backward_gemm(self, a: Matrix, b: Matrix, add_to: Tensor | None) -> Tensor:
-        recipe = self.core.recipe
-        return gemm(
-            a,
-            b,
-            self.weight.dtype if add_to is None else add_to.dtype,
-            add_to=add_to,
-            fast_accumulation=recipe is not None and recipe.fast_backward,
-            deterministic=self.core.deterministic,
-        )
 
     # What the GEMMs read, once any gathering is done
 
@@ -208,7 +232,7 @@ class LinearCall:
             return PLAIN
         scaling = recipes.input_scaling(recipe)
         if self._delayed:
-            scaling = self.core.histories[0].scaling(scaling, self._records)
+            scaling = self.core.histories[0].scaling(scaling, self._records, self.core.must_measure)
         return Request(False, True, transposed, False, scaling)
 
     def _whole_rebuild_request(self) -> Request:
@@ -223,6 +247,6 @@ class LinearCall:
             return Request(plain=True, column_sums=sums)
         scaling = recipes.gradient_scaling(recipe)
         if self._delayed:
-            scaling = self.core.histories[1].scaling(scaling, record=True)
+            scaling = self.core.histories[1].scaling(scaling, True, self.core.must_measure)
         plain = self.needs_weight_grad and not self.fp8_wgrad
         return Request(plain, needs_input_grad, self.fp8_wgrad, sums, scaling)

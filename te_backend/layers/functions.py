@@ -34,11 +34,9 @@ def linear_backward(
     call: LinearCall, grad_output: Tensor, kept: Tensor | Fp8Matrix | None, needs_input_grad: bool
 ) -> Grads:
     """The gradients of input, weight and bias. `kept` is the input, or its FP8 transpose."""
-    grad = call.receive_grad(cast(grad_output, call.grad_request(needs_input_grad)))
-    pending = call.input_grad(grad) if needs_input_grad else None
+    grad = cast(grad_output, call.grad_request(needs_input_grad))
     x = cast(kept, call.rebuild_request()) if isinstance(kept, Tensor) else Operand(transposed=kept)
-    grad_weight, grad_bias = call.weight_grad(grad, x), call.bias_grad(grad)
-    return pending and pending.wait(), grad_weight, grad_bias
+    return call.backward(grad, x, needs_input_grad)
 
 
 def norm_grads(
@@ -66,13 +64,13 @@ class NormLinearCall:
     ) -> tuple[Tensor, Grads]:
         """The gradients of the input and of `parameters`. `grad` answers `linear.grad_request`."""
         linear = self.linear
-        pending = linear.input_grad(grad)
         x = EMPTY
         if linear.needs_weight_grad:
             x = norm_rebuild(kept, self.norm, linear.rebuild_request())
-        linear_grads = linear.weight_grad(grad, x), linear.bias_grad(grad)
+        grad_normalized, *linear_grads = linear.backward(grad, x)
+        assert grad_normalized is not None
         grad_input, *others = norm_grads(
-            pending.wait(), kept, self.norm, linear.accumulate_main_grad, grad_residual
+            grad_normalized, kept, self.norm, linear.accumulate_main_grad, grad_residual
         )
         return grad_input, (*others, *linear_grads)
 

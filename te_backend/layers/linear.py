@@ -45,10 +45,14 @@ def begin_step(model: nn.Module) -> None:
     Their FP8 weights are then cast once and reused until the next call, and delayed scaling takes
     in the last step's amax. Every rank of an `amax_group` must make the call.
     """
+    announce_step(model, async_amax_reduction=False)
+
+
+def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
     cores = [module.core for module in model.modules() if isinstance(module, CoreOwner)]
     for core in cores:
         core.begin_step()
-    update_histories(history for core in cores for history in core.histories)
+    update_histories((h for core in cores for h in core.histories), async_amax_reduction)
 
 
 class Settings(TypedDict, total=False):

@@ -135,9 +135,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits, labels, ctx.first_class, logsumexp, weights, request
             )
             del logits
-            grad_inputs.append(call.input_grad(grad).wait())
             rebuilt = cast(x, call.rebuild_request()) if call.needs_weight_grad else EMPTY
-            part = call.weight_grad(grad, rebuilt)
+            grad_input, part, _ = call.backward(grad, rebuilt)
+            grad_inputs.append(grad_input)
             del grad
             if grad_weight is not None and not in_main_grad:
                 part = grad_weight.float().add_(part)

@@ -72,7 +72,7 @@ def activation_backward(
     function, gated, _ = activation
     width = 2 * cols if gated else cols
     if isinstance(kept, Fp8Matrix):
-        if kept.layout is not layout_of(rows, width, E4M3, Granularity.ROW_BLOCK):
+        if kept.layout != layout_of(rows, width, E4M3, Granularity.ROW_BLOCK):
             raise ValueError("the FP8 input does not belong to this gradient")
         source = kept.addresses("the activation's input", grad)
     else:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from te_backend.ops.checks import check_beside, check_float, check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
-from te_backend.ops.operand import EMPTY, Operand, Request, allocate, write_reference
+from te_backend.ops.operand import EMPTY, Operand, Request, allocate, amax_sink, write_reference
+from te_backend.ops.quantized import Granularity, amax_of
 
 
 def cast(x: Tensor, request: Request, into: Operand = EMPTY) -> Operand:
@@ -21,6 +22,16 @@ def cast(x: Tensor, request: Request, into: Operand = EMPTY) -> Operand:
     operand, sink = allocate(x, rows, cols, request, into)
     kernels().cast(queue(x), (DTYPE_CODES[x.dtype], rows, cols), x.data_ptr(), sink)
     return Operand(x, *operand[1:]) if plain else operand
+
+
+def measure_amax(x: Tensor) -> Tensor:
+    """The largest magnitude, as one FP32 element."""
+    rows, cols = check_matrix("the tensor to measure", x)
+    if not runs_kernels(x):
+        return amax_of(x, Granularity.TENSOR)
+    amax = torch.zeros(1, dtype=torch.float32, device=x.device)
+    kernels().cast(queue(x), (DTYPE_CODES[x.dtype], rows, cols), x.data_ptr(), amax_sink(amax))
+    return amax
 
 
 def sum_rows(partial_sums: Tensor, output: Tensor, accumulate: bool) -> Tensor:

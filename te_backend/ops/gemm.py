@@ -9,9 +9,17 @@ from torch import Tensor
 from te_backend.ops.checks import FLOATS, check_beside, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, HOPPER, address, queue, why_reference
 from te_backend.ops.gemm_plan import Plan
-from te_backend.ops.quantized import E4M3, E5M2, Fp8Layout, Fp8Matrix, Granularity
+from te_backend.ops.quantized import (
+    E4M3,
+    E5M2,
+    Fp8Layout,
+    Fp8Matrix,
+    Fp8Rows,
+    Granularity,
+    fp8_rows,
+)
 
-type Matrix = Tensor | Fp8Matrix
+type Matrix = Tensor | Fp8Matrix | Fp8Rows
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
 LONGEST_FAST_SUM = 16384
@@ -21,10 +29,47 @@ class PlainLayout(NamedTuple):
     rows: int
     cols: int
     dtype: torch.dtype
-    by_row: bool  # else it is the transpose of a contiguous matrix
+    by_row: bool  # else it is a transposed view
+    stride: int
 
 
 type Layout = PlainLayout | Fp8Layout
+
+
+class Product(NamedTuple):
+    """A GEMM that lacks only its first operand, so that a schedule can run it in pieces."""
+
+    b: Matrix
+    dtype: torch.dtype
+    bias: Tensor | None
+    fast_accumulation: bool
+    deterministic: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.b.device if isinstance(self.b, Tensor) else self.b.buffer.device
+
+    def of(self, a: Matrix, out: Tensor | None = None) -> Tensor:
+        b, dtype, bias, fast, deterministic = self
+        return gemm(
+            a, b, dtype, bias=bias, out=out, fast_accumulation=fast, deterministic=deterministic
+        )
+
+    def new_output(self, rows: int) -> Tensor:
+        return torch.empty(rows, row_count(self.b), dtype=self.dtype, device=self.device)
+
+    def features(self, start: int, stop: int) -> "Product":
+        bias = None if self.bias is None else self.bias[start:stop]
+        return self._replace(b=rows_of(self.b, start, stop), bias=bias)
+
+
+def row_count(matrix: Matrix) -> int:
+    return len(matrix) if isinstance(matrix, Tensor) else matrix.layout.rows
+
+
+def rows_of(matrix: Matrix, start: int, stop: int) -> Matrix:
+    assert not isinstance(matrix, Fp8Rows)
+    return matrix[start:stop] if isinstance(matrix, Tensor) else fp8_rows(matrix, start, stop)
 
 
 def gemm(
@@ -33,19 +78,20 @@ def gemm(
     dtype: torch.dtype,
     *,
     bias: Tensor | None = None,
-    add_to: Tensor | None = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
     fast_accumulation: bool = False,
     deterministic: bool = False,
 ) -> Tensor:
-    """`a @ b.T + bias` as `dtype`, or that product added in place to `add_to`.
+    """`a @ b.T + bias` as `dtype`, written to `out` if given, or with `accumulate` added to it.
 
     Plain operands may be transposed views. `fast_accumulation` is a permission, for per-tensor FP8
     only. `deterministic` keeps cuBLASLt's first algorithm in place of the fastest measured one.
     """
     a_layout: Layout
     b_layout: Layout
-    if isinstance(a, Fp8Matrix) and isinstance(b, Fp8Matrix):
-        (data, a_layout), b_layout = a, b.layout
+    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+        data, a_layout, b_layout = a.buffer, a.layout, b.layout
         operands = a.addresses("the first operand", data) + b.addresses("the second operand", data)
     elif isinstance(a, Tensor) and isinstance(b, Tensor):
         check_beside("the second operand", b, a)
@@ -55,23 +101,26 @@ def gemm(
         raise TypeError("cast both operands of a GEMM to FP8, or neither")
     m, n = a_layout.rows, b_layout.rows
     check_tensor("the bias", bias, (n,), data, dtype)
-    check_tensor("the accumulated gradient", add_to, (m, n), data, dtype)
+    check_tensor(
+        "the accumulated gradient" if accumulate else "the output", out, (m, n), data, dtype
+    )
+    if out is None:
+        out, accumulate = torch.empty(m, n, dtype=dtype, device=data.device), False
 
-    bias_address, total_address = address(bias), address(add_to)
-    aligned = (bias_address | total_address) % 16 == 0
-    sums = (bias is not None, add_to is not None)
+    bias_address = address(bias)
+    aligned = (bias_address | out.data_ptr()) % 16 == 0
+    sums = (bias is not None, accumulate)
     plan, direct = _plan(
         data.get_device(), a_layout, b_layout, dtype, *sums, aligned, fast_accumulation
     )
     if plan is None:
-        return _reference(a, b, dtype, bias, add_to)
+        return _finish(_reference(a, b), bias, out, accumulate)
     if direct:
-        output = torch.empty(m, n, dtype=dtype, device=data.device) if add_to is None else add_to
-        plan.run(queue(data), (*operands, bias_address), output, deterministic)
-        return output
+        plan.run(queue(data), (*operands, bias_address), out, deterministic)
+        return out
     product = torch.empty(plan.output_shape, dtype=torch.float32, device=data.device)
     plan.run(queue(data), (*operands, 0), product, deterministic)
-    return _finish(product[:m, :n], dtype, bias, add_to)
+    return _finish(product[:m, :n], bias, out, accumulate)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -93,6 +142,8 @@ def _plan(
     ):
         return None, False
     first, second = _describe(a), _describe(b)
+    if first[4] is Granularity.TENSOR:  # cuBLASLt takes any number of these rows
+        first = (first[0], a.rows, *first[2:])
     exact = (first[1], second[1]) == (a.rows, b.rows)
     direct = exact and aligned and not (has_bias and dtype == torch.float32)
     k = a.padded_shape[1] if isinstance(a, Fp8Layout) else a.cols
@@ -130,33 +181,32 @@ def _describe(layout: Layout) -> tuple[int, int, int, bool, Granularity]:
     code = DTYPE_CODES[layout.dtype]
     if isinstance(layout, Fp8Layout):
         return code, *layout.padded_shape, True, layout.granularity
-    stride = layout.cols if layout.by_row else layout.rows
-    return code, layout.rows, stride, layout.by_row, Granularity.TENSOR
+    return code, layout.rows, layout.stride, layout.by_row, Granularity.TENSOR
 
 
 def _readable(matrix: Tensor) -> tuple[Tensor, PlainLayout]:
     """The matrix itself if cuBLASLt can read it, and a copy otherwise."""
     rows, cols = matrix.shape
-    by_row = matrix.is_contiguous()
-    if matrix.data_ptr() % 16 or not (by_row or matrix.stride() == (1, rows)):
-        matrix, by_row = matrix.clone(memory_format=torch.contiguous_format), True
-    return matrix, PlainLayout(rows, cols, matrix.dtype, by_row)
+    if matrix.data_ptr() % 16 == 0:
+        if matrix.is_contiguous():
+            return matrix, PlainLayout(rows, cols, matrix.dtype, True, cols)
+        down, across = matrix.stride()
+        if down == 1 and across >= rows:
+            return matrix, PlainLayout(rows, cols, matrix.dtype, False, across)
+    return _readable(matrix.clone(memory_format=torch.contiguous_format))
 
 
-def _reference(
-    a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, add_to: Tensor | None
-) -> Tensor:
+def _reference(a: Matrix, b: Matrix) -> Tensor:
+    """The product in FP32."""
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_cuda and a.dtype != torch.float32:
-        return _finish(torch.mm(a, b.t(), out_dtype=torch.float32), dtype, bias, add_to)
-    left, right = (x.dequantize() if isinstance(x, Fp8Matrix) else x.float() for x in (a, b))
+        return torch.mm(a, b.t(), out_dtype=torch.float32)
+    left, right = (x.float() if isinstance(x, Tensor) else x.dequantize() for x in (a, b))
     with torch.autocast(left.device.type, enabled=False):
-        return _finish(left @ right.t(), dtype, bias, add_to)
+        return left @ right.t()
 
 
-def _finish(
-    product: Tensor, dtype: torch.dtype, bias: Tensor | None, add_to: Tensor | None
-) -> Tensor:
+def _finish(product: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> Tensor:
     """Adds to an FP32 product and then rounds once, as cuBLASLt's epilogue does."""
     if bias is not None:
         product += bias
-    return product.to(dtype).contiguous() if add_to is None else add_to.add_(product)
+    return out.add_(product) if accumulate else out.copy_(product)

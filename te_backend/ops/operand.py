@@ -120,6 +120,11 @@ def allocate(
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), sink
 
 
+def amax_sink(amax: Tensor) -> Sink:
+    """Makes a kernel write nothing, and only raise `amax`."""
+    return (0, 0, 0, 0, 0, 0, 0, 0, amax.data_ptr(), Granularity.TENSOR, False, False)
+
+
 def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> Operand:
     """What a kernel with this result would write."""
     plain = values if request.plain else None
@@ -162,7 +167,7 @@ def _fp8_form(
     layout = layout_of(rows, cols, scaling.dtype, scaling.granularity)
     if reused is None:
         return empty_fp8(layout, like.device)
-    if reused.layout is not layout:
+    if reused.layout != layout:
         raise ValueError("the FP8 output was made for another shape or recipe")
     reused.addresses("the FP8 output", like)
     return reused

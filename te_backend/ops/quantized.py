@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,24 +41,26 @@ def scales_shape(granularity: Granularity, rows: int, cols: int) -> tuple[int, .
     return (blocks(rows), padded(blocks(cols), 4))
 
 
-class Fp8Layout:
+class Fp8Layout(NamedTuple):
     """How an FP8 matrix lies in its buffer: its bytes, zero-padded to multiples of 16 on both
-    sides, and then its FP32 scales. Get one from `layout_of`, which shares equal ones."""
+    sides, and then its FP32 scales. Get one from `layout_of`."""
 
-    def __init__(self, rows: int, cols: int, dtype: torch.dtype, granularity: Granularity) -> None:
-        self.rows, self.cols, self.dtype, self.granularity = rows, cols, dtype, granularity
-        self.padded_shape = (padded(rows), padded(cols))
-        self.scales_shape = scales_shape(granularity, rows, cols)
-        self.scales_offset = math.prod(self.padded_shape)
-        self.size = self.scales_offset + 4 * math.prod(self.scales_shape)
+    rows: int
+    cols: int
+    dtype: torch.dtype
+    granularity: Granularity
+    padded_shape: tuple[int, int]
+    scales_shape: tuple[int, ...]
+    scales_offset: int
+    size: int
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return layout_of, (self.rows, self.cols, self.dtype, self.granularity)
 
-
-@functools.cache
+@functools.lru_cache(maxsize=8192)
 def layout_of(rows: int, cols: int, dtype: torch.dtype, granularity: Granularity) -> Fp8Layout:
-    return Fp8Layout(rows, cols, dtype, granularity)
+    shape, scales = (padded(rows), padded(cols)), scales_shape(granularity, rows, cols)
+    offset = math.prod(shape)
+    size = offset + 4 * math.prod(scales)
+    return Fp8Layout(rows, cols, dtype, granularity, shape, scales, offset, size)
 
 
 class Fp8Matrix(NamedTuple):
@@ -86,9 +88,54 @@ class Fp8Matrix(NamedTuple):
         return start, start + self.layout.scales_offset
 
     def dequantize(self) -> Tensor:
-        rows, cols = self.layout.rows, self.layout.cols
-        values = self.data[:rows, :cols].float()
-        return values.mul_(_spread(self.scale_inv, self.layout.granularity, rows, cols))
+        return _dequantize(self.data, self.scale_inv, self.layout)
+
+
+class Fp8Rows(NamedTuple):
+    """Consecutive rows of an FP8 matrix, which a GEMM reads where they lie."""
+
+    whole: Fp8Matrix
+    start: int
+    layout: Fp8Layout
+    scale_inv: Tensor | None  # None where one scale serves the whole
+
+    @property
+    def buffer(self) -> Tensor:
+        return self.whole.buffer
+
+    def addresses(self, name: str, partner: Tensor) -> tuple[int, int]:
+        data, scales = self.whole.addresses(name, partner)
+        data += self.start * self.layout.padded_shape[1]
+        return data, scales if self.scale_inv is None else self.scale_inv.data_ptr()
+
+    def dequantize(self) -> Tensor:
+        scale_inv = self.whole.scale_inv if self.scale_inv is None else self.scale_inv
+        return _dequantize(self.whole.data[self.start :], scale_inv, self.layout)
+
+
+def fp8_rows(matrix: Fp8Matrix, start: int, stop: int) -> Fp8Matrix | Fp8Rows:
+    """cuBLASLt has no stride for block scales, so those of 1 x 128 blocks are copied. So are rows
+    whose padding would lie past the end of the matrix."""
+    whole = matrix.layout
+    if not 0 <= start <= stop <= whole.rows or (
+        whole.granularity is Granularity.TILE and start % BLOCK
+    ):
+        raise ValueError(f"rows {start} to {stop} cannot be cut from this FP8 matrix")
+    layout = layout_of(stop - start, whole.cols, whole.dtype, whole.granularity)
+    if whole.granularity is Granularity.TILE:
+        return Fp8Rows(matrix, start, layout, matrix.scale_inv[start // BLOCK : blocks(stop)])
+    by_block, end = whole.granularity is Granularity.ROW_BLOCK, start + layout.padded_shape[0]
+    if end <= whole.padded_shape[0]:
+        scales = matrix.scale_inv[:, start:end] if by_block else None
+        packed = None if scales is None else scales.clone(memory_format=torch.contiguous_format)
+        return Fp8Rows(matrix, start, layout, packed)
+    copy = Fp8Matrix(matrix.buffer.new_zeros(layout.size), layout)
+    copy.data[: layout.rows] = matrix.data[start:stop]
+    if by_block:
+        copy.scale_inv[:, : layout.rows] = matrix.scale_inv[:, start:stop]
+    else:
+        copy.scale_inv.copy_(matrix.scale_inv)
+    return copy
 
 
 def empty_fp8(layout: Fp8Layout, device: torch.device) -> Fp8Matrix:
@@ -132,6 +179,11 @@ def quantize(values: Tensor, amax: Tensor, into: Fp8Matrix) -> None:
     into.buffer.zero_()
     into.data[:rows, :cols] = scaled
     into.scale_inv.copy_(scale.reciprocal())
+
+
+def _dequantize(data: Tensor, scale_inv: Tensor, layout: Fp8Layout) -> Tensor:
+    rows, cols = layout.rows, layout.cols
+    return data[:rows, :cols].float().mul_(_spread(scale_inv, layout.granularity, rows, cols))
 
 
 def _spread(scales: Tensor, granularity: Granularity, rows: int, cols: int) -> Tensor:

@@ -42,8 +42,8 @@ def gather_heads(
         return write_reference(_reference(parts, rotation, inverse, grouped), request)
     sequence, batch, groups, per_group, width = queries.shape
     rows, cols = sequence * batch, groups * (per_group + len(parts) - 1) * width
-    parts = [part if _token_stride(part) is not None else part.contiguous() for part in parts]
-    heads = [(part.data_ptr(), _token_stride(part), *part.stride()[2:4]) for part in parts]
+    readable = [_readable(part) for part in parts]
+    heads = [(part.data_ptr(), step, *part.stride()[2:4]) for part, step in readable]
     turn = (0, 0, False, False)
     if rotation is not None:
         angles = rotation.angles
@@ -60,14 +60,15 @@ def gather_heads(
     return operand
 
 
-def _token_stride(part: Tensor) -> int | None:
-    """The step from one token to the next, or None if the kernel cannot read this view."""
+def _readable(part: Tensor) -> tuple[Tensor, int]:
+    """The view if the kernel can read it, or else a copy, and the step from token to token."""
     (sequence, batch, _, _, width), strides = part.shape, part.stride()
-    if strides[4] != 1 and width > 1:
-        return None
-    if batch == 1:
-        return strides[0]
-    return strides[1] if sequence == 1 or strides[0] == batch * strides[1] else None
+    if strides[4] == 1 or width == 1:
+        if batch == 1:
+            return part, strides[0]
+        if sequence == 1 or strides[0] == batch * strides[1]:
+            return part, strides[1]
+    return part.contiguous(), part[0, 0].numel()
 
 
 def _check(parts: Sequence[Tensor], rotation: Rotation | None, grouped: bool) -> None:

@@ -1,7 +1,9 @@
-"""The collectives of tensor and sequence parallelism, on [tokens, features] matrices."""
+"""torch.distributed's collectives on [tokens, features] matrices."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -10,16 +12,21 @@ class Pending(NamedTuple):
     """A result that may still be on its way."""
 
     tensor: Tensor
-    work: dist.Work | None = None
+    finish: Callable[[], object] | None = None
 
     def wait(self) -> Tensor:
-        if self.work is not None:
-            self.work.wait()
+        if self.finish is not None:
+            self.finish()
         return self.tensor
 
 
 def group_size(group: dist.ProcessGroup | None) -> int:
     return 1 if group is None else group.size()
+
+
+def includes(outer: dist.ProcessGroup | None, inner: dist.ProcessGroup) -> bool:
+    ranks = dist.get_process_group_ranks
+    return outer is not None and set(ranks(outer)) >= set(ranks(inner))
 
 
 def gather_rows(shard: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -31,6 +38,15 @@ def gather_rows(shard: Tensor, group: dist.ProcessGroup) -> Tensor:
 def sum_partial(partial: Tensor, group: dist.ProcessGroup, scatter: bool) -> Pending:
     """Starts to add up every rank's matrix. With `scatter`, each rank gets its own rows."""
     if not scatter:
-        return Pending(partial, dist.all_reduce(partial, group=group, async_op=True))
+        return Pending(partial, dist.all_reduce(partial, group=group, async_op=True).wait)
     shard = partial.new_empty(partial.shape[0] // group.size(), partial.shape[1])
-    return Pending(shard, dist.reduce_scatter_tensor(shard, partial, group=group, async_op=True))
+    return Pending(
+        shard, dist.reduce_scatter_tensor(shard, partial, group=group, async_op=True).wait
+    )
+
+
+def largest_amax(amax: Tensor, group: dist.ProcessGroup) -> Pending:
+    """Starts to raise `amax`, in place, to its maximum over the group."""
+    # As integers, magnitudes keep their order and NaN wins on every backend.
+    bits = amax.abs_().view(torch.int32)
+    return Pending(amax, dist.all_reduce(bits, dist.ReduceOp.MAX, group, async_op=True).wait)

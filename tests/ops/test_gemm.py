@@ -43,7 +43,7 @@ def test_fp8(device, pair, m, n, k):
     for dtype in (torch.float32, torch.bfloat16):
         start = torch.randn(m, n, device=device).to(dtype)
         total = start.clone()
-        assert gemm(a, b, dtype, add_to=total) is total
+        assert gemm(a, b, dtype, out=total, accumulate=True) is total
         assert error(total, exact + start) < ROUNDING[dtype] + FP8_SUM
 
 
@@ -57,7 +57,7 @@ def test_plain_in_every_layout(device, dtype, m, n, k):
             assert error(gemm(left, right, dtype, bias=bias), exact + bias) < ROUNDING[dtype] * 1.5
     for offset in (0, 1):  # a gradient buffer need not be aligned
         total = torch.ones(m * n + offset, device=device)[offset:].view(m, n)
-        assert error(gemm(a, b, torch.float32, add_to=total), exact + 1) < 1e-5
+        assert error(gemm(a, b, torch.float32, out=total, accumulate=True), exact + 1) < 1e-5
 
 
 def test_an_empty_sum_is_zero(device):
@@ -91,7 +91,7 @@ def test_tuning_changes_neither_the_sum_nor_a_deterministic_result(monkeypatch):
     )
     total = torch.zeros(72, 88, device="cuda")
     for _ in range(5):
-        gemm(a, b, torch.float32, add_to=total)
+        gemm(a, b, torch.float32, out=total, accumulate=True)
         gemm(a, b, torch.float32)
     assert len(tuned) == 2
     assert error(total, 5 * a.double() @ b.double().t()) < 1e-5
@@ -111,6 +111,6 @@ def test_mismatched_operands_are_refused(device):
     with pytest.raises(ValueError, match="scale both"):
         gemm(fp8(x, TILES), fp8(x, TILES), torch.float32)
     with pytest.raises(ValueError, match="accumulated gradient"):
-        gemm(x, x, torch.float32, add_to=x)
+        gemm(x, x, torch.float32, out=x, accumulate=True)
     with pytest.raises(ValueError, match="first operand"):
         gemm(fp8(x, BLOCKS)._replace(buffer=x.byte()), fp8(x, BLOCKS), torch.float32)

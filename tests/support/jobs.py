@@ -62,7 +62,7 @@ def python(*arguments, ranks=None, launcher="torchrun", check=True, **environmen
     }
     job = subprocess.run(
         command,
-        env=environment,
+        env={name: value for name, value in environment.items() if value is not None},
         cwd=ROOT,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -37,7 +37,7 @@ def bytes_of(matrix):
 
 
 def assert_same_fp8(actual, expected):
-    assert actual.layout is expected.layout
+    assert actual.layout == expected.layout
     assert torch.equal(bytes_of(actual), bytes_of(expected))
     assert torch.equal(actual.scale_inv.cpu(), expected.scale_inv.cpu())
 

@@ -1,0 +1,239 @@
+#!/usr/bin/env python3
+"""What cutting a GEMM up and signalling cost, at Llama-70B shapes, in one process on one GPU.
+
+Usage: overlap.py [ROWS.jsonl]
+
+Every peer is this process itself, so all signals and waits run, and none has to wait. That shows
+the price of each schedule, and nothing of its gain: `te-backend check` measures that.
+
+A schedule is set against the whole GEMM, its copies and its sum, run one after another. It is timed
+twice: with the transfers as local copies on both sides, and with them left out of both.
+"""
+
+import json
+import statistics
+import sys
+import time
+from functools import partial
+
+import torch
+
+from te_backend.ops.cast import cast
+from te_backend.ops.gemm import Product, gemm
+from te_backend.ops.gemm_plan import Plan
+from te_backend.ops.operand import PLAIN, Request, Scaling
+from te_backend.ops.quantized import E4M3, Granularity
+from te_backend.parallel.bootstrap import Bootstrap
+from te_backend.parallel.exchange import Exchange, Purpose
+from te_backend.parallel.overlap import Gather, Scatter, product_and_sum
+from te_backend.parallel.schedule import Schedule
+from te_backend.parallel.shards import cast_shard
+
+TOKENS, HIDDEN, REPEATS, ROUNDS = 8192, 8192, 3, 4
+FEATURES = {"qkv": 10240, "fc1": 57344, "proj": 8192, "fc2": 28672}  # those that ranks divide
+RECIPES = {  # how activations and weights are scaled
+    "bf16": None,
+    "per-tensor": (Granularity.TENSOR, Granularity.TENSOR),
+    "blockwise": (Granularity.ROW_BLOCK, Granularity.TILE),
+}
+RING, PIPELINE, BULK = Schedule(), Schedule("pipeline"), Schedule("bulk")
+
+
+class Loopback(Exchange):
+    transfers = True
+
+    def __init__(self, size):
+        bootstrap = Bootstrap(size // 2, tuple(range(size)), lambda value: [value] * size)
+        super().__init__(bootstrap, torch.device("cuda", 0), 20)
+
+    def put(self, region, distance, *others):
+        if self.transfers or distance == 0:
+            super().put(region, distance, *others)
+
+
+class Site:
+    """Each method returns the schedule, its parts run in turn, and what both share ahead of them."""
+
+    def __init__(self, exchange, recipe, layer):
+        self.exchange, self.kinds = exchange, RECIPES[recipe]
+        self.features = FEATURES[layer] // exchange.size
+
+    def request(self, rowwise=True, transposed=False, weight=False):
+        if self.kinds is None:
+            return PLAIN
+        scaling = Scaling(E4M3, self.kinds[weight])
+        if scaling.granularity is Granularity.TENSOR:
+            scaling = scaling._replace(measure=False, expected=torch.full((1,), 6.0, device="cuda"))
+        return Request(False, rowwise, transposed, False, scaling)
+
+    def product(self, rows, cols, forward):
+        if forward:
+            weight = cast(random(rows, cols), self.request(weight=True)).matrix()
+        else:
+            weight = cast(random(cols, rows), self.request(False, True, weight=True)).matrix_t()
+        return Product(weight, torch.bfloat16, None, forward, False)
+
+    def gather(self, schedule, request, gemm_of, overlapped):
+        exchange, shard = self.exchange, random(TOKENS // self.exchange.size, HIDDEN)
+        start = partial(Gather, exchange, schedule, shard, request)
+        gather = start()
+        whole = gather.wait()
+        # The peers' data, which puts to oneself leave alone.
+        for form, filled in zip(whole[:3], cast(random(TOKENS, HIDDEN), request), strict=False):
+            if form is not None:
+                getattr(form, "buffer", form).copy_(getattr(filled, "buffer", filled))
+
+        def in_turn():
+            with on_transfers(exchange):
+                for distance in range(exchange.size):
+                    gather._send(distance)
+            gemm_of(whole)
+
+        return lambda: overlapped(start()), in_turn, partial(cast_shard, shard, request, None)
+
+    def ring_gather(self, schedule, forward):
+        product = self.product(self.features, HIDDEN, forward)
+        request = self.request(transposed=not forward)
+        return self.gather(
+            schedule, request, lambda x: product.of(x.matrix()), lambda x: x.times(product)
+        )
+
+    def bulk_gather(self, schedule):
+        grad = cast(random(TOKENS, self.features), self.request()).matrix()
+        input_grad = partial(self.product(HIDDEN, self.features, False).of, grad)
+        return self.gather(
+            schedule,
+            self.request(False, True),
+            lambda _: input_grad(),
+            lambda x: (input_grad(), x.wait()),
+        )
+
+    def sum(self, schedule, forward):
+        exchange, product = self.exchange, self.product(HIDDEN, self.features, forward)
+        a = cast(random(TOKENS, self.features), self.request()).matrix()
+        output = product.new_output(TOKENS // exchange.size)
+        region = exchange.reserve(Purpose.SUM, output.nbytes * len(exchange.peers))
+        beside = ahead = lambda: None
+        if schedule.method == "bulk":  # beside the weight gradient, and after the input's
+            request = self.request(False, True)
+            x, grad = (cast(random(TOKENS, n), request).matrix_t() for n in (HIDDEN, self.features))
+            total = torch.zeros(self.features, HIDDEN, device="cuda")
+            beside = partial(gemm, grad, x, torch.float32, out=total, accumulate=True)
+            ahead = partial(product.of, a)
+
+        def overlapped():
+            pending = product_and_sum(exchange, schedule, a, product)
+            beside()
+            pending.wait()
+
+        def in_turn():
+            scatter = Scatter(exchange, region, 0, product.of(a))
+            with on_transfers(exchange):
+                scatter.put(exchange.peers)
+            beside()
+            scatter.add_up(output)
+
+        return overlapped, in_turn, ahead
+
+
+class on_transfers:
+    """Makes puts go to the current stream, so that the baseline pays for no change of stream."""
+
+    def __init__(self, exchange):
+        self.exchange, self.stream = exchange, exchange._stream
+
+    def __enter__(self):
+        self.exchange._stream = torch.cuda.current_stream().cuda_stream
+
+    def __exit__(self, *_):
+        self.exchange._stream = self.stream
+
+
+def random(rows, cols):
+    return torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
+
+
+def cases():
+    """(buffer, what it does, schedule, how to set it up)"""
+    for layer in FEATURES:
+        column = layer in ("qkv", "fc1")
+        gathers, sums = (f"{layer}_fprop", f"{layer}_dgrad")[:: 1 if column else -1]
+        yield gathers, "gather", RING, partial(Site.ring_gather, forward=column)
+        for schedule in (RING, PIPELINE):
+            yield sums, "sum", schedule, partial(Site.sum, forward=not column)
+        if column:
+            yield f"{layer}_dgrad", "gather", BULK, Site.bulk_gather
+            yield f"{layer}_wgrad", "sum", BULK, partial(Site.sum, forward=False)
+
+
+def microseconds(works):
+    """Each one's median time on the GPU, taken in turns, and the first one's time on the host."""
+    for work in (*works, *works, *works, *works):
+        work()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    works[0]()
+    host, marks = time.perf_counter() - start, []
+    for _ in range(ROUNDS):
+        # Holds the GPU back until the host has launched a round.
+        torch.cuda._sleep(int((2 * host * REPEATS + 5e-4) * 2e9))
+        for work in works:
+            marks.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            marks[-1][0].record()
+            for _ in range(REPEATS):
+                work()
+            marks[-1][1].record()
+        works = works[::-1]  # whichever runs first after the pause has the higher clock
+        torch.cuda.synchronize()
+    times = [start.elapsed_time(end) * 1e3 / REPEATS for start, end in marks]
+    count = len(works)
+    rounds = [
+        times[at : at + count][:: -1 if at // count % 2 else 1]
+        for at in range(0, len(times), count)
+    ]
+    return [statistics.mean(each) for each in zip(*rounds, strict=True)], host * 1e6
+
+
+def measure(exchange, recipe, buffer, does, schedule, set_up):
+    Plan.tunings = 0
+    works = set_up(Site(exchange, recipe, buffer.split("_")[0]), schedule)
+    row = {
+        "tp": exchange.size,
+        "recipe": recipe,
+        "site": buffer,
+        "schedule": f"{schedule.method} {does}",
+    }
+    for name, exchange.transfers in (("with_copies", True), ("without", False)):
+        (overlapped, in_turn, ahead), host = microseconds(works)
+        shared_by_both = ahead if does == "sum" else 0
+        row[name] = [round(overlapped - ahead, 1), round(in_turn - shared_by_both, 1)]
+        row.setdefault("host", round(host))
+    return row
+
+
+def main():
+    torch.cuda.set_stream(torch.cuda.Stream())
+    rows = []
+    for exchange in map(Loopback, (4, 8)):
+        rows += [measure(exchange, recipe, *case) for recipe in RECIPES for case in cases()]
+    if sys.argv[1:]:
+        with open(sys.argv[1], "w") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    tabulate(rows)
+
+
+def tabulate(rows):
+    columns = list(dict.fromkeys((row["tp"], row["recipe"]) for row in rows))
+    print("| Site | Schedule |", " | ".join(f"TP={tp} {recipe}" for tp, recipe in columns), "|")
+    print("|---" * (2 + len(columns)) + "|")
+    for site in dict.fromkeys((row["site"], row["schedule"]) for row in rows):
+        cells = [
+            " / ".join(f"{row[name][0] / row[name][1]:.2f}" for name in ("with_copies", "without"))
+            for row in rows
+            if (row["site"], row["schedule"]) == site
+        ]
+        print("|", " | ".join((*site, *cells)), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The route through userbuffers, and its fall back to the plain one."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_backend.ops.extension import why_reference
+from te_backend.ops.gemm import Matrix, Product, row_count
+from te_backend.ops.operand import Request
+from te_backend.parallel.bootstrap import bootstrap_for
+from te_backend.parallel.collectives import Pending
+from te_backend.parallel.exchange import Exchange, is_capturing, unavailable
+from te_backend.parallel.overlap import Gather, product_and_sum
+from te_backend.parallel.routes import Arriving, Route, Routes
+from te_backend.parallel.schedule import Schedule, Schedules
+
+
+class Link(NamedTuple):
+    """What an exchange is made from. Layers with equal links share one, and so its buffers."""
+
+    group: dist.ProcessGroup
+    bootstrap_backend: str = "nccl"
+    timeout_seconds: float = 600
+
+
+# These last as long as the process: only all ranks together could free them.
+_exchanges: dict[tuple[Link, torch.device], Exchange | str] = {}
+_reported: set[tuple[Link, str]] = set()
+
+
+def exchange_for(link: Link, device: torch.device) -> Exchange:
+    """The first call is a collective. It raises `unavailable()` on all ranks or on none."""
+    if (link, device) not in _exchanges:
+        if is_capturing(device):
+            raise unavailable()("buffers cannot be registered while a CUDA graph is being captured")
+        _exchanges[link, device] = _connect(link, device)
+    found = _exchanges[link, device]
+    if isinstance(found, str):
+        raise unavailable()(found)
+    return found
+
+
+def _connect(link: Link, device: torch.device) -> Exchange | str:
+    bootstrap = bootstrap_for(link.group, link.bootstrap_backend)
+    obstacles = bootstrap.all_gather(why_reference(device.index) if device.type == "cuda" else None)
+    try:
+        return next(filter(None, obstacles), None) or Exchange(
+            bootstrap, device, link.timeout_seconds
+        )
+    except unavailable() as error:
+        return str(error)
+
+
+class OverlappedRoute(Route):
+    def __init__(self, link: Link, schedule: Schedule) -> None:
+        super().__init__(link.group, sequence_parallel=True)
+        self._link, self.schedule = link, schedule
+
+    def sum(self, a: Matrix, product: Product) -> Pending:
+        try:
+            if row_count(a):
+                exchange = exchange_for(self._link, product.device)
+                return product_and_sum(exchange, self.schedule, a, product)
+        except unavailable() as error:
+            self._report(error)
+        return super().sum(a, product)
+
+    def _gather(self, shard: Tensor, request: Request) -> Arriving:
+        try:
+            if len(shard):
+                return Gather(exchange_for(self._link, shard.device), self.schedule, shard, request)
+        except unavailable() as error:
+            self._report(error)
+        return super()._gather(shard, request)
+
+    def _report(self, error: Exception) -> None:
+        """Groups may fare differently, so each one's first rank speaks, once."""
+        if self.group.rank() == 0 and (self._link, str(error)) not in _reported:
+            _reported.add((self._link, str(error)))
+            ranks, backend = dist.get_process_group_ranks(self.group), dist.get_backend(self.group)
+            print(
+                f"te-backend: overlap fell back to {backend} on ranks {ranks}, because {error}",
+                flush=True,
+            )
+
+
+def overlapped_routes(link: Link, schedules: Schedules) -> Routes:
+    plain = Route(link.group, sequence_parallel=True)
+    return Routes(*(OverlappedRoute(link, each) if each else plain for each in schedules))

@@ -1,0 +1,131 @@
+"""How each rank's share of the tokens fits into the whole operand, byte for byte.
+
+A gather sends FP8 wherever that gives the bytes that casting the gathered matrix would give.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_backend.ops.cast import cast, measure_amax
+from te_backend.ops.operand import PLAIN, Operand, Request
+from te_backend.ops.quantized import BLOCK, Fp8Layout, Fp8Matrix, Granularity, layout_of, padded
+
+ALIGNMENT = 256
+
+
+class Piece(NamedTuple):
+    """`height` runs of `width` bytes. In the whole, the ranks' runs lie side by side."""
+
+    form: int  # which of the shard's plain, rowwise and transposed forms it is cut from
+    source: int
+    source_pitch: int
+    target: int  # of rank 0's first run
+    target_pitch: int
+    width: int
+    height: int
+
+
+class Assembly:
+    """The layout of a gathered operand in one run of memory. Get one from `assembly_of`."""
+
+    def __init__(
+        self, rows: int, cols: int, dtype: torch.dtype, request: Request, ranks: int
+    ) -> None:
+        self.shape, self.dtype = (rows * ranks, cols), dtype
+        self.size = 0
+        self.pieces: list[Piece] = []
+        self.common: list[Piece] = []  # the same on every rank, and so never sent
+        self._forms: dict[int, tuple[int, int, Fp8Layout | None]] = {}
+        if request.plain:
+            width = rows * cols * dtype.itemsize
+            start = self._place(0, width * ranks, None)
+            self.pieces.append(Piece(0, 0, width, start, width * ranks, width, 1))
+        if scaling := request.scaling:
+            kind = scaling.dtype, scaling.granularity
+            if request.rowwise:
+                self._add_fp8(1, layout_of(rows, cols, *kind), layout_of(rows * ranks, cols, *kind))
+            if request.transposed:
+                self._add_fp8(2, layout_of(cols, rows, *kind), layout_of(cols, rows * ranks, *kind))
+
+    def view(self, memory: Tensor, shard: Operand) -> Operand:
+        """The whole operand in `memory`. It zeroes the padding, which no piece covers."""
+        forms: list[Any] = [None] * 3
+        for form, (start, size, layout) in self._forms.items():
+            part = memory[start : start + size]
+            forms[form] = (
+                Fp8Matrix(part, layout) if layout else part.view(self.dtype).view(self.shape)
+            )
+        if forms[2] and self.shape[0] % 16:
+            forms[2].data.view(torch.uint8)[:, self.shape[0] :].zero_()
+        return Operand(*forms)._replace(scaling=shard.scaling)
+
+    def _place(self, form: int, size: int, layout: Fp8Layout | None) -> int:
+        start = padded(self.size, ALIGNMENT)
+        self._forms[form], self.size = (start, size, layout), start + size
+        return start
+
+    def _add_fp8(self, form: int, shard: Fp8Layout, whole: Fp8Layout) -> None:
+        start = self._place(form, whole.size, whole)
+        data = functools.partial(self._piece, form, 0, start)
+        scales = functools.partial(
+            self._piece, form, shard.scales_offset, start + whole.scales_offset
+        )
+        height, pitch = shard.padded_shape
+        if form == 1:
+            self.pieces.append(data(shard.rows * pitch))
+        else:
+            self.pieces.append(data(shard.cols, height, pitch, whole.padded_shape[1]))
+        if shard.granularity is Granularity.TENSOR:
+            self.common.append(scales(4))
+        elif form == 1:
+            blocks = shard.scales_shape[0]
+            self.pieces.append(scales(4 * shard.rows, blocks, 4 * shard.rows, 4 * whole.rows))
+        else:
+            self.pieces.append(scales(shard.size - shard.scales_offset))
+
+    @staticmethod
+    def _piece(
+        form: int, source: int, target: int, width: int, height: int = 1, *pitches: int
+    ) -> Piece:
+        source_pitch, target_pitch = pitches or (width, width)
+        return Piece(form, source, source_pitch, target, target_pitch, width, height)
+
+
+def travelling_forms(shard: Tensor, request: Request) -> Request:
+    """`request`, unless a block of 128 tokens would span two ranks; then the plain form."""
+    scaling, rows = request.scaling, len(shard)
+    if scaling is None or scaling.granularity is Granularity.TENSOR:
+        return request if rows else PLAIN
+    return request if rows and rows % (BLOCK if request.transposed else 16) == 0 else PLAIN
+
+
+def assembly_of(shard: Tensor, request: Request, ranks: int) -> Assembly:
+    scaling = request.scaling
+    if scaling is not None:
+        request = request._replace(scaling=type(scaling)(scaling.dtype, scaling.granularity))
+    return _assembly(*shard.shape, shard.dtype, request, ranks)
+
+
+_assembly = functools.lru_cache(maxsize=1024)(Assembly)
+
+
+def cast_shard(shard: Tensor, request: Request, largest: Callable[[Tensor], Tensor]) -> Operand:
+    """Casts with the scale that the whole matrix has. `largest` takes an amax over the ranks."""
+    scaling = request.scaling
+    fp8 = request.rowwise or request.transposed
+    if fp8 and scaling and scaling.measure and scaling.granularity is Granularity.TENSOR:
+        amax = largest(measure_amax(shard))
+        if scaling.record is not None:
+            torch.maximum(scaling.record, amax, out=scaling.record)
+        request = request._replace(scaling=scaling.repeated(amax))
+    return cast(shard, request)
+
+
+def bytes_of(shard: Operand, piece: Piece) -> Tensor:
+    """The tensor that `piece` is cut from."""
+    form = shard[piece.form]
+    return form.buffer if isinstance(form, Fp8Matrix) else shard.values

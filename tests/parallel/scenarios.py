@@ -1,0 +1,349 @@
+"""A program for every rank of a launched job. It runs each scenario, and prints its name and a
+digest of its results. At the end one rank stalls, so the job fails."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import os
+import resource
+import sys
+import time
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from support.numerics import FP8_BACKWARD, RECIPES, ROUNDING, error
+from support.overlap import (
+    DEVICE,
+    PLANS,
+    PRECISIONS,
+    exact_step,
+    make_model,
+    no_plain_collectives,
+    random_delays,
+    shards,
+    step,
+)
+
+from megatron_plugin.launch import adopt_launcher
+from te_backend import Linear, begin_step
+from te_backend.layers.linear import announce_step
+from te_backend.layers.route_choice import Undecided
+from te_backend.parallel import overlapped_route
+from te_backend.parallel.exchange import SEQUENCE_BITS, Purpose, unavailable
+from te_backend.parallel.overlapped_route import Link, OverlappedRoute, exchange_for
+
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def assert_close(actual, expected, precision="bf16"):
+    """Sums differ by a rounding of BF16. In FP8, that tips a few values to the next byte."""
+    bound = 6e-3 if precision == "bf16" else 2.5e-2
+    errors = [error(ours, theirs) for ours, theirs in zip(actual, expected, strict=True)]
+    assert max(errors) < bound, (precision, errors)
+
+
+def assert_as_accurate(actual, plain, exact, precision):
+    """For deep models, where one rounding sends later casts other ways. The reference is FP64."""
+    for ours, theirs, wanted in zip(actual, plain, exact, strict=True):
+        assert error(ours, wanted) < 1.3 * error(theirs, wanted)
+        assert error(ours, wanted) < (
+            4 * ROUNDING[torch.bfloat16] if precision == "bf16" else 2 * FP8_BACKWARD
+        )
+
+
+def assert_equal(actual, expected):
+    assert all(itertools.starmap(torch.equal, zip(actual, expected, strict=True)))
+
+
+@scenario
+def every_schedule_matches_plain_collectives(link):
+    for precision, fused in zip(PRECISIONS, itertools.cycle((True, False)), strict=False):
+        shape = dict(width=384, fused=fused)
+        plain = make_model(link.group, precision, **shape)
+        expected = [step(plain, 128 * link.group.size(), seed) for seed in range(2)]
+        for plan in PLANS:
+            model = make_model(link.group, precision, link, plan, **shape)
+            with no_plain_collectives() if plan == "default" else contextlib.nullcontext():
+                for seed in range(2):
+                    assert_close(
+                        step(model, 128 * link.group.size(), seed), expected[seed], precision
+                    )
+
+
+@scenario
+def token_counts_change_and_buffers_grow(link):
+    link, sizes = link._replace(timeout_seconds=61), []  # buffers of its own
+    models = [make_model(link.group, "tensorwise", each) for each in (link, None)]
+    for tokens in (4096, 1024, 3000, 8192):
+        with no_plain_collectives():
+            found = step(models[0], tokens)
+        assert_close(found, step(models[1], tokens), "tensorwise")
+        sizes.append(exchange_for(link, DEVICE).reserve(Purpose.SUM, 1).size)
+    assert sizes[0] == sizes[1] == sizes[2] == sizes[3] // 2
+
+
+@scenario
+def odd_shapes_and_frozen_weights(link):
+    for precision, plan in zip(
+        PRECISIONS, ("pipeline", "pairs", "default", "pairs", "pipeline"), strict=True
+    ):
+        models = [make_model(link.group, precision, each, plan, width=135) for each in (link, None)]
+        for rows in (1, 37, 48, 0):
+            assert_close(*(step(model, rows * link.group.size()) for model in models), precision)
+        for model in models:
+            model.requires_grad_(False)
+        assert_close(*(step(model, 16 * link.group.size()) for model in models), precision)
+
+
+@scenario
+def fp8_bytes_travel(link):
+    sent = {}
+    for precision in ("bf16", *RECIPES):
+        model = make_model(link.group, precision, link)
+        exchange = exchange_for(link, DEVICE)
+        with mock.patch.object(exchange, "put", wraps=exchange.put) as put:
+            model[0].up(shards(model, 128 * link.group.size())[0])
+        sent[precision] = sum(call.args[4][0] * call.args[4][1] for call in put.call_args_list)
+    assert all(sent[name] < 0.52 * sent["bf16"] for name in RECIPES), sent
+
+
+@scenario
+def delays_change_no_bit(link):
+    results = []
+    for precision, plan in zip(("bf16", "tensorwise", "blockwise"), PLANS, strict=True):
+        model, plain = (
+            make_model(link.group, precision, each, plan, depth=3) for each in (link, None)
+        )
+        undelayed = step(model, 128 * link.group.size(), microbatches=2)
+        with random_delays(chance=0.2, longest=0.003):
+            assert_equal(step(model, 128 * link.group.size(), microbatches=2), undelayed)
+        expected = step(plain, 128 * link.group.size(), microbatches=2)
+        exact = exact_step(plain, 128 * link.group.size(), microbatches=2)
+        assert_as_accurate(undelayed, expected, exact, precision)
+        results += undelayed
+    return results
+
+
+@scenario
+def ten_thousand_exchanges_lose_nothing(link):
+    exchange, rounds = exchange_for(link, DEVICE), int(os.environ.get("EXCHANGES", 10_000))
+    size, streams = exchange.size, exchange.streams
+    region = exchange.reserve(Purpose.GATHER, 256 * size)
+    slots = region.memory[: 256 * size].view(torch.int32).view(size, 64)
+    sent = torch.arange(rounds * size * 64, dtype=torch.int32, device=DEVICE).view(rounds, size, 64)
+    received = torch.zeros_like(sent)
+    with random_delays(chance=0.01, longest=0.001):
+        for own, copy in zip(sent[:, exchange.rank], received, strict=True):
+            streams.transfers.wait_stream(streams.current())
+            exchange.open()
+            for distance in range(size):
+                exchange.put(
+                    region, distance, 256 * exchange.rank, own.data_ptr(), (256, 1, 256, 256)
+                )
+            exchange.hand_over(exchange.peers)
+            streams.current().wait_stream(streams.transfers)
+            copy.copy_(slots)
+    assert torch.equal(received, sent)
+    assert rounds > 2 * 2**SEQUENCE_BITS, "the sequence numbers did not wrap around"
+
+
+@scenario
+def ranks_need_not_be_consecutive(link):
+    if dist.get_world_size() == 4:
+        group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        link = link._replace(group=group)
+    with no_plain_collectives():
+        found = step(make_model(link.group, link=link), 64)
+    assert_close(found, step(make_model(link.group), 64))
+
+
+def with_a_faulty_last_rank(link, damage):
+    """What a step prints and gives, where `damage` changes what that rank tells its peers or hears."""
+    bootstrap = overlapped_route.bootstrap_for(link.group, link.bootstrap_backend)
+    if bootstrap.rank == len(bootstrap.ranks) - 1:
+        gather = bootstrap.all_gather
+        bootstrap = replace(bootstrap, all_gather=lambda value: damage(gather, value))
+    printed = io.StringIO()
+    with (
+        mock.patch.object(overlapped_route, "bootstrap_for", return_value=bootstrap),
+        contextlib.redirect_stdout(printed),
+    ):
+        found = step(make_model(link.group, link=link), 64)
+    assert_equal(found, step(make_model(link.group), 64))
+    assert printed.getvalue().count("overlap fell back") == (bootstrap.rank == 0)
+    return printed.getvalue()
+
+
+@scenario
+def all_fall_back_where_one_cannot_map(link):
+    def lose_the_second_handle(gather, value, handles=itertools.count()):  # noqa: B008
+        values = gather(value)
+        is_handle = isinstance(value, bytes) and (b"/fd/" in value or len(value) == 65)
+        if is_handle and next(handles) == 1:
+            values[0] = b"+/dev/null/lost"
+        return values
+
+    printed = with_a_faulty_last_rank(link._replace(timeout_seconds=62), lose_the_second_handle)
+    assert dist.get_rank() or f"because on rank {dist.get_world_size() - 1}, " in printed
+
+
+@scenario
+def all_fall_back_across_nodes(link):
+    def claim_another_node(gather, value):
+        return gather(value + b"x" if isinstance(value, bytes) and b"pid:" in value else value)
+
+    printed = with_a_faulty_last_rank(link._replace(timeout_seconds=63), claim_another_node)
+    assert dist.get_rank() or f"rank {dist.get_world_size() - 1} are on different nodes" in printed
+
+
+@scenario
+def all_fall_back_where_a_buffer_does_not_fit(link):
+    exchange = exchange_for(link._replace(timeout_seconds=64), DEVICE)
+    exchange.reserve(Purpose.SUM, 1000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == 1 and DEVICE.type == "cpu":  # shared memory counts as a file
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    too_much = 2 << 20 if DEVICE.type == "cpu" else 1 << 40
+    for _ in range(2):
+        with pytest.raises(unavailable(), match="cannot be registered: on rank"):
+            exchange.reserve(Purpose.SUM, too_much)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with no_plain_collectives():
+        found = step(make_model(link.group, link=link._replace(timeout_seconds=64)), 64)
+    assert_close(found, step(make_model(link.group), 64))
+
+
+@scenario
+def auto_makes_one_choice_for_all(link):
+    model, reports = make_model(link.group, "delayed", depth=2), []
+    for block in model:
+        for layer, schedules in zip((block.up, block.down), PLANS["default"], strict=True):
+            undecided = Undecided(layer, link, schedules, reports.append)
+            layer.core.routes = layer.core.routes._replace(forward=undecided)
+    state = torch.get_rng_state()
+    found = step(model, 64)
+    assert torch.equal(state, torch.get_rng_state())
+    assert [len(timings) for timings in reports] == [3, 2]
+    for layer, timings in zip((model[1].up, model[1].down), reports, strict=True):
+        for site, (plain, overlapped) in timings.items():
+            assert isinstance(getattr(layer.core.routes, site), OverlappedRoute) == (
+                overlapped <= plain
+            )
+    everybody = [None] * dist.get_world_size()
+    dist.all_gather_object(everybody, reports)
+    assert all(other == reports for other in everybody)
+    plain = make_model(link.group, "delayed", depth=2)
+    assert_as_accurate(found, step(plain, 64), exact_step(plain, 64, 1), "delayed")
+
+
+@scenario
+def asynchronous_amax_equals_synchronous(link):
+    """Rank 1 is slow and skips a layer, and the state is saved while a reduction is pending."""
+    rank, runs = dist.get_rank(), []
+    for asynchronous in (False, True):
+        torch.manual_seed(0)
+        settings = dict(recipe=RECIPES["delayed"], amax_group=link.group, device=DEVICE)
+        model = torch.nn.ModuleList(
+            Linear(16, 16, deterministic=True, **settings) for _ in range(3)
+        )
+        results = []
+        for index in range(4):
+            time.sleep(0.05 * (rank == 1))
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                announce_step(model, asynchronous)
+            assert all_reduce.call_count == 1
+            assert (model[0].core.histories[0].pool.reduction is not None) == asynchronous
+            torch.save(model.state_dict(), io.BytesIO())
+            x = torch.full((16, 16), (1.0 + rank) * (index + 1), device=DEVICE, requires_grad=True)
+            for layer in () if (rank, index) == (1, 2) else model[: 3 - (rank == 1)]:
+                layer(x).square().sum().backward()
+                results.append(x.grad.clone())
+        begin_step(model)
+        size = dist.get_world_size()
+        assert model[0].core.histories[0].expected.item() == 4 * size
+        assert model[2].core.histories[0].expected.item() == 4 * (size if size > 2 else 1)
+        runs.append(results + [h.entries for layer in model for h in layer.core.histories])
+    assert_equal(*runs)
+
+
+@scenario
+def a_graph_replays_between_eager_steps(link):
+    if DEVICE.type != "cuda":
+        return
+    link = link._replace(timeout_seconds=65)
+    for precision, plan in (("tensorwise", "default"), ("blockwise", "pipeline")):
+        model = make_model(link.group, precision, link, plan)
+        for layer in (model[0].up, model[0].down):  # leaves out NCCL, which shares a card badly
+            routes = layer.core.routes
+            layer.core.routes = routes._replace(backward_gather=routes.forward)
+        tokens = 128 * link.group.size()
+        data = shards(model, tokens)
+
+        def passes(model=model, data=data):
+            x = data[0].detach().requires_grad_()
+            output = model(x)
+            return output.detach(), *torch.autograd.grad(output, (x, *model.parameters()), data[1])
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            passes()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(
+                graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
+            ):
+                replayed = passes()
+            for seed in (1, 2, 3):
+                data.copy_(shards(model, tokens, seed))
+                graph.replay()
+                graph.replay()
+                assert_equal(replayed, passes())
+                model(shards(model, 2 * seed * tokens)[0])  # grows buffers that the graph holds
+            torch.cuda.synchronize()
+
+
+def stall(link):
+    model = make_model(link.group, link=link._replace(timeout_seconds=3))
+    step(model, 64)[0].sum().item()
+    if dist.get_rank() == 1:
+        time.sleep(120)
+    print(f"computed from missing data: {step(model, 64)[0].sum().item()}", flush=True)
+
+
+def main():
+    launcher = adopt_launcher()
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "nccl" if DEVICE.type == "cuda" else "gloo", timeout=timedelta(seconds=90)
+    )
+    link = Link(dist.group.WORLD, sys.argv[1], 60)
+    for function in SCENARIOS:
+        if sys.argv[2:] and function.__name__ not in sys.argv[2:]:
+            continue
+        start, digest = time.monotonic(), hashlib.sha256()
+        for tensor in function(link) or ():
+            digest.update(tensor.float().cpu().numpy().tobytes())
+        dist.all_gather_object([None] * dist.get_world_size(), None)  # all have passed
+        if dist.get_rank() == 0:
+            seconds = time.monotonic() - start
+            print(
+                f"passed {function.__name__} {digest.hexdigest()[:16]} under {launcher} in {seconds:.1f} s",
+                flush=True,
+            )
+    stall(link)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Ranks that die, stop or disagree. No launcher runs them, since it would end the survivors."""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 4
+
+
+def rank_main(rank, size, folder, fault):
+    from support.overlap import DEVICE, make_model, step
+
+    from te_backend.parallel.exchange import Exchange
+    from te_backend.parallel.overlapped_route import Link
+
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size
+    )
+    link = Link(dist.group.WORLD, "nccl", 600 if fault == "killed" else TIMEOUT)
+    model = make_model(link.group, "tensorwise", link)
+    step(model, 64)[0].sum().item()
+    shared = [
+        p for p in Path("/proc/self/fd").iterdir() if "memfd:te-backend" in os.path.realpath(p)
+    ]
+    assert shared and all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in shared)
+    assert DEVICE.type == "cpu" or torch.cuda.is_initialized()
+
+    guilty = rank == size - 1
+    if guilty and fault in ("killed", "stopped"):  # in the midst of an exchange
+        Exchange.hand_over = lambda *_: os.kill(
+            os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP
+        )
+    tokens = 32 if guilty and fault == "fewer tokens" else 64
+    total = step(model, tokens)[0].sum().item()
+    print("finished with", total)
+
+
+@pytest.mark.parametrize(
+    ("size", "fault", "message"),
+    [
+        (2, "killed", "rank 1 has exited"),
+        (4, "killed", "rank 3 has exited"),
+        (3, "stopped", "rank 2 has stalled"),
+        (2, "fewer tokens", "different exchanges"),
+    ],
+)
+def test_the_others_name_the_rank_and_compute_nothing(tmp_path, size, fault, message):
+    left_before = set(os.listdir("/dev/shm"))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(tmp_path)}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, __file__, str(rank), str(size), tmp_path, fault],
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(size)
+    ]
+    try:
+        deadline = time.monotonic() + 120
+        logs = [rank.communicate(timeout=deadline - time.monotonic())[0] for rank in ranks[:-1]]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    for rank, log in zip(ranks, logs, strict=False):
+        assert rank.returncode == 1 and "\nfinished with" not in f"\n{log}", log
+        assert any("PeerError" in line and message in line for line in log.splitlines()), log
+    # Other tests' NCCL and MPI have files there too.
+    marks = [mark for rank in ranks for mark in (f".{rank.pid}", f".{rank.pid:x}", "te-backend")]
+    assert not [
+        name
+        for name in set(os.listdir("/dev/shm")) - left_before
+        if any(mark in name for mark in marks)
+    ]
+    assert os.listdir(tmp_path) == ["store"]
+
+
+if __name__ == "__main__":
+    rank_main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
