@@ -12,8 +12,16 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("pretrain", help="train a GPT model; takes Megatron's own flags")
-    parser.parse_args(sys.argv[1:2])
+    commands.add_parser("check", help="test and time kernels, overlap and training on every rank")
+    if parser.parse_args(sys.argv[1:2]).command == "check":
+        from megatron_plugin.check import command
 
+        command.main(sys.argv[2:])
+    else:
+        _pretrain()
+
+
+def _pretrain() -> None:
     sys.argv[:2] = ["te-backend pretrain"]  # Megatron parses the rest
     try:
         megatron_plugin.enable()
