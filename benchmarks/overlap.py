@@ -7,7 +7,8 @@ Every peer is this process itself, so all signals and waits run, and none has to
 the price of each schedule, and nothing of its gain: `te-backend check` measures that.
 
 A schedule is set against the whole GEMM, its copies and its sum, run one after another. It is timed
-twice: with the transfers as local copies on both sides, and with them left out of both.
+twice: with the transfers as local copies on both sides, and with them left out of both. A third
+run leaves out the signals too, which shows how much of the cost is the cut GEMM's.
 """
 
 import json
@@ -27,7 +28,7 @@ from te_backend.parallel.bootstrap import Bootstrap
 from te_backend.parallel.exchange import Exchange, Purpose
 from te_backend.parallel.overlap import Gather, Scatter, product_and_sum
 from te_backend.parallel.schedule import Schedule
-from te_backend.parallel.shards import cast_shard
+from te_backend.parallel.shards import ROWWISE, cast_shard
 
 TOKENS, HIDDEN, REPEATS, ROUNDS = 8192, 8192, 3, 4
 FEATURES = {"qkv": 10240, "fc1": 57344, "proj": 8192, "fc2": 28672}  # those that ranks divide
@@ -36,11 +37,12 @@ RECIPES = {  # how activations and weights are scaled
     "per-tensor": (Granularity.TENSOR, Granularity.TENSOR),
     "blockwise": (Granularity.ROW_BLOCK, Granularity.TILE),
 }
+MODES = {"with_copies": (True, True), "without": (False, True), "unsignalled": (False, False)}
 RING, PIPELINE, BULK = Schedule(), Schedule("pipeline"), Schedule("bulk")
 
 
 class Loopback(Exchange):
-    transfers = True
+    transfers = signals = True
 
     def __init__(self, size):
         bootstrap = Bootstrap(size // 2, tuple(range(size)), lambda value: [value] * size)
@@ -50,9 +52,13 @@ class Loopback(Exchange):
         if self.transfers or distance == 0:
             super().put(region, distance, *others)
 
+    def _meet(self, *args):
+        if self.signals:
+            super()._meet(*args)
+
 
 class Site:
-    """Each method returns the schedule, its parts run in turn, and what both share ahead of them."""
+    """Each method returns the schedule, its parts in turn, and the work that comes before both."""
 
     def __init__(self, exchange, recipe, layer):
         self.exchange, self.kinds = exchange, RECIPES[recipe]
@@ -73,7 +79,8 @@ class Site:
             weight = cast(random(cols, rows), self.request(False, True, weight=True)).matrix_t()
         return Product(weight, torch.bfloat16, None, forward, False)
 
-    def gather(self, schedule, request, gemm_of, overlapped):
+    def gather(self, schedule, request, gemm_of, overlapped, kept=True):
+        """`kept` says that a weight gradient will want this rank's shard within the whole."""
         exchange, shard = self.exchange, random(TOKENS // self.exchange.size, HIDDEN)
         start = partial(Gather, exchange, schedule, shard, request)
         gather = start()
@@ -85,8 +92,11 @@ class Site:
 
         def in_turn():
             with on_transfers(exchange):
-                for distance in range(exchange.size):
+                for distance in exchange.peers:
                     gather._send(distance)
+            for piece in gather._assembly.pieces if kept else ():
+                if piece.form != ROWWISE:
+                    gather._put(piece, 0, piece.target)
             gemm_of(whole)
 
         return lambda: overlapped(start()), in_turn, partial(cast_shard, shard, request, None)
@@ -95,7 +105,11 @@ class Site:
         product = self.product(self.features, HIDDEN, forward)
         request = self.request(transposed=not forward)
         return self.gather(
-            schedule, request, lambda x: product.of(x.matrix()), lambda x: x.times(product)
+            schedule,
+            request,
+            lambda x: product.of(x.matrix()),
+            lambda x: (x.times(product), forward or x.wait()),
+            kept=not forward,
         )
 
     def bulk_gather(self, schedule):
@@ -203,11 +217,12 @@ def measure(exchange, recipe, buffer, does, schedule, set_up):
         "site": buffer,
         "schedule": f"{schedule.method} {does}",
     }
-    for name, exchange.transfers in (("with_copies", True), ("without", False)):
+    for name, (exchange.transfers, exchange.signals) in MODES.items():
         (overlapped, in_turn, ahead), host = microseconds(works)
         shared_by_both = ahead if does == "sum" else 0
         row[name] = [round(overlapped - ahead, 1), round(in_turn - shared_by_both, 1)]
         row.setdefault("host", round(host))
+    exchange.transfers = exchange.signals = True
     return row
 
 
@@ -233,6 +248,14 @@ def tabulate(rows):
             if (row["site"], row["schedule"]) == site
         ]
         print("|", " | ".join((*site, *cells)), "|")
+
+    print("\n| Site | Schedule | TP | Whole, µs | In pieces | With signals | On the host |")
+    print("|---" * 7 + "|")
+    for row in rows:
+        (cut, whole), unsignalled = row["without"], row["unsignalled"][0]
+        if row["recipe"] == "per-tensor" and cut > 1.1 * whole:
+            times = (f"{time:.0f}" for time in (whole, unsignalled, cut, row["host"]))
+            print("|", " | ".join((row["site"], row["schedule"], str(row["tp"]), *times)), "|")
 
 
 if __name__ == "__main__":

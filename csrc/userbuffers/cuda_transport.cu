@@ -68,27 +68,23 @@ __global__ void spread_kernel(const __grid_constant__ Words targets, const uint3
   __threadfence_system();
 }
 
-// A stream's wait cannot time out, and releasing it would let kernels read missing data. So the
-// stream stays blocked, and the process ends, since its main thread may be blocked on the stream.
-void watch(std::shared_ptr<Roster> roster) {
-  using namespace std::chrono_literals;
-  while (!roster->inspect()) std::this_thread::sleep_for(100ms);
-  std::fprintf(stderr, "te-backend: PeerError: %s\n", roster->failure().c_str());
-  std::this_thread::sleep_for(3s);  // for the next call to raise it, and the traceback to appear
-  _exit(1);
-}
-
 class CudaTransport : public Transport, Allocator {
  public:
-  CudaTransport(int device, std::shared_ptr<Roster> roster) : device_(device) {
+  CudaTransport(int device, Roster& roster) : device_(device) {
     const DeviceGuard guard(device);
-    attempt(cudaHostRegister(&roster->awaited(), Roster::kPageBytes, cudaHostRegisterMapped));
-    attempt(cudaHostGetDevicePointer(&awaited_, &roster->awaited(), 0));
+    attempt(cudaHostRegister(&roster.awaited(), Roster::kPageBytes, cudaHostRegisterMapped));
+    registration_.reset(&roster.awaited());
+    attempt(cudaHostGetDevicePointer(&awaited_, &roster.awaited(), 0));
     Batch trial;
     trial.write(awaited_, Roster::kNobody);
     trial.enqueue({});
     attempt(cudaStreamSynchronize(nullptr));
-    std::thread(watch, std::move(roster)).detach();
+    watchdog_ = std::thread([this, &roster] { watch(roster); });
+  }
+
+  ~CudaTransport() override {
+    is_closing_ = true;
+    watchdog_.join();
   }
 
   Allocator& allocator() override { return *this; }
@@ -153,20 +149,38 @@ class CudaTransport : public Transport, Allocator {
   }
 
  private:
+  // A stream's wait cannot time out, and releasing it would let kernels read missing data. So the
+  // stream stays blocked, and the process ends, since its main thread may be blocked on the stream.
+  void watch(Roster& roster) const {
+    using namespace std::chrono_literals;
+    while (!roster.inspect()) {
+      if (is_closing_) return;
+      std::this_thread::sleep_for(100ms);
+    }
+    std::fprintf(stderr, "te-backend: PeerError: %s\n", roster.failure().c_str());
+    std::this_thread::sleep_for(3s);  // for the next call to raise it, and the traceback to appear
+    _exit(1);
+  }
+
   const int device_;
+  std::unique_ptr<void, cudaError_t (*)(void*)> registration_{nullptr, cudaHostUnregister};
   void* awaited_;
+  std::atomic<bool> is_closing_{false};
+  std::thread watchdog_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> cuda_transport(int device, std::shared_ptr<Roster> roster) {
-  return std::make_unique<CudaTransport>(device, std::move(roster));
+std::unique_ptr<Transport> cuda_transport(int device, Roster& roster) {
+  return std::make_unique<CudaTransport>(device, roster);
 }
 
-Address new_stream(int device) {
+Address new_stream(int device, bool urgent) {
   const DeviceGuard guard(device);
   cudaStream_t stream;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  int lowest, highest;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest));
   return {reinterpret_cast<std::uintptr_t>(stream)};
 }
 

@@ -13,10 +13,10 @@ Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<voi
     throw Unavailable(bootstrap_.name(0) + " and " + bootstrap_.name(member) +
                       " are on different nodes, or in different containers");
   }
-  roster_ = std::make_shared<Roster>(bootstrap_, timeout);
+  roster_ = std::make_unique<Roster>(bootstrap_, timeout);
   bootstrap_.together([&] {
     transport_ = device < 0 ? host_transport(bootstrap_, *roster_, std::move(interruption))
-                            : cuda_transport(device, roster_);
+                            : cuda_transport(device, *roster_);
     return "";
   });
   control_ = &add_buffer(sizeof(Control));

@@ -37,10 +37,10 @@ class Transport {
 // throw.
 std::unique_ptr<Transport> host_transport(const Bootstrap& bootstrap, Roster& roster,
                                           std::function<void()> interruption);
-// Only enqueues. It starts a thread that watches `roster` for as long as the process lives.
-std::unique_ptr<Transport> cuda_transport(int device, std::shared_ptr<Roster> roster);
+// Only enqueues. A thread of its own watches `roster`.
+std::unique_ptr<Transport> cuda_transport(int device, Roster& roster);
 
 // A stream that nobody else has, as those in torch's pool may.
-Address new_stream(int device);
+Address new_stream(int device, bool urgent);
 
 }  // namespace te_backend::userbuffers

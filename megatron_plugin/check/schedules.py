@@ -11,12 +11,11 @@ from torch import Tensor
 from megatron_plugin.check.kernels import RECIPES
 from megatron_plugin.check.outcome import Outcome, within
 from te_backend import ColumnParallelLinear, Linear, RowParallelLinear, begin_step
-from te_backend.parallel import overlapped_route
 from te_backend.parallel.exchange import unavailable
-from te_backend.parallel.overlapped_route import Link, exchange_for, overlapped_routes
+from te_backend.parallel.overlapped_route import Link, exchange_for, fallbacks, overlapped_routes
 from te_backend.parallel.schedule import Schedule, Schedules
 
-RING, PAIRS, PIPELINE = Schedule(), Schedule(aggregate=True), Schedule("pipeline")
+RING, PAIRS, PIPELINE = Schedule(aggregate=False), Schedule(aggregate=True), Schedule("pipeline")
 BULK = Schedule("bulk")
 # The sites at which a column layer, and then a row layer, can use each schedule.
 CASES = {
@@ -46,7 +45,7 @@ def check_transport(link: Link, device: torch.device) -> Outcome:
 
 def unless_fallen_back(outcome: Outcome, link: Link) -> Outcome:
     """What ran on plain collectives says nothing of overlap. A group's first rank knows."""
-    reasons = sorted(reason for used, reason in overlapped_route._reported if used == link)
+    reasons = fallbacks(link)
     shared = [reasons[0] if reasons else None]
     dist.broadcast_object_list(shared, group=link.group, group_src=0)
     if shared[0] is None or outcome.status == "failed":

@@ -157,7 +157,7 @@ class LinearCall:
                 output += self.bias
         else:
             output = whole.times(product)
-        self._input_scaling = whole.wait().scaling
+        self._input_scaling = whole.scaling()
         return output
 
     # Backward

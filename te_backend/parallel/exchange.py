@@ -83,7 +83,9 @@ class Exchange:
         self, region: Region, distance: int, offset: int, source: int, runs: tuple[int, ...]
     ) -> None:
         """`runs` is a width, a height, and the source's and the target's pitch."""
-        self._group.put(self._stream, region.buffer, distance, offset, source, runs)
+        # A copy within one GPU is a kernel. Among the transfers, it would hold them up for an SM.
+        stream = self._stream if distance else handle_of(self.streams.current())
+        self._group.put(stream, region.buffer, distance, offset, source, runs)
 
     def hand_over(self, distances: Sequence[int]) -> None:
         """Tells the ranks so far ahead that all is sent, and awaits the same from those behind."""

@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from te_backend.ops.gemm import Matrix, Product, row_count, rows_of
-from te_backend.ops.operand import Operand, Request
+from te_backend.ops.operand import Operand, Request, Scaling
 from te_backend.ops.quantized import BLOCK, blocks
 from te_backend.ops.sum_parts import sum_parts
 from te_backend.parallel.collectives import Pending
 from te_backend.parallel.exchange import Exchange, Purpose, Region
 from te_backend.parallel.schedule import Schedule
-from te_backend.parallel.shards import Piece, assembly_of, bytes_of, cast_shard
+from te_backend.parallel.shards import ROWWISE, Piece, assembly_of, bytes_of, cast_shard
 from te_backend.parallel.streams import Lanes
 
 
@@ -36,44 +36,51 @@ class Gather:
         self._whole = self._assembly.view(self._region.memory, self._own)
         self._ready = exchange.streams.current().record_event()
         self._has_arrived = False
+        self._own_pieces = self._assembly.pieces  # those not yet copied into the whole
 
     def times(self, product: Product) -> Tensor:
+        """Comes before `wait`, which then gives only the forms that a weight gradient reads."""
         exchange, rows, whole = self._exchange, self._rows, self._whole.matrix()
-        if self._has_arrived:
-            return product.of(whole)
         output = product.new_output(rows * exchange.size)
         with Lanes(exchange.streams) as lanes:
             own = output[exchange.rank * rows : (exchange.rank + 1) * rows]
             lanes.run(partial(product.of, self._own.matrix(), own))
             self._open()
-            for distances, tokens in _ring(exchange, rows, self._schedule.aggregate):
+            for distances, tokens in _ring(exchange, self._schedule, rows):
                 for distance in distances:  # a shard from so far ahead goes as far back
                     self._send(exchange.size - distance)
                     exchange.hand_over([exchange.size - distance])
                 arrival = exchange.streams.transfers.record_event()
                 lanes.run(partial(_multiply, product, whole, output, tokens), arrival)
-            self._send(0)
-        self._has_arrived = True
+        self._has_arrived, self._whole = True, self._whole._replace(rowwise=None)
+        self._own_pieces = [piece for piece in self._own_pieces if piece.form != ROWWISE]
         return output
 
     def wait(self) -> Operand:
-        exchange = self._exchange
+        exchange, streams = self._exchange, self._exchange.streams
         if not self._has_arrived:
-            exchange.streams.transfers.wait_event(self._ready)
+            streams.transfers.wait_event(self._ready)
             self._open()
-            for distance in (*exchange.peers, 0):
+            for distance in exchange.peers:
                 self._send(distance)
             exchange.hand_over(exchange.peers)
-            exchange.streams.current().wait_stream(exchange.streams.transfers)
-            self._has_arrived = True
+        for piece in self._own_pieces:
+            self._put(piece, 0, piece.target + exchange.rank * piece.width)
+        if not self._has_arrived:
+            streams.current().wait_stream(streams.transfers)
+        self._has_arrived, self._own_pieces = True, []
         return self._whole
+
+    def scaling(self) -> Scaling | None:
+        return self._own.scaling
 
     def _open(self) -> None:
         self._exchange.open(Purpose.GATHER, self._assembly.size, *self._assembly.shape)
-        for piece in self._assembly.common:
-            self._put(piece, 0, piece.target)
 
     def _send(self, distance: int) -> None:
+        if distance == self._exchange.size - 1:  # the first step of the ring
+            for piece in self._assembly.common:
+                self._put(piece, distance, piece.target)
         for piece in self._assembly.pieces:
             self._put(piece, distance, piece.target + self._exchange.rank * piece.width)
 
@@ -123,7 +130,7 @@ def product_and_sum(exchange: Exchange, schedule: Schedule, a: Matrix, product: 
     if schedule.method == "pipeline":
         _sum_in_pipeline(exchange, region, a, product, output, schedule.num_splits)
     else:
-        _sum_around_ring(exchange, region, a, product, output, schedule.aggregate)
+        _sum_around_ring(exchange, region, a, product, output, schedule)
     return Pending(output)
 
 
@@ -144,7 +151,12 @@ def _sum_in_bulk(
 
 
 def _sum_around_ring(
-    exchange: Exchange, region: Region, a: Matrix, product: Product, output: Tensor, aggregate: bool
+    exchange: Exchange,
+    region: Region,
+    a: Matrix,
+    product: Product,
+    output: Tensor,
+    schedule: Schedule,
 ) -> None:
     """This rank's own tokens come last, and hide the last transfer."""
     rows = len(output)
@@ -159,10 +171,11 @@ def _sum_around_ring(
 
     steps = [
         (partial(multiply, tokens), partial(send, distances))
-        for distances, tokens in _ring(exchange, rows, aggregate)
+        for distances, tokens in _ring(exchange, schedule, rows)
     ]
     own = slice(exchange.rank * rows, (exchange.rank + 1) * rows)
-    _stagger(exchange, [*steps, (partial(multiply, own), None)])
+    with Lanes(exchange.streams) as lanes:
+        _stagger(lanes, [*steps, (partial(multiply, own), None)])
     scatter.add_up(output)
 
 
@@ -173,10 +186,13 @@ def _sum_in_pipeline(
     width = -(-blocks(output.shape[1]) // splits) * BLOCK
     bytes_per_feature = len(output) * len(exchange.peers) * output.element_size()
 
+    arrivals: list[Any] = []
+
     def send(scatter: Scatter, computed: Any) -> None:
         scatter.open()
         exchange.streams.transfers.wait_event(computed)
         scatter.send(exchange.peers)
+        arrivals.append(exchange.streams.transfers.record_event())
 
     steps, scatters = [], []
     for start in range(0, output.shape[1], width):
@@ -186,32 +202,36 @@ def _sum_in_pipeline(
         )
         steps.append((partial(part.of, a, scatter.partial_sum), partial(send, scatter)))
         scatters.append(scatter)
-    _stagger(exchange, steps)
-    for scatter, columns in zip(scatters, output.split(width, dim=1), strict=True):
-        scatter.add_up(columns)
+    with Lanes(exchange.streams) as lanes:
+        _stagger(lanes, steps)
+        # The earlier splits' sums hide the last one's transfer.
+        for scatter, arrival, columns in zip(
+            scatters, arrivals, output.split(width, 1), strict=True
+        ):
+            lanes.run(partial(scatter.add_up, columns), arrival)
 
 
 def _stagger(
-    exchange: Exchange, steps: Sequence[tuple[Callable[[], object], Callable[[Any], None] | None]]
+    lanes: Lanes, steps: Sequence[tuple[Callable[[], object], Callable[[Any], None] | None]]
 ) -> None:
     """Sends each step's result, given the event of its GEMM, after launching the next one's."""
-    unsent = None
-    with Lanes(exchange.streams) as lanes:
-        for compute, send in steps:
-            lane = lanes.run(compute)
-            if unsent:
-                unsent[0](unsent[1].record_event())
-            unsent = (send, lane) if send else None
-        if unsent:
-            unsent[0](unsent[1].record_event())
+    send_previous = None
+    for compute, send in steps:
+        computed = lanes.run(compute).record_event()
+        if send_previous:
+            send_previous()
+        send_previous = send and partial(send, computed)
+    if send_previous:
+        send_previous()
 
 
-def _ring(exchange: Exchange, rows: int, aggregate: bool) -> Iterator[tuple[range, slice]]:
+def _ring(exchange: Exchange, schedule: Schedule, rows: int) -> Iterator[tuple[range, slice]]:
     """The peers by distance, in the runs that one GEMM takes, each with its tokens."""
+    length = schedule.ranks_per_gemm(exchange.size, rows)
     wrap = exchange.size - exchange.rank  # the distance to rank 0, where the tokens start again
     for first, last in ((1, wrap), (wrap, exchange.size)):
-        for start in range(first, last, 1 + aggregate):
-            distances = range(start, min(start + 1 + aggregate, last))
+        for start in range(first, last, length):
+            distances = range(start, min(start + length, last))
             member = (exchange.rank + start) % exchange.size
             yield distances, slice(member * rows, (member + len(distances)) * rows)
 

@@ -86,6 +86,11 @@ class OverlappedRoute(Route):
             )
 
 
+def fallbacks(link: Link) -> list[str]:
+    """Why routes over this link have fallen back, as far as the group's first rank has said."""
+    return sorted(reason for used, reason in _reported if used == link)
+
+
 def overlapped_routes(link: Link, schedules: Schedules) -> Routes:
     plain = Route(link.group, sequence_parallel=True)
     return Routes(*(OverlappedRoute(link, each) if each else plain for each in schedules))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import Matrix, Product
-from te_backend.ops.operand import Operand, Request
+from te_backend.ops.operand import Operand, Request, Scaling
 from te_backend.parallel.collectives import Pending, largest_amax, sum_partial
 from te_backend.parallel.shards import Piece, assembly_of, bytes_of, cast_shard, travelling_forms
 
@@ -22,6 +22,9 @@ class Arriving(Protocol):
 
     def wait(self) -> Operand: ...
 
+    def scaling(self) -> Scaling | None:
+        """What gives the same bytes once more."""
+
 
 class Arrived(NamedTuple):
     operand: Operand
@@ -31,6 +34,9 @@ class Arrived(NamedTuple):
 
     def wait(self) -> Operand:
         return self.operand
+
+    def scaling(self) -> Scaling | None:
+        return self.operand.scaling
 
 
 class Deferred:
@@ -48,6 +54,9 @@ class Deferred:
             self._operand = self._finish()
             del self._finish
         return self._operand
+
+    def scaling(self) -> Scaling | None:
+        return self.wait().scaling
 
 
 class Route:
@@ -92,7 +101,7 @@ class Route:
             if height == 1
             else torch.empty_like(target, memory_format=torch.contiguous_format)
         )
-        source = _runs(own, piece).flatten()
+        source = _runs(own, piece).contiguous().view(-1)
         work = dist.all_gather_into_tensor(landed.view(-1), source, self.group, async_op=True)
         if height == 1:
             return work.wait

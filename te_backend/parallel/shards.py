@@ -15,12 +15,13 @@ from te_backend.ops.operand import PLAIN, Operand, Request
 from te_backend.ops.quantized import BLOCK, Fp8Layout, Fp8Matrix, Granularity, layout_of, padded
 
 ALIGNMENT = 256
+VALUES, ROWWISE, TRANSPOSED = range(3)  # the forms, by their places in an Operand
 
 
 class Piece(NamedTuple):
     """`height` runs of `width` bytes. In the whole, the ranks' runs lie side by side."""
 
-    form: int  # which of the shard's plain, rowwise and transposed forms it is cut from
+    form: int
     source: int
     source_pitch: int
     target: int  # of rank 0's first run
@@ -38,18 +39,22 @@ class Assembly:
         self.shape, self.dtype = (rows * ranks, cols), dtype
         self.size = 0
         self.pieces: list[Piece] = []
-        self.common: list[Piece] = []  # the same on every rank, and so never sent
+        self.common: list[Piece] = []  # the same on every rank, so that one copy will do
         self._forms: dict[int, tuple[int, int, Fp8Layout | None]] = {}
         if request.plain:
             width = rows * cols * dtype.itemsize
-            start = self._place(0, width * ranks, None)
-            self.pieces.append(Piece(0, 0, width, start, width * ranks, width, 1))
+            start = self._place(VALUES, width * ranks, None)
+            self.pieces.append(Piece(VALUES, 0, width, start, width * ranks, width, 1))
         if scaling := request.scaling:
             kind = scaling.dtype, scaling.granularity
             if request.rowwise:
-                self._add_fp8(1, layout_of(rows, cols, *kind), layout_of(rows * ranks, cols, *kind))
+                self._add_fp8(
+                    ROWWISE, layout_of(rows, cols, *kind), layout_of(rows * ranks, cols, *kind)
+                )
             if request.transposed:
-                self._add_fp8(2, layout_of(cols, rows, *kind), layout_of(cols, rows * ranks, *kind))
+                self._add_fp8(
+                    TRANSPOSED, layout_of(cols, rows, *kind), layout_of(cols, rows * ranks, *kind)
+                )
 
     def view(self, memory: Tensor, shard: Operand) -> Operand:
         """The whole operand in `memory`. It zeroes the padding, which no piece covers."""
@@ -59,8 +64,8 @@ class Assembly:
             forms[form] = (
                 Fp8Matrix(part, layout) if layout else part.view(self.dtype).view(self.shape)
             )
-        if forms[2] and self.shape[0] % 16:
-            forms[2].data.view(torch.uint8)[:, self.shape[0] :].zero_()
+        if forms[TRANSPOSED] and self.shape[0] % 16:
+            forms[TRANSPOSED].data.view(torch.uint8)[:, self.shape[0] :].zero_()
         return Operand(*forms)._replace(scaling=shard.scaling)
 
     def _place(self, form: int, size: int, layout: Fp8Layout | None) -> int:
@@ -75,13 +80,13 @@ class Assembly:
             self._piece, form, shard.scales_offset, start + whole.scales_offset
         )
         height, pitch = shard.padded_shape
-        if form == 1:
+        if form == ROWWISE:
             self.pieces.append(data(shard.rows * pitch))
         else:
             self.pieces.append(data(shard.cols, height, pitch, whole.padded_shape[1]))
         if shard.granularity is Granularity.TENSOR:
             self.common.append(scales(4))
-        elif form == 1:
+        elif form == ROWWISE:
             blocks = shard.scales_shape[0]
             self.pieces.append(scales(4 * shard.rows, blocks, 4 * shard.rows, 4 * whole.rows))
         else:

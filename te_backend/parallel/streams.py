@@ -13,7 +13,7 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
-        self.transfers, self.side = self._new(), self._new()
+        self.transfers, self.side = self._new(urgent=True), self._new(urgent=False)
 
     def current(self) -> Any:
         return self._api.current_stream(self._device)
@@ -22,10 +22,10 @@ class Streams:
         if self._device.type == "cuda":
             torch.cuda.set_stream(stream)
 
-    def _new(self) -> Any:
+    def _new(self, urgent: bool) -> Any:
         if self._device.type != "cuda":
             return torch.cpu.Stream()
-        handle = kernels().userbuffers.new_stream(self._device.index)
+        handle = kernels().userbuffers.new_stream(self._device.index, urgent)
         return torch.cuda.ExternalStream(handle, self._device)
 
 
@@ -39,17 +39,18 @@ class Lanes:
 
     def __init__(self, streams: Streams) -> None:
         self._streams, self._count = streams, 0
+        self._others = (streams.side, streams.transfers)
 
     def __enter__(self) -> Self:
         self._main = self._streams.current()
         start = self._main.record_event()
-        self._streams.side.wait_event(start)
-        self._streams.transfers.wait_event(start)
+        for stream in self._others:
+            stream.wait_event(start)
         return self
 
     def run(self, work: Callable[[], object], after: Any = None) -> Any:
         """Runs `work` once the event `after` has come, and returns its stream."""
-        lane = (self._main, self._streams.side)[self._count % 2]
+        lane = self._streams.side if self._count % 2 else self._main
         self._count += 1
         if after is not None:
             lane.wait_event(after)
@@ -59,5 +60,5 @@ class Lanes:
 
     def __exit__(self, *_: object) -> None:
         self._streams.switch(self._main)
-        self._main.wait_stream(self._streams.side)
-        self._main.wait_stream(self._streams.transfers)
+        for stream in self._others:
+            self._main.wait_stream(stream)

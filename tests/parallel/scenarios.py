@@ -171,7 +171,7 @@ def ranks_need_not_be_consecutive(link):
 
 
 def with_a_faulty_last_rank(link, damage):
-    """What a step prints and gives, where `damage` changes what that rank tells its peers or hears."""
+    """What a step prints, where `damage` changes what that rank tells its peers, or hears."""
     bootstrap = overlapped_route.bootstrap_for(link.group, link.bootstrap_backend)
     if bootstrap.rank == len(bootstrap.ranks) - 1:
         gather = bootstrap.all_gather
@@ -337,9 +337,9 @@ def main():
             digest.update(tensor.float().cpu().numpy().tobytes())
         dist.all_gather_object([None] * dist.get_world_size(), None)  # all have passed
         if dist.get_rank() == 0:
-            seconds = time.monotonic() - start
+            seconds, name = time.monotonic() - start, function.__name__
             print(
-                f"passed {function.__name__} {digest.hexdigest()[:16]} under {launcher} in {seconds:.1f} s",
+                f"passed {name} {digest.hexdigest()[:16]} under {launcher} in {seconds:.1f} s",
                 flush=True,
             )
     stall(link)

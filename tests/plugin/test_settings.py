@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
         (dict(fp8="hybrid", fp8_recipe="custom"), "fp8_recipe='custom'"),
         (dict(fp8="hybrid", fp8_amax_history_len=0), "history length is 0"),
         (dict(fp4="e2m1"), "fp4='e2m1' .set it to None"),
-        (dict(tp_comm_overlap=True, cpu_offloading=True), "tp_comm_overlap=True.*cpu_offloading"),
+        (dict(qk_clip=True, cpu_offloading=True), "cpu_offloading=True.*qk_clip"),
         (dict(fp8="hybrid", fp8_param=True), "fp8_param=True"),
         (dict(num_moe_experts=2, moe_router_fusion=True), "moe_router_fusion=True"),
         (dict(window_size=(8, 0)), "window_size"),
@@ -44,8 +44,8 @@ def test_fp8_on_local_layers_and_a_precision_aware_optimizer_are_refused():
 
 def test_a_setting_changed_later_is_refused_too():
     config = make_config()
-    config.tp_comm_overlap = True
-    with pytest.raises(ValueError, match="tp_comm_overlap"):
+    config.qk_clip = True
+    with pytest.raises(ValueError, match="qk_clip"):
         megatron_plugin.get_gpt_layer_spec(config)
 
 

@@ -20,6 +20,7 @@ def digests(log):
 )
 def test_every_scenario(launcher, ranks, bootstrap):
     log = python(PROGRAM, bootstrap, ranks=ranks, launcher=launcher, check=False)
+    print(*re.findall("passed .*", log), sep="\n")
     assert list(digests(log)) == [function.__name__ for function in SCENARIOS], log[-6000:]
     assert re.search(r"PeerError: rank 1 has stalled, and rank \d has waited 3 s", log), log[-6000:]
     assert "computed from missing data: " not in re.sub(r"print\(.*", "", log)
