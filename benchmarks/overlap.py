@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What cutting a GEMM up and signalling cost, at Llama-70B shapes, in one process on one GPU.
 
-Usage: overlap.py [ROWS.jsonl]
+Usage: overlap.py ROWS.jsonl    (if that file exists, it is only tabulated)
 
 Every peer is this process itself, so all signals and waits run, and none has to wait. That shows
 the price of each schedule, and nothing of its gain: `te-backend check` measures that.
@@ -11,11 +11,13 @@ twice: with the transfers as local copies on both sides, and with them left out 
 run leaves out the signals too, which shows how much of the cost is the cut GEMM's.
 """
 
+import itertools
 import json
 import statistics
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -38,6 +40,7 @@ RECIPES = {  # how activations and weights are scaled
     "blockwise": (Granularity.ROW_BLOCK, Granularity.TILE),
 }
 MODES = {"with_copies": (True, True), "without": (False, True), "unsignalled": (False, False)}
+NVLINK_RATE, MEMORY_RATE = 360e3, 3.02e6  # bytes a µs; the first is assumed, and only for the model
 RING, PIPELINE, BULK = Schedule(), Schedule("pipeline"), Schedule("bulk")
 
 
@@ -227,14 +230,44 @@ def measure(exchange, recipe, buffer, does, schedule, set_up):
 
 
 def main():
-    torch.cuda.set_stream(torch.cuda.Stream())
-    rows = []
-    for exchange in map(Loopback, (4, 8)):
-        rows += [measure(exchange, recipe, *case) for recipe in RECIPES for case in cases()]
-    if sys.argv[1:]:
-        with open(sys.argv[1], "w") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    path = Path(sys.argv[1])
+    if not path.exists():
+        torch.cuda.set_stream(torch.cuda.Stream())
+        runs = itertools.product(map(Loopback, (4, 8)), RECIPES, cases())
+        rows = [measure(exchange, recipe, *case) for exchange, recipe, case in runs]
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
     tabulate(rows)
+    print("\n| A model of one layer | TP | GEMMs, µs | Transfers | In turn | Overlapped | Gain |")
+    print("|---" * 7 + "|")
+    for recipe, tp in itertools.product(("bf16", "per-tensor"), (4, 8)):
+        chosen = [
+            row for row in rows if (row["recipe"], row["tp"]) == (recipe, tp) and is_default(row)
+        ]
+        gemms, transfers, overlapped = map(sum, zip(*map(modelled, chosen), strict=True))
+        times = (f"{time:,.0f}" for time in (gemms, transfers, gemms + transfers, overlapped))
+        print(
+            f"| {recipe} | {tp} | {' | '.join(times)} | {(gemms + transfers) / overlapped:.2f}x |"
+        )
+
+
+def is_default(row):
+    optional = row["site"] in ("qkv_dgrad", "fc1_dgrad") and row["schedule"].endswith("sum")
+    return not optional and not row["schedule"].startswith("pipeline")
+
+
+def modelled(row):
+    """The µs of the whole GEMM, of the transfers over a link of NVLINK_RATE, and of both at once."""
+    (cut, whole), tp, sums = row["without"], row["tp"], row["schedule"].endswith("sum")
+    one_fp8_form = not sums and row["recipe"] != "bf16" and row["site"][:3] in ("qkv", "fc1")
+    shard = TOKENS * HIDDEN / tp * (1 if one_fp8_form else 2)
+    transfers = (tp - 1) * shard / NVLINK_RATE
+    adding = (tp + 1) * shard / MEMORY_RATE if sums else 0  # NCCL adds as it goes
+    # A ring's transfers end before its last GEMM, or begin after its first.
+    share = 0 if row["schedule"].startswith("bulk") else RING.ranks_per_gemm(tp, TOKENS // tp) / tp
+    return whole - adding, transfers, max(cut - adding, transfers + share * (cut - adding)) + adding
 
 
 def tabulate(rows):
