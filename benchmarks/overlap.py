@@ -259,7 +259,7 @@ def is_default(row):
 
 
 def modelled(row):
-    """The µs of the whole GEMM, of the transfers over a link of NVLINK_RATE, and of both at once."""
+    """The µs of the whole GEMM, of the transfers at NVLINK_RATE, and of both at once."""
     (cut, whole), tp, sums = row["without"], row["tp"], row["schedule"].endswith("sum")
     one_fp8_form = not sums and row["recipe"] != "bf16" and row["site"][:3] in ("qkv", "fc1")
     shard = TOKENS * HIDDEN / tp * (1 if one_fp8_form else 2)
@@ -282,13 +282,14 @@ def tabulate(rows):
         ]
         print("|", " | ".join((*site, *cells)), "|")
 
-    print("\n| Site | Schedule | TP | Whole, µs | In pieces | With signals | On the host |")
-    print("|---" * 7 + "|")
+    steps = "Whole, µs | In pieces | With signals | Whole and copies | With copies | On the host"
+    print(f"\n| Site | Schedule | TP | {steps} |\n" + "|---" * 9 + "|")
     for row in rows:
-        (cut, whole), unsignalled = row["without"], row["unsignalled"][0]
-        if row["recipe"] == "per-tensor" and cut > 1.1 * whole:
-            times = (f"{time:.0f}" for time in (whole, unsignalled, cut, row["host"]))
-            print("|", " | ".join((row["site"], row["schedule"], str(row["tp"]), *times)), "|")
+        (cut, whole), (copying, in_turn) = row["without"], row["with_copies"]
+        if row["recipe"] == "per-tensor" and max(cut / whole, copying / in_turn) > 1.1:
+            times = (whole, row["unsignalled"][0], cut, in_turn, copying, row["host"])
+            cells = (row["site"], row["schedule"], row["tp"], *map(round, times))
+            print("|", " | ".join(map(str, cells)), "|")
 
 
 if __name__ == "__main__":

@@ -75,10 +75,6 @@ class CudaTransport : public Transport, Allocator {
     attempt(cudaHostRegister(&roster.awaited(), Roster::kPageBytes, cudaHostRegisterMapped));
     registration_.reset(&roster.awaited());
     attempt(cudaHostGetDevicePointer(&awaited_, &roster.awaited(), 0));
-    Batch trial;
-    trial.write(awaited_, Roster::kNobody);
-    trial.enqueue({});
-    attempt(cudaStreamSynchronize(nullptr));
     watchdog_ = std::thread([this, &roster] { watch(roster); });
   }
 
@@ -114,10 +110,10 @@ class CudaTransport : public Transport, Allocator {
   void put(Address stream, uint8_t* target, const uint8_t* source, Runs runs) override {
     const DeviceGuard guard(device_);
     constexpr auto kKind = cudaMemcpyDeviceToDevice;
-    check(runs.height == 1
-              ? cudaMemcpyAsync(target, source, runs.width, kKind, stream.as<CUstream_st>())
-              : cudaMemcpy2DAsync(target, runs.target_pitch, source, runs.source_pitch, runs.width,
-                                  runs.height, kKind, stream.as<CUstream_st>()));
+    attempt(runs.height == 1
+                ? cudaMemcpyAsync(target, source, runs.width, kKind, stream.as<CUstream_st>())
+                : cudaMemcpy2DAsync(target, runs.target_pitch, source, runs.source_pitch,
+                                    runs.width, runs.height, kKind, stream.as<CUstream_st>()));
   }
 
   // A kernel, since one launch beats a copy for each peer, and no GEMM can start without the word.
@@ -127,6 +123,11 @@ class CudaTransport : public Transport, Allocator {
     for (size_t i = 0; i < targets.size(); ++i) words.at[i] = targets[i].word;
     spread_kernel<<<1, targets.size(), 0, stream.as<CUstream_st>()>>>(words, source);
     check(cudaGetLastError());
+  }
+
+  void read(void* target, const void* source, size_t bytes) override {
+    const DeviceGuard guard(device_);
+    attempt(cudaMemcpy(target, source, bytes, cudaMemcpyDeviceToHost));
   }
 
   void signal(Address stream, const std::vector<Flag>& flags, uint32_t ticket) override {

@@ -20,6 +20,34 @@ Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<voi
     return "";
   });
   control_ = &add_buffer(sizeof(Control));
+  try_every_link();
+}
+
+// Some PCIe machines map a peer's memory and then lose writes to it. Nothing here waits on a flag.
+void Group::try_every_link() {
+  Control &own = control(bootstrap_.rank), seen;
+  bootstrap_.together([&] {
+    const uint32_t* token = &own.trial_signals[0];
+    for (int distance = 0; distance < bootstrap_.size(); ++distance) {
+      Control& peer = control(member_at(distance));
+      transport_->signal({}, {{&peer.trial_signals[distance], member_at(distance)}}, 1);
+      transport_->put({}, reinterpret_cast<uint8_t*>(&peer.trial_puts[distance]),
+                      reinterpret_cast<const uint8_t*>(token), {4, 1, 4, 4});
+    }
+    spread({}, {reinterpret_cast<std::uintptr_t>(token)});
+    transport_->read(&seen, &own, sizeof seen);
+    return "";
+  });
+  bootstrap_.together([&] {
+    transport_->read(&seen, &own, sizeof seen);
+    for (int distance = 1; distance < bootstrap_.size(); ++distance) {
+      if (seen.trial_signals[distance] & seen.trial_puts[distance] & seen.words[distance]) continue;
+      throw std::runtime_error("a trial write from " +
+                               bootstrap_.name(member_at(bootstrap_.size() - distance)) +
+                               " was lost");
+    }
+    return "";
+  });
 }
 
 Buffer& Group::add_buffer(size_t bytes) {

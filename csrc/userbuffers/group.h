@@ -34,8 +34,10 @@ class Group {
  private:
   struct Control {
     uint32_t flags[3][kMostRanks], words[kMostRanks];
+    uint32_t trial_signals[kMostRanks], trial_puts[kMostRanks];
   };
 
+  void try_every_link();
   int member_at(int distance) const;
   Control& control(int member) const { return *reinterpret_cast<Control*>(control_->of(member)); }
 

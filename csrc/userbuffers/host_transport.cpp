@@ -27,6 +27,10 @@ class HostTransport : public Transport {
     for (const Flag& target : targets) *target.word = *source;
   }
 
+  void read(void* target, const void* source, size_t bytes) override {
+    std::memcpy(target, source, bytes);
+  }
+
   void signal(Address, const std::vector<Flag>& flags, uint32_t ticket) override {
     for (const Flag& flag : flags) {
       __atomic_store_n(flag.word, ticket, __ATOMIC_RELEASE);

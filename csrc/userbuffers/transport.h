@@ -26,6 +26,8 @@ class Transport {
   virtual void put(Address stream, uint8_t* target, const uint8_t* source, Runs runs) = 0;
   // Puts one word in several places.
   virtual void spread(Address stream, const std::vector<Flag>& targets, const uint32_t* source) = 0;
+  // Finishes what is on the default stream, and copies this rank's own memory to the host.
+  virtual void read(void* target, const void* source, size_t bytes) = 0;
   // Sets the flags to `ticket` once all earlier puts can be seen.
   virtual void signal(Address stream, const std::vector<Flag>& flags, uint32_t ticket) = 0;
   // Holds back what follows until the flags equal `ticket`. With `clear`, then zeroes them.

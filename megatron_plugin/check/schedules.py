@@ -1,6 +1,7 @@
 """Each schedule against plain collectives, through the layers that use it."""
 
 import copy
+import time
 import zlib
 from collections.abc import Callable
 
@@ -30,6 +31,7 @@ CASES = {
 # NCCL rounds to BF16 at every hop, and a GEMM in pieces may sum in another order. A row that did
 # not arrive is off by about 1.
 BOUND = 2e-2
+DELAY = 0.005  # seconds by which one rank is late, so that a wait that does not hold would show
 LEAST_FEATURES = 256  # or the pipeline would have a single split
 
 
@@ -80,16 +82,20 @@ def check_schedule(
         overlapped.weight = copy.deepcopy(plain.weight)
         overlapped.core.routes = overlapped_routes(link, schedules)
         core, weight = plain.core, plain.weight
-        for _ in range(2):  # delayed scaling has a history in the second step
-            x = weight.new_empty(tokens // core.gathered_shards, weight.shape[1]).normal_()
-            grad = weight.new_empty(tokens // core.scattered_shards, weight.shape[0]).normal_()
-            errors += map(_worst_row, _step(overlapped, x, grad), _step(plain, x, grad))
+        # Delayed scaling has a history from the second step. The third is of an odd length.
+        for late, count in enumerate((tokens, tokens, tokens - group.size() or tokens)):
+            x = weight.new_empty(count // core.gathered_shards, weight.shape[1]).normal_()
+            grad = weight.new_empty(count // core.scattered_shards, weight.shape[0]).normal_()
+            delay = DELAY if group.rank() == late % group.size() else 0
+            errors += map(_worst_row, _step(overlapped, x, grad, delay), _step(plain, x, grad, 0))
     return unless_fallen_back(within(errors, BOUND), link)
 
 
-def _step(layer: Linear, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _step(layer: Linear, x: Tensor, grad: Tensor, delay: float) -> tuple[Tensor, ...]:
     begin_step(layer)
+    time.sleep(delay)
     output = layer(x := x.detach().requires_grad_())
+    time.sleep(delay)
     return output.detach(), *torch.autograd.grad(output, [x, layer.weight], grad)
 
 

@@ -1,5 +1,6 @@
 """Gives a Megatron linear layer its overlapped routes. Buffers are registered at first use."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from megatron_plugin import options
 from megatron_plugin.notices import notice
 from megatron_plugin.overlap_settings import schedules_for
 from te_backend.layers.route_choice import Timing, Undecided
+from te_backend.parallel.bootstrap import prepare_bootstrap
 from te_backend.parallel.overlapped_route import Link, overlapped_routes
 
 
@@ -31,6 +33,12 @@ def overlap_communication(layer: Any, name: str | None) -> None:
         core.routes = core.routes._replace(
             forward=Undecided(layer, link, schedules, partial(_report, name))
         )
+
+
+def build_block(original: Callable[..., None], block: Any, *args: Any, **kwargs: Any) -> None:
+    original(block, *args, **kwargs)
+    if block.config.tp_comm_overlap:
+        prepare_bootstrap(block.config.tp_comm_bootstrap_backend)
 
 
 def _report(name: str | None, timings: dict[str, Timing]) -> None:

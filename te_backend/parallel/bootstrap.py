@@ -1,9 +1,11 @@
 """How the ranks of a group trade a few small values before they share buffers."""
 
+import contextlib
 import functools
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -50,6 +52,28 @@ def bootstrap_for(group: dist.ProcessGroup, backend: str) -> Bootstrap:
     return Bootstrap(
         own.rank, own.ranks, _over_gloo(group) if backend == "gloo" else _over_mpi(own)
     )
+
+
+def prepare_bootstrap(backend: str) -> None:
+    """Every rank of the job calls this at about one time. Left to a group's first exchange, MPI's
+    start would wait for pipeline stages that are themselves waiting for that group."""
+    if backend == "mpi" and not dist.is_torchelastic_launched():
+        with contextlib.suppress(ImportError):  # `bootstrap_for` says what is missing
+            mpi_world()
+
+
+def missing_ranks(group: dist.ProcessGroup, timeout_seconds: float) -> list[int]:
+    """Waits for every member to make this call. Returns the global ranks that did not."""
+    store = group.get_group_store()
+    count = store.add(f"te_backend/roll_calls/{group.rank()}", 1)
+    keys = {
+        rank: f"te_backend/roll_call{count}/{rank}" for rank in dist.get_process_group_ranks(group)
+    }
+    store.set(keys[dist.get_rank()], "")
+    deadline = time.monotonic() + timeout_seconds
+    while not store.check(list(keys.values())) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return [rank for rank, key in keys.items() if not store.check([key])]
 
 
 @functools.cache

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_backend.ops.extension import why_reference
+from te_backend.ops.extension import kernels, why_reference
 from te_backend.ops.gemm import Matrix, Product, row_count
 from te_backend.ops.operand import Request
-from te_backend.parallel.bootstrap import bootstrap_for
+from te_backend.parallel.bootstrap import bootstrap_for, missing_ranks
 from te_backend.parallel.collectives import Pending
 from te_backend.parallel.exchange import Exchange, is_capturing, unavailable
 from te_backend.parallel.overlap import Gather, product_and_sum
@@ -43,6 +43,11 @@ def exchange_for(link: Link, device: torch.device) -> Exchange:
 
 
 def _connect(link: Link, device: torch.device) -> Exchange | str:
+    if missing := missing_ranks(link.group, link.timeout_seconds):
+        raise kernels().userbuffers.PeerError(
+            f"rank {missing[0]} has exited or stalled, and rank {dist.get_rank()} has waited "
+            f"{link.timeout_seconds:.0f} s for it to join their first exchange"
+        )
     bootstrap = bootstrap_for(link.group, link.bootstrap_backend)
     obstacles = bootstrap.all_gather(why_reference(device.index) if device.type == "cuda" else None)
     try:

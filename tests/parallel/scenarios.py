@@ -170,6 +170,10 @@ def ranks_need_not_be_consecutive(link):
     assert_close(found, step(make_model(link.group), 64))
 
 
+def is_handle(value):
+    return isinstance(value, bytes) and (b"/fd/" in value or len(value) == 65)
+
+
 def with_a_faulty_last_rank(link, damage):
     """What a step prints, where `damage` changes what that rank tells its peers, or hears."""
     bootstrap = overlapped_route.bootstrap_for(link.group, link.bootstrap_backend)
@@ -191,13 +195,29 @@ def with_a_faulty_last_rank(link, damage):
 def all_fall_back_where_one_cannot_map(link):
     def lose_the_second_handle(gather, value, handles=itertools.count()):  # noqa: B008
         values = gather(value)
-        is_handle = isinstance(value, bytes) and (b"/fd/" in value or len(value) == 65)
-        if is_handle and next(handles) == 1:
+        if is_handle(value) and next(handles) == 1:
             values[0] = b"+/dev/null/lost"
         return values
 
     printed = with_a_faulty_last_rank(link._replace(timeout_seconds=62), lose_the_second_handle)
     assert dist.get_rank() or f"because on rank {dist.get_world_size() - 1}, " in printed
+
+
+@scenario
+def all_fall_back_where_writes_are_lost(link):
+    def mistake_own_memory_for_rank_0s(gather, value, handles=itertools.count()):  # noqa: B008
+        values = gather(value)
+        if is_handle(value) and next(handles) == 1:
+            values[0] = value
+        return values
+
+    printed = with_a_faulty_last_rank(
+        link._replace(timeout_seconds=66), mistake_own_memory_for_rank_0s
+    )
+    assert (
+        dist.get_rank()
+        or f"a trial write from rank {dist.get_world_size() - 1} was lost" in printed
+    )
 
 
 @scenario

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 4
+TIMEOUT = 5
 
 
 def rank_main(rank, size, folder, fault):
@@ -27,6 +27,9 @@ def rank_main(rank, size, folder, fault):
     )
     link = Link(dist.group.WORLD, "nccl", 600 if fault == "killed" else TIMEOUT)
     model = make_model(link.group, "tensorwise", link)
+    dist.barrier()
+    if fault == "absent" and rank == size - 1:
+        return
     step(model, 64)[0].sum().item()
     shared = [
         p for p in Path("/proc/self/fd").iterdir() if "memfd:te-backend" in os.path.realpath(p)
@@ -50,6 +53,7 @@ def rank_main(rank, size, folder, fault):
         (2, "killed", "rank 1 has exited"),
         (4, "killed", "rank 3 has exited"),
         (3, "stopped", "rank 2 has stalled"),
+        (2, "absent", "rank 1 has exited or stalled"),
         (2, "fewer tokens", "different exchanges"),
     ],
 )

@@ -1,5 +1,7 @@
 """`tp_comm_overlap` through Megatron: its core API, and its own training loop."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.jobs import losses, pretrain
@@ -81,6 +83,14 @@ def with_no_set_up_call():
 
 def test_the_core_api_needs_no_set_up_call():
     assert all(run_ranks(2, with_no_set_up_call))
+
+
+def test_mpi_starts_while_every_pipeline_stage_builds_its_model(megatron):
+    with mock.patch("te_backend.parallel.bootstrap.mpi_world") as start:
+        make_model(tp_comm_overlap=True)
+        assert not start.called
+        make_model(tp_comm_overlap=True, tp_comm_bootstrap_backend="mpi")
+        assert start.called
 
 
 def amax_over_unequal_stages():
