@@ -1,6 +1,7 @@
 """Every name in Megatron that `enable` replaces, and why."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,17 @@ from megatron.core import tensor_parallel
 
 from megatron_plugin import (
     apex_functions,
+    fp8_parameters,
     graphs,
+    offload,
     options,
     overlap_settings,
     patching,
     settings,
     without_gpu,
 )
+from megatron_plugin.checkpoints import hooks as checkpoint_hooks
+from megatron_plugin.modules import overlap
 from megatron_plugin.modules.attention import apply_rope
 from megatron_plugin.modules.embedding import FusedEmbedding, fuses_if_tied_too
 from megatron_plugin.modules.head import attach_head, head_of
@@ -31,14 +36,18 @@ type Original = Callable[..., Any]
 
 
 def _check_config(original: Original, config: Any) -> None:
-    if config.transformer_impl == settings.OUR_NAME:
-        settings.check_config(config)  # first, or Megatron would ask for TE by name
-    original(config)
+    if config.transformer_impl != settings.OUR_NAME:
+        return original(config)
+    settings.check_config(config)  # first, or Megatron would ask for TE by name
+    with settings.lifted_refusals(config):
+        return original(config)
 
 
 def _check_flags(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
     if args.transformer_impl == settings.OUR_NAME:
         settings.check_flags(args)
+        if args.fine_grained_activation_offloading:  # Megatron insists; only TE would read it
+            os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     return original(args, *others, **kwargs)
 
 
@@ -70,6 +79,7 @@ def _choose_final_norm(original: Original) -> Original:
 def _begin_step(original: Original, model: Any) -> None:
     original(model)
     announce_step(model, options.selected().async_amax_reduction)
+    offload.begin_step(model)
 
 
 def _build_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -162,6 +172,11 @@ HOOKS = (
         "training.initialize:_initialize_tp_communicators",
         by(_select_overlap_file),
         "it would set up TE's buffers; ours are registered at first use",
+    ),
+    Hook(
+        "core.transformer.transformer_block:TransformerBlock.__init__",
+        around(overlap.build_block),
+        "all ranks must start MPI together, and all build a block",
     ),
     Hook(
         "training.determinism:ARG_VALUES_REQUIRED_FOR_DETERMINISM",
@@ -263,6 +278,9 @@ HOOKS = (
         "warming up must not enter the amax history",
         everywhere=True,
     ),
+    *checkpoint_hooks.HOOKS,
+    *fp8_parameters.HOOKS,
+    *offload.HOOKS,
 )
 
 

@@ -22,6 +22,9 @@ class Options:
         overlap_timeout_seconds: How long a rank waits for a peer's data before it raises.
         async_amax_reduction: Reduces amaxes across ranks beside other work, with the same bits.
         tp_comm_overlap_cfg: The overlap file, where Megatron's flag of that name gives none.
+        offload_auto: Offloads as many activations as the measured link to the host can hide.
+        offload_pinned_gib: The most pinned memory that a rank's offload may take. 0 stands for
+            its GPU's share of half the machine's memory.
     """
 
     fp8_output_head: bool = False
@@ -32,6 +35,8 @@ class Options:
     overlap_timeout_seconds: int = 600
     async_amax_reduction: bool = False
     tp_comm_overlap_cfg: str | Path | None = None
+    offload_auto: bool = False
+    offload_pinned_gib: int = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -47,7 +52,7 @@ class Options:
 
 
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
-LEAST = {"loss_chunk_tokens": 0, "overlap_timeout_seconds": 1}
+LEAST = {"loss_chunk_tokens": 0, "overlap_timeout_seconds": 1, "offload_pinned_gib": 0}
 PATHS = ("tp_comm_overlap_cfg",)
 
 _selected: Options | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 
-from megatron_plugin import options
+from megatron_plugin import fp8_parameters, offload, options
 from te_backend import BlockwiseScaling, DelayedScaling, Linear, TensorwiseScaling
 from te_backend.fp8.recipes import Recipe
 from te_backend.parallel.bootstrap import BACKENDS
@@ -23,7 +23,6 @@ RECIPES = {
 # Settings that only TE's modules or kernels act on, each with the values that ask nothing of them.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "fp4": (None,),
-    "fp8_param": (False,),
     "fp8_dot_product_attention": (False,),
     "fp8_multi_head_attention": (False,),
     "fp8_output_proj": (False,),
@@ -35,8 +34,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
     "delay_wgrad_compute": (False,),
-    "cpu_offloading": (False,),
-    "fine_grained_activation_offloading": (False,),
     "cuda_graph_impl": ("none", "local", "full_iteration"),
     "batch_invariant_mode": (False,),
     "use_te_activation_func": (False,),
@@ -115,11 +112,29 @@ def check_config(config: Any) -> None:
         problems.append(f"fp8_recipe={recipe!r} (choose one of {', '.join(RECIPES)})")
     if config.cuda_graph_impl != "none" and not torch.cuda.is_available():
         problems.append("CUDA graphs without a GPU (set cuda_graph_impl to 'none')")
+    problems += offload.problems(config)
+    if config.fp8_param:
+        problems += fp8_parameters.problems(config)
     if config.tp_comm_overlap:
         problems += _overlap_problems(config)
     if problems:
         raise ValueError(f"te-backend does not support {'; '.join(problems)}")
     recipe_of(config)
+
+
+@contextlib.contextmanager
+def lifted_refusals(config: Any) -> Iterator[None]:
+    """Hides from Megatron's own checks what only TE cannot combine: offload with pipelining or
+    recompute, and delayed scaling with recomputed norms and activations or with BF16 layers."""
+    hidden: dict[str, Any] = {"cpu_offloading": False}
+    if config.fp8 and config.fp8_recipe == "delayed":
+        hidden["fp8_recipe"] = "tensorwise"
+    real = {name: getattr(config, name) for name in hidden}
+    vars(config).update(hidden)
+    try:
+        yield
+    finally:
+        vars(config).update(real)
 
 
 def _overlap_problems(config: Any) -> Iterator[str]:

@@ -1,21 +1,17 @@
 """Tells Megatron's spec builders which modules to use."""
 
-import copy
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.ops.loss.backends import select_cross_entropy
-from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
 
 from megatron_plugin.modules import linear
 from megatron_plugin.modules.attention import CoreAttention
+from megatron_plugin.modules.experts import build_experts
 from megatron_plugin.modules.mlp import MLP
 from megatron_plugin.modules.norm import build_norm
-from megatron_plugin.notices import notice
 from megatron_plugin.settings import check_config
 from te_backend.layers.loss import cross_entropy
 
@@ -71,7 +67,7 @@ class SpecProvider(BackendSpecProvider):
         return None
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        return partial(_build_experts, moe_use_grouped_gemm)
+        return partial(build_experts, moe_use_grouped_gemm)
 
     def moe_router(self) -> None:
         return None
@@ -80,17 +76,3 @@ class SpecProvider(BackendSpecProvider):
         if self._loss_settings == (True, "te"):
             return cross_entropy
         return select_cross_entropy(*self._loss_settings)
-
-
-def _build_experts(grouped: bool, count: int, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if grouped:
-        notice("moe_grouped_gemm fell back to one GEMM for each expert: there is no grouped kernel")
-    # Megatron's fused activations for a single expert are gated ones, and SwiGLU takes no bias.
-    if config.bias_activation_fusion and (
-        config.activation_func is F.gelu or config.add_bias_linear
-    ):
-        notice("bias_activation_fusion is off in the experts: Megatron has no kernel for theirs")
-        config = copy.copy(config)
-        config.bias_activation_fusion = False
-    submodules = MLPSubmodules(linear.ColumnParallelLinear, linear.RowParallelLinear)
-    return SequentialMLP(count, config, *args, submodules=submodules, **kwargs)

@@ -10,8 +10,10 @@ from te_backend.layers.linear import (
     begin_step,
 )
 from te_backend.layers.norm import LayerNorm, RMSNorm
+from te_backend.offload.offload import ActivationOffload
 
 __all__ = [
+    "ActivationOffload",
     "Attention",
     "BlockwiseScaling",
     "ColumnParallelLinear",

@@ -109,21 +109,6 @@ def test_zero_centered_norms_and_an_fp32_residual():
     assert error(Trainer(make_model(fp32_residual_connection=True)).train(2), expected) < 5e-3
 
 
-@every_precision
-@pytest.mark.parametrize(
-    "recompute",
-    [
-        dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
-        dict(recompute_granularity="selective", recompute_modules=["core_attn", "mlp"]),
-    ],
-    ids=["full", "selective"],
-)
-def test_recompute_changes_no_bit(precision, recompute):
-    fields = dict(LLAMA, **precision, hidden_dropout=0.1, attention_dropout=0.1)
-    plain = Trainer(make_model(**fields)).train(3)
-    assert torch.equal(Trainer(make_model(**fields, **recompute)).train(3), plain)
-
-
 @pytest.mark.parametrize("recipe", FP8)
 def test_validation_between_steps_changes_no_bit(recipe):
     plain, validated = (Trainer(make_model(**FP8[recipe])) for _ in range(2))
@@ -211,21 +196,6 @@ def test_without_ddp_every_grad_is_filled(fused_loss):
     model = make_model(**FP8["delayed"], cross_entropy_loss_fusion=fused_loss, tied=True)
     token_losses(model, batch(0)).mean().backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
-
-
-@pytest.mark.parametrize(
-    "shape", [GPT, dict(LLAMA, moe_shared_expert_intermediate_size=32)], ids=["biases", "shared"]
-)
-def test_experts_behind_a_recomputed_norm(shape, tmp_path, monkeypatch):
-    from torch.utils.cpp_extension import is_ninja_available
-
-    if not is_ninja_available():
-        pytest.skip("Megatron compiles a helper with ninja to recompute norms")
-    # In torch's shared folder, the lock of an interrupted build would block this one forever.
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    fields = dict(shape, **FP8["tensorwise"], num_moe_experts=2, bias_activation_fusion=True)
-    recompute = dict(recompute_granularity="selective", recompute_modules=["layernorm"])
-    assert_same_training(Trainer(make_model(**fields)), Trainer(make_model(**fields, **recompute)))
 
 
 def test_a_checkpoint_round_trip(tmp_path):

@@ -1,0 +1,1 @@
+"""Keeps saved activations in host memory between forward and backward."""

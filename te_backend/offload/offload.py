@@ -1,0 +1,153 @@
+"""Activation offload for any sequence of torch layers."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from te_backend.offload.forward_pass import ForwardPass, Shared
+from te_backend.offload.link import link_to
+from te_backend.offload.plan import Plan, Slot, hidden_plan
+from te_backend.offload.pool import shared_pool
+
+MEASURED_PASS = 1  # the first one tunes and loads kernels
+
+
+class Summary(NamedTuple):
+    """Totals over the forward passes since the last summary, and the backward passes since.
+
+    Attributes:
+        bytes_moved: Copied to the host.
+        bytes_skipped: Saved by offloaded layers, but left on the device: small, or held elsewhere.
+        seconds_stalled: How long computation waited for copies.
+        pinned_bytes: The size of the pool now.
+    """
+
+    passes: int
+    bytes_moved: int
+    bytes_skipped: int
+    seconds_stalled: float
+    pinned_bytes: int
+
+
+class ActivationOffload:
+    """Moves what `layers` save for backward to pinned host memory. No result changes by a bit.
+
+    Run each forward call inside `with offload.forward_pass():`, and backward after it as usual.
+
+    Args:
+        layers: The modules to watch, in the order in which they run.
+        offloaded: How many of the first layers to offload; "auto" for as much as the link to the
+            host can hide; or "manual", to take the steps yourself.
+        min_elements: Smaller storages stay.
+        max_pinned_bytes: Needing more is an error. By default, this GPU's share of half the
+            machine's memory.
+        double_buffering: Reloads one layer further ahead, at the cost of that layer's memory.
+        retain_pinned_buffers: Keeps pinned memory in the pool even when it lies idle.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[nn.Module],
+        offloaded: int | Literal["auto", "manual"],
+        *,
+        min_elements: int = 1 << 18,
+        max_pinned_bytes: int | None = None,
+        double_buffering: bool = False,
+        retain_pinned_buffers: bool = False,
+    ) -> None:
+        self._layers = list(layers)
+        count = len(self._layers)
+        if offloaded not in ("auto", "manual") and not (
+            type(offloaded) is int and 0 <= offloaded <= count
+        ):
+            raise ValueError(
+                f"cannot offload {offloaded!r} layers; choose 0 to {count}, 'auto' or 'manual'"
+            )
+        if min_elements < 0 or (max_pinned_bytes is not None and max_pinned_bytes < 1):
+            raise ValueError("min_elements must be 0 or more, and max_pinned_bytes 1 or more")
+        self._mode, self._min_elements = offloaded, min_elements
+        self._pool_settings = (max_pinned_bytes, retain_pinned_buffers)
+        self._double_buffering = double_buffering
+        # Until it has measured, "auto" takes all it can, since the model may need that to fit.
+        most = offloaded if isinstance(offloaded, int) else count - (offloaded == "auto")
+        self._plan = Plan(most, max(count - most, 1))
+        self._shared: Shared | None = None
+        self._current: ForwardPass | None = None
+        self._measured: tuple[dict[Slot, int], list[Any]] | None = None
+        self._passes, self._reported = 0, Summary(0, 0, 0, 0.0, 0)
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[ForwardPass]:
+        """Each use has its own state, so any number of passes may await their backward."""
+        if self._current is not None:
+            raise RuntimeError("this offload is already in a forward pass; end that one first")
+        shared = self._prepare()
+        lookahead = (
+            None if self._mode == "manual" else self._plan.window - 1 + self._double_buffering
+        )
+        current = ForwardPass(shared, self._plan, lookahead)
+        differentiated = torch.is_grad_enabled()
+        measures = self._mode == "auto" and self._passes == MEASURED_PASS and differentiated
+        marks: list[Any] = []  # before and after each layer, which leaves out waits for a release
+
+        def mark(*_: object) -> None:
+            marks.append(shared.link.mark())
+
+        with contextlib.ExitStack() as stack:
+            for index, layer in enumerate(self._layers):
+                begin = partial(current._begin_layer, index)
+                stack.enter_context(layer.register_forward_pre_hook(begin))
+                if measures and not shared.link.is_capturing():
+                    stack.enter_context(layer.register_forward_pre_hook(mark))
+                    stack.enter_context(layer.register_forward_hook(mark))
+            if differentiated:
+                self._passes += 1
+                shared.pool.begin_pass()
+                hooks = torch.autograd.graph.saved_tensors_hooks(current._pack, current._unpack)
+                stack.enter_context(hooks)
+            self._current = current
+            stack.callback(setattr, self, "_current", None)
+            yield current
+            current._release_up_to(len(self._layers))
+        if marks and len(marks) == 2 * len(self._layers):
+            self._measured = (current._sizes, marks)
+
+    def summary(self) -> Summary:
+        """On a GPU, it waits for the work that has been launched."""
+        before, shared = self._reported, self._shared
+        if shared is not None:
+            stalled = shared.link.seconds_stalled()
+            self._reported = Summary(
+                self._passes, shared.moved, shared.skipped, stalled, shared.pool.size
+            )
+        changes: list[Any] = [now - then for now, then in zip(self._reported, before, strict=True)]
+        return Summary(*changes)._replace(pinned_bytes=self._reported.pinned_bytes)
+
+    def _select(self, selects: Callable[[Tensor], bool]) -> None:
+        """Narrows what is offloaded from here on in the present pass."""
+        if self._current is not None:
+            self._current._selects = selects
+
+    def _prepare(self) -> Shared:
+        parameters = itertools.chain.from_iterable(layer.parameters() for layer in self._layers)
+        device = next(
+            parameters, torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+        if self._shared is None or self._shared.link.device != device:
+            pool = shared_pool(device, *self._pool_settings)
+            self._shared = Shared(link_to(device), pool, self._min_elements, self._mode == "auto")
+            self._reported = Summary(self._passes, 0, 0, 0.0, 0)
+        link = self._shared.link
+        if self._measured is not None and not link.is_capturing():
+            (sizes, marks), self._measured = self._measured, None
+            seconds = [link.seconds_between(*pair) for pair in itertools.batched(marks, 2)]
+            rate = min(
+                link.bytes_per_second(to_host=True), 2 * link.bytes_per_second(to_host=False)
+            )
+            self._plan = hidden_plan(sizes, seconds, rate, self._plan.layers)
+        return self._shared

@@ -1,0 +1,43 @@
+"""Which saved tensors leave, and when: fixed, or as much as the link can hide."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+type Slot = tuple[int, int]  # a layer, and a tensor's place among those that it saves
+
+HEADROOM = 0.95  # of the link's measured rate
+
+
+class Plan(NamedTuple):
+    """The first `layers` are offloaded, apart from the slots that `stay`. Each is released as the
+    layer `window` after it begins, so that the device holds that many of them at most."""
+
+    layers: int
+    window: int
+    stay: frozenset[Slot] = frozenset()
+
+
+def hidden_plan(
+    sizes: Mapping[Slot, int], seconds: Sequence[float], rate: float, most: int
+) -> Plan:
+    """The plan that moves most, of those whose copies all end before their layer's release.
+
+    `seconds` is each layer's forward time. Backward takes longer, so it hides the way back too.
+    """
+    starts = [sum(seconds[:layer]) for layer in range(len(seconds) + 1)]
+    totals = [sum(size for (at, _), size in sizes.items() if at == layer) for layer in range(most)]
+    best, most_moved = Plan(0, len(seconds)), 0
+    for layers in range(1, min(most, len(seconds) - 1) + 1):
+        window, link_is_free, moved = len(seconds) - layers, 0.0, 0
+        saved, stay = [0] * layers, set()
+        for (layer, place), size in sorted(item for item in sizes.items() if item[0][0] < layers):
+            saved[layer] += size
+            is_made = starts[layer] + seconds[layer] * saved[layer] / totals[layer]
+            end = max(link_is_free, is_made) + size / (rate * HEADROOM)
+            if end <= starts[layer + window]:
+                link_is_free, moved = end, moved + size
+            else:
+                stay.add((layer, place))
+        if moved > most_moved:
+            best, most_moved = Plan(layers, window, frozenset(stay)), moved
+    return best

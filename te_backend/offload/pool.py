@@ -1,0 +1,110 @@
+"""The pinned memory that offloaded tensors share."""
+
+import bisect
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Powers of two, to which torch would round them anyway.
+SMALLEST_SLAB, LARGEST_SLAB = 1 << 12, 1 << 28
+ALIGNMENT = 512
+IDLE_PASSES = 8
+
+
+class PoolFull(torch.OutOfMemoryError):
+    pass
+
+
+class Extent(NamedTuple):
+    slab: int
+    start: int
+    stop: int
+
+
+class Lease(NamedTuple):
+    extents: list[Extent]
+    parts: list[Tensor]
+    home: list[Extent]  # the free list to return to
+
+
+class PinnedPool:
+    """A tensor may lie in several extents, so changing lengths waste nothing."""
+
+    def __init__(self, pinned: bool, limit: int, retains: bool) -> None:
+        self._pinned, self._limit, self._retains = pinned, limit, retains
+        self._slabs: dict[int, Tensor] = {}
+        self._last_use: dict[int, int] = {}
+        self._passes = 0
+        self._free: list[Extent] = []
+        self._free_in_graphs: list[Extent] = []  # a replay writes these, so eager code must not
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._slabs.values()))
+
+    def take(self, size: int, capturing: bool) -> Lease:
+        home = self._free_in_graphs if capturing else self._free
+        lease = Lease([], [], home)
+        while size > 0:
+            source = home or self._free
+            if not source:
+                source = self._grow(size, lease)
+            slab, start, stop = source.pop(0)
+            end = min(stop, start + size + -size % ALIGNMENT)
+            if end < stop:
+                source.insert(0, Extent(slab, end, stop))
+            lease.extents.append(Extent(slab, start, end))
+            lease.parts.append(self._slabs[slab][start : min(end, start + size)])
+            self._last_use[slab] = self._passes
+            size -= end - start
+        return lease
+
+    def give_back(self, lease: Lease) -> None:
+        free = lease.home
+        for slab, start, stop in lease.extents:
+            at = bisect.bisect(free, (slab, start))
+            if at < len(free) and free[at][:2] == (slab, stop):
+                stop = free.pop(at).stop
+            if at and (free[at - 1].slab, free[at - 1].stop) == (slab, start):
+                at -= 1
+                start = free.pop(at).start
+            free.insert(at, Extent(slab, start, stop))
+
+    def begin_pass(self) -> None:
+        """Unless it retains them, hands slabs that have lain idle back to torch."""
+        self._passes += 1
+        for extent in () if self._retains else list(self._free):
+            slab, start, stop = extent
+            is_idle = self._passes - self._last_use[slab] > IDLE_PASSES
+            if is_idle and stop - start == len(self._slabs[slab]):
+                self._free.remove(extent)
+                del self._slabs[slab], self._last_use[slab]
+
+    def _grow(self, wanted: int, lease: Lease) -> list[Extent]:
+        room = self._limit - self.size
+        if room < SMALLEST_SLAB:
+            self.give_back(lease)
+            raise PoolFull(
+                f"activation offload needs more than its limit of {self._limit / 2**30:.3g} GiB of "
+                "pinned memory; offload fewer layers, or raise the limit"
+            )
+        wanted = min(max(wanted, self.size // 8, SMALLEST_SLAB), LARGEST_SLAB)
+        size = min(1 << (wanted - 1).bit_length(), 1 << room.bit_length() - 1)
+        slab = max(self._slabs, default=0) + 1
+        self._slabs[slab] = torch.empty(
+            size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
+        )
+        self._free.append(Extent(slab, 0, size))
+        return self._free
+
+
+@functools.cache
+def shared_pool(device: torch.device, limit: int | None, retains: bool) -> PinnedPool:
+    """Without a `limit`, this machine's GPUs share half of its memory."""
+    if limit is None:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limit = memory // 2 // max(torch.cuda.device_count(), 1)
+    return PinnedPool(device.type == "cuda", limit, retains)
