@@ -1,11 +1,14 @@
-"""The FP8 copies of one weight, cast once a step."""
+"""The FP8 forms of one weight, made once a step."""
 
 import torch
 from torch import Tensor
 
 from te_backend.fp8 import optimizer_steps
+from te_backend.fp8.held_weight import HeldWeight
+from te_backend.fp8.weight_store import WeightStore
 from te_backend.ops.cast import cast
 from te_backend.ops.operand import EMPTY, Operand, Request, Scaling
+from te_backend.ops.quantized import E4M3, BorrowedFp8, Fp8Matrix, Granularity, layout_of
 
 
 class WeightCast:
@@ -48,3 +51,65 @@ class WeightCast:
         self.expire()
         if self._copy.rowwise is not None and self._copy.rowwise.buffer.device != device:
             self._copy = EMPTY
+
+
+class HeldWeightCast(WeightCast):
+    """For a weight that is held in FP8. The forward GEMM reads its bytes where they lie, unless
+    they need padding. The transpose is copied when first needed, so inference has none."""
+
+    def __init__(self, replaced: WeightCast) -> None:
+        super().__init__(replaced._scaling)
+        self.may_reuse = replaced.may_reuse
+        self._forms: dict[bool, Operand] = {}  # both by whether they are transposed
+        self._versions: dict[bool, tuple[WeightStore, int]] = {}
+
+    def of(self, weight: Tensor, transposed: bool = False) -> Operand:
+        if not isinstance(weight, HeldWeight):  # autocast has converted it, or it was replaced
+            return super().of(weight, transposed)
+        store = weight.store
+        if weight.shape != store.bytes.shape or not weight.is_contiguous():
+            return super().of(weight.clone(), transposed)
+        if not self.may_reuse:
+            return _form(store, transposed, EMPTY)
+        if self._versions.get(transposed) != (store, store.version):
+            # Written in place, since a captured graph may hold these addresses.
+            with torch.inference_mode(False):
+                form = _form(store, transposed, self._forms.get(transposed, EMPTY))
+            self._forms[transposed], self._versions[transposed] = form, (store, store.version)
+        return self._forms[transposed]
+
+    def refresh(self, weight: Tensor) -> None:
+        if self.may_reuse:
+            for transposed in tuple(self._forms):
+                self.of(weight, transposed)
+        if not isinstance(weight, HeldWeight):
+            super().refresh(weight)
+
+    def expire(self) -> None:
+        super().expire()
+        self._versions.clear()  # so that the graph of a whole iteration holds the copying
+
+    def move(self, device: torch.device) -> None:
+        super().move(device)
+        if any(_matrix_in(form).buffer.device != device for form in self._forms.values()):
+            self._forms.clear()
+
+
+def _matrix_in(form: Operand) -> Fp8Matrix:
+    matrix = form.rowwise or form.transposed
+    assert matrix is not None
+    return matrix
+
+
+def _form(store: WeightStore, transposed: bool, old: Operand) -> Operand:
+    source = store.bytes.t() if transposed else store.bytes
+    rows, cols = source.shape
+    layout = layout_of(rows, cols, E4M3, Granularity.TENSOR)
+    if not transposed and source.shape == layout.padded_shape and source.data_ptr() % 16 == 0:
+        return Operand(rowwise=BorrowedFp8.of(source.view(-1), store.scale_inv, layout))
+    matrix = old.rowwise or old.transposed
+    if type(matrix) is not Fp8Matrix or matrix.layout != layout:
+        matrix = Fp8Matrix(source.new_zeros(layout.size), layout)
+    matrix.data.view(torch.uint8)[:rows, :cols].copy_(source)
+    matrix.scale_inv.copy_(store.scale_inv)
+    return Operand(transposed=matrix) if transposed else Operand(rowwise=matrix)

@@ -91,6 +91,30 @@ class Fp8Matrix(NamedTuple):
         return _dequantize(self.data, self.scale_inv, self.layout)
 
 
+class BorrowedFp8(Fp8Matrix):
+    """An FP8 matrix whose buffer is somebody else's, and has no room for the scales."""
+
+    _scales: Tensor
+
+    @classmethod
+    def of(cls, data: Tensor, scale_inv: Tensor, layout: Fp8Layout) -> "BorrowedFp8":
+        check_tensor("the scales", scale_inv, layout.scales_shape, data, torch.float32)
+        matrix = cls(data, layout)
+        matrix._scales = scale_inv
+        return matrix
+
+    @property
+    def scale_inv(self) -> Tensor:
+        return self._scales
+
+    def addresses(self, name: str, partner: Tensor) -> tuple[int, int]:
+        check_tensor(name, self.buffer, (self.layout.scales_offset,), partner, torch.uint8)
+        start, scales = self.buffer.data_ptr(), self._scales.data_ptr()
+        if (start | scales) % 16:
+            raise ValueError(f"{name} is not aligned to 16 bytes; clone its buffer and scales")
+        return start, scales
+
+
 class Fp8Rows(NamedTuple):
     """Consecutive rows of an FP8 matrix, which a GEMM reads where they lie."""
 
