@@ -1,0 +1,189 @@
+"""`--fp8-param-gather`: weights that are held and gathered in FP8.
+
+Megatron gives such weights a byte buffer of their own, and leaves five functions to the backend.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint import CheckpointException
+
+from megatron_plugin.patching import Hook, around, by
+from te_backend.fp8.held_weight import HeldWeight
+from te_backend.fp8.weight_cast import HeldWeightCast
+from te_backend.fp8.weight_store import Shard, WeightStore, write_shards
+
+type Original = Callable[..., Any]
+
+
+class _MegatronWeight(HeldWeight):
+    """Megatron's optimizer starts its master weights from these two methods."""
+
+    def get_high_precision_init_val(self) -> Tensor:
+        return self.store.read() if self.store.exact is None else self.store.exact
+
+    def clear_high_precision_init_val(self) -> None:
+        self.store.exact = None
+        self.store.keeps_exact = self.requires_grad  # a frozen weight has no master to load into
+
+
+def problems(config: Any) -> list[str]:
+    """What `settings.check_config` refuses of a config with `fp8_param`."""
+    recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
+    refusals = {
+        "fp8_recipe='blockwise' (choose tensorwise or delayed)": recipe == "blockwise",
+        "FP32 parameters (set bf16 or fp16)": config.params_dtype == torch.float32,
+        "init_model_with_meta_device (turn one off)": config.init_model_with_meta_device,
+    }
+    return [f"fp8_param with {text}" for text, refused in refusals.items() if refused]
+
+
+def hold_in_fp8(layer: Any) -> None:
+    """The last step of a Megatron linear layer's construction."""
+    if not (layer.config.fp8_param and layer.core.weight_cast):
+        return
+    plain = layer.weight
+    # A model that is built under `no_grad` is for inference, and gets no master weights.
+    store = WeightStore(plain, keeps_exact=torch.is_grad_enabled())
+    layer.weight = nn.Parameter(_MegatronWeight(store))
+    vars(layer.weight).update(vars(plain))
+    layer.core.weight_cast = HeldWeightCast(layer.core.weight_cast)
+    layer.register_state_dict_post_hook(_save_plain_weight)
+
+
+def _save_plain_weight(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    from megatron.core.dist_checkpointing.mapping import set_checkpoint_parameter_id
+
+    weight = state[f"{prefix}weight"]
+    if isinstance(weight, HeldWeight):
+        state[f"{prefix}weight"] = plain = weight.store.read()
+        if weight is layer.weight:  # `keep_vars`: the optimizer looks its parameters up here
+            set_checkpoint_parameter_id(plain, weight)
+
+
+def _is_held(tensor: Tensor) -> bool:
+    return isinstance(tensor, HeldWeight)
+
+
+def _read(weight: HeldWeight) -> Tensor:
+    return weight.store.read()
+
+
+def _relocate(weight: HeldWeight, place: Tensor) -> None:
+    weight.store.relocate(place)
+
+
+def _write_shards(
+    weights: Sequence[HeldWeight],
+    masters: Sequence[Tensor | None],
+    starts: Sequence[int | None],
+    group: Any,
+) -> None:
+    shards = [
+        Shard(weight.store, torch.empty(0) if master is None else master, start or 0)
+        for weight, master, start in zip(weights, masters, starts, strict=True)
+    ]
+    write_shards(shards, group)
+
+
+def _note_gather(weights: Sequence[HeldWeight]) -> None:
+    for weight in weights:
+        weight.store.version += 1
+
+
+def _gather_bytes(original: Original, whole: Tensor, shard: Tensor, **kwargs: Any) -> Any:
+    if whole.is_cpu:
+        whole, shard = whole.view(torch.uint8), shard.view(torch.uint8)
+    return original(whole, shard, **kwargs)
+
+
+def _check_optimizer(original: Original, config: Any, model_chunks: Any, *a: Any, **k: Any) -> Any:
+    for chunk in model_chunks:
+        held = getattr(getattr(chunk, "config", None), "fp8_param", False)
+        gathers = getattr(getattr(chunk, "ddp_config", None), "fp8_param_gather", False)
+        if held != gathers:
+            raise ValueError(
+                f"the model has fp8_param={held}, but its DistributedDataParallelConfig has "
+                f"fp8_param_gather={gathers}; set both or neither"
+            )
+        if held and not (
+            config.use_distributed_optimizer and chunk.ddp_config.use_distributed_optimizer
+        ):
+            raise ValueError("fp8_param needs use_distributed_optimizer to train; turn that on")
+        if held and config.optimizer not in ("adam", "sgd"):
+            raise ValueError(
+                f"te-backend does not support fp8_param with optimizer={config.optimizer!r}; "
+                "choose adam or sgd"
+            )
+        if held and config.optimizer_cpu_offload:
+            raise ValueError(
+                "te-backend does not support fp8_param with optimizer_cpu_offload; turn one off"
+            )
+    return original(config, model_chunks, *a, **k)
+
+
+def _refuse_streaming(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
+    if args.fp8_param_gather and args.stream_ckpt_dequant:
+        raise ValueError(
+            "te-backend does not support --fp8-param-gather with --stream-ckpt-dequant; "
+            "leave the second out"
+        )
+    return original(args, *others, **kwargs)
+
+
+def _explain_layout(original: Original, strategy: Any, state: Any, checkpoint_dir: Any) -> Any:
+    """By default Megatron saves optimizer state as it lies in DDP's buffers."""
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    wanted = _has_byte_buffer([getattr(value, "key", "") for value in nested_values(state)])
+    try:
+        return original(strategy, state, checkpoint_dir)
+    except (Exception, CheckpointException) as error:
+        if wanted is None:
+            raise
+        saved = _has_byte_buffer(list(strategy.load_tensors_metadata(checkpoint_dir)))
+        if saved in (None, wanted):
+            raise
+        raise ValueError(
+            f"this optimizer state was saved {'with' if saved else 'without'} --fp8-param-gather, "
+            "in a layout that depends on it; save it with --dist-ckpt-optim-fully-reshardable, "
+            "or load with --no-load-optim"
+        ) from error
+
+
+def _has_byte_buffer(keys: Sequence[str]) -> bool | None:
+    buffers = [key for key in keys if ".gbuf_idx_" in key]
+    return any("uint8" in key for key in buffers) if buffers else None
+
+
+_HELD = "Megatron knows only TE's FP8 tensors"
+_REFUSAL = "FP8 weights would silently stay as they are, or be held twice"
+
+HOOKS = (
+    *(
+        Hook(f"core.fp8_utils:{name}", by(function), _HELD, everywhere=True)
+        for name, function in (
+            ("is_float8tensor", _is_held),
+            ("dequantize_fp8_tensor", _read),
+            ("modify_underlying_storage", _relocate),
+            ("quantize_param_shard", _write_shards),
+            ("post_all_gather_processing", _note_gather),
+        )
+    ),
+    Hook(
+        "core.distributed.param_and_grad_buffer:dist_all_gather_func",
+        around(_gather_bytes),
+        "gloo silently garbles FP8 and BF16 buckets that are gathered in one call",
+    ),
+    Hook(
+        "core.optimizer:get_megatron_optimizer", around(_check_optimizer), _REFUSAL, everywhere=True
+    ),
+    Hook("training.arguments:validate_args", around(_refuse_streaming), _REFUSAL, everywhere=True),
+    Hook(
+        "core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy.load",
+        around(_explain_layout),
+        "the flag changes the keys of optimizer state, and a missing key names no cause",
+    ),
+)
