@@ -58,6 +58,24 @@ class AmaxHistory:
             tensor.zero_()
         self.has_recorded = self.known_to_expect = False
 
+    def state(self) -> Tensor:
+        """A copy of this step's amax, and then of the entries."""
+        self.settle()
+        return torch.cat([self.recorded, self.entries])
+
+    def restore(self, state: Tensor) -> None:
+        """Takes a `state` of any length, in place, since a captured graph holds these addresses.
+
+        `known_to_expect` starts false again. That costs one step's measuring and changes no bit,
+        and ranks that share a layer agree on it whatever each of them was given.
+        """
+        self.forget()
+        entries = state.detach()[1 : 1 + len(self.entries)]
+        self.recorded.copy_(state.detach()[:1])
+        self.entries[: len(entries)].copy_(entries)
+        amax = self.entries[:1] if self.recipe.algorithm == "most_recent" else self.entries.max()
+        self.expected.copy_(amax * 2.0**self.recipe.margin)
+
 
 class Pool:
     """Histories stored side by side, so that one collective and one launch update them all."""
@@ -119,3 +137,19 @@ def update_histories(histories: Iterable[AmaxHistory], asynchronous: bool) -> No
         if pool is None or pool.members != members or any(m.pool is not pool for m in members):
             pool = Pool(members)
         pool.update(asynchronous)
+
+
+def share_recorded(histories: Iterable[AmaxHistory]) -> None:
+    """Reduces this step's amax ahead of time, so that one rank can save for its whole group. The
+    next update takes the same maximum again, so no bit changes. Every rank of a group must call."""
+    shared: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
+    for history in histories:
+        history.settle()
+        if history.group is not None and history.group.size() > 1:
+            shared[history.group].append(history.recorded)
+    for group, recorded in shared.items():
+        amax = torch.cat(recorded)
+        if amax.is_cpu and dist.get_backend(group) == "nccl":  # the model is parked on the CPU
+            amax = amax.cuda()
+        amax = largest_amax(amax, group).wait().to(recorded[0].device)
+        torch._foreach_copy_(recorded, amax.split(1))

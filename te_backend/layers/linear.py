@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import update_histories
 from te_backend.fp8.recipes import Recipe
 from te_backend.layers import traced
@@ -34,9 +35,23 @@ class CoreOwner(nn.Module):
         self.core.move(fn(torch.empty(0, device=self.core.device)).device)
         return super()._apply(fn, recurse)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.core.histories:
+            destination[prefix + saved_state.KEY] = saved_state.pack(self.core.histories)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        saved = self._saved_histories(state_dict, prefix) if self.core.histories else None
+        for key in saved_state.own_keys(state_dict, prefix):  # other recipes have no use for them
+            del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *args)
         self.core.forget()
+        if saved is not None:
+            for history, state in zip(self.core.histories, saved, strict=True):
+                history.restore(state)
+
+    def _saved_histories(self, state_dict: Any, prefix: str) -> Tensor | None:
+        return saved_state.find(state_dict, prefix)
 
 
 def begin_step(model: nn.Module) -> None:

@@ -191,3 +191,48 @@ def test_recompute_changes_no_bit(device, recipe, reentrant):
         output = train_step(again, x, lambda x: checkpoint(again, x, use_reentrant=reentrant))
         assert torch.equal(output, train_step(plain, x))
     assert all(map(torch.equal, plain.parameters(), again.parameters()))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("algorithm", ["max", "most_recent"])
+def test_a_state_dict_resumes_exactly_and_in_place(device, algorithm, steps):
+    recipe = DelayedScaling(history_length=3, algorithm=algorithm, margin=1)
+    plain, resumed = two_layers(recipe, device), two_layers(recipe, device)
+    data = torch.randn(6, 32, 64, device=device)
+    for x in data[:steps]:
+        train_step(plain, x)
+    for x in data[:2]:
+        train_step(resumed, 3 * x)
+    tensors = [t for h in resumed[2].core.histories for t in (h.recorded, h.expected, h.entries)]
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    resumed.load_state_dict(plain.state_dict())
+    for x in data[steps:]:
+        assert torch.equal(train_step(plain, x), train_step(resumed, x))
+    assert all(map(torch.equal, plain.state_dict().values(), resumed.state_dict().values()))
+    tensors = [t for h in resumed[2].core.histories for t in (h.recorded, h.expected, h.entries)]
+    assert [tensor.data_ptr() for tensor in tensors] == addresses
+
+
+def test_a_step_that_overflowed_is_saved_and_then_forgotten(device):
+    layer, resumed = (Linear(1, 1, recipe=RECIPES["delayed"], device=device) for _ in range(2))
+    for amax in (2.0, math.inf):
+        begin_step(layer)
+        layer(torch.tensor([[amax]], device=device))
+    resumed.load_state_dict(layer.state_dict())
+    begin_step(resumed)
+    assert resumed.state_dict()["amax_history_v1"][0].tolist() == [0, 2, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("key", "state", "message"),
+    [
+        ("amax_history_v2", torch.ones(2, 5), "0.amax_history_v2 is in version 2"),
+        ("amax_history_v1", torch.ones(2, 1), "0.amax_history_v1 is damaged"),
+        ("amax_history_v1", None, "0.amax_history_v1 is damaged"),
+    ],
+)
+def test_a_bad_history_leaves_the_layer_alone(key, state, message):
+    model = nn.Sequential(Linear(8, 8, False, recipe=DelayedScaling()))
+    with pytest.raises(ValueError, match=message):
+        model.load_state_dict({"0.weight": torch.zeros(8, 8), f"0.{key}": state})
+    assert model[0].weight.all()
