@@ -31,7 +31,7 @@ def amax_group(config: Any) -> Any:
 
 class EmptyExtraState(nn.Module):
     """Checkpoints of TE's spec have an `_extra_state` for each linear layer and norm. Ours is
-    empty, which TE accepts. TE's is a pickle, and is never opened."""
+    empty, which TE accepts. TE's is a pickle, and is never run."""
 
     def get_extra_state(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -9,6 +9,7 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from megatron_plugin import options
+from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.modules.base import amax_group, can_skip
 from megatron_plugin.modules.mlp import can_fuse_now
 from megatron_plugin.notices import notice
@@ -21,8 +22,9 @@ from te_backend.layers.loss import cross_entropy, linear_cross_entropy
 class Head(CoreOwner):
     """It has no parameters: the weight stays with Megatron's output layer or embedding."""
 
-    def __init__(self, config: Any, weight: Tensor) -> None:
+    def __init__(self, config: Any, weight: Tensor, tp_group: Any) -> None:
         super().__init__()
+        self.config, self.tp_group = config, tp_group
         chosen = options.selected()
         if chosen.fp8_output_head and not config.fp8:
             raise ValueError("fp8_output_head needs an FP8 recipe; set fp8, or turn it off")
@@ -59,11 +61,17 @@ class Head(CoreOwner):
         )
         return loss.t().contiguous()
 
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        return shard_histories(self, prefix, sharded_offsets, metadata)
+
 
 def attach_head(model: Any) -> None:
     if not model.post_process or model.config.transformer_impl != OUR_NAME:
         return
-    head = Head(model.config, model.shared_embedding_or_output_weight())
+    weight = model.shared_embedding_or_output_weight()
+    head = Head(model.config, weight, model.output_layer.tp_group)
     obstacle = _obstacle(model)
     if head.was_asked_for and obstacle:
         raise ValueError(

@@ -21,11 +21,15 @@ from megatron.core.utils import get_pg_rank, get_pg_size, get_tensor_model_paral
 from torch import Tensor
 
 import te_backend
+from megatron_plugin.checkpoints import te_state
+from megatron_plugin.checkpoints.saving import shard_histories
+from megatron_plugin.fp8_parameters import hold_in_fp8
 from megatron_plugin.modules.base import EmptyExtraState, amax_group, parameter_settings
 from megatron_plugin.modules.norm import mark_norm
 from megatron_plugin.modules.overlap import overlap_communication
 from megatron_plugin.notices import notice
 from megatron_plugin.settings import recipe_of
+from te_backend.fp8 import saved_state
 
 PARTITION_DIMS = {"column": 0, "row": 1, None: None}
 
@@ -86,6 +90,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in recomputed
         self._mark_parameters()
+        hold_in_fp8(self)
 
     @property
     def explicit_expert_comm(self) -> bool:
@@ -117,18 +122,25 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
         axes = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}, None: {}}[self._split]
-        return make_sharded_tensors_for_checkpoint(
-            self.state_dict(prefix="", keep_vars=True),
+        state = self.state_dict(prefix="", keep_vars=True)
+        state.pop(saved_state.KEY, None)
+        shards = make_sharded_tensors_for_checkpoint(
+            state,
             prefix,
             axes,
             sharded_offsets,
             tp_group=self.tp_group,
             dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         )
+        return shards | shard_histories(self, prefix, sharded_offsets, metadata, self.is_expert)
 
-    def set_extra_state(self, state: Any) -> None:
-        if self.core.histories:
-            notice("checkpoints hold no amax history, so delayed scaling starts its history anew")
+    def _saved_histories(self, state_dict: Any, prefix: str) -> Tensor | None:
+        saved, key = super()._saved_histories(state_dict, prefix), f"{prefix}_extra_state"
+        if saved is None:
+            saved = te_state.histories(key, state_dict.get(key))
+        if saved is None:
+            notice("the checkpoint has no amax history, so delayed scaling starts a new one")
+        return saved
 
     def backward_dw(self) -> None:
         """Megatron's call for a delayed weight gradient. None is ever delayed."""

@@ -1,0 +1,1 @@
+"""Scaling state in Megatron's checkpoints."""

@@ -1,0 +1,112 @@
+"""Fits a load to the checkpoint at hand, and refuses a bad one before any weight is changed."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import (
+    LocalNonpersistentObject,
+    ShardedObject,
+    ShardedTensor,
+    serialization,
+)
+from megatron.core.dist_checkpointing.dict_utils import (
+    dict_list_map_outplace,
+    extract_matching_values,
+    nested_values,
+)
+from torch import Tensor
+
+from megatron_plugin.checkpoints import local_spec
+from megatron_plugin.checkpoints.stored import read_histories
+from te_backend.fp8 import saved_state
+from te_backend.layers.linear import CoreOwner
+
+_ABSENT = object()
+
+
+def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Megatron's load writes into the live parameters, so the histories are read ahead of it."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    given, refusal = call.arguments, None
+    try:
+        given["sharded_state_dict"] = _fit(
+            given["sharded_state_dict"], str(given["checkpoint_dir"]), given["sharded_strategy"]
+        )
+    except ValueError as error:
+        refusal = error
+    # A rank sees only its own layers. Without this flag, the caller may be loading on its own.
+    if given["validate_access_integrity"]:
+        reasons: list[str | None] = [None] * dist.get_world_size(given["process_group"])
+        dist.all_gather_object(reasons, refusal and str(refusal), given["process_group"])
+        refusal = refusal or next(map(ValueError, filter(None, reasons)), None)
+    if refusal:
+        raise refusal
+    return original(*call.args, **call.kwargs)
+
+
+def _fit(request: Any, folder: str, strategy: Any) -> Any:
+    shards = list(filter(_is_history, nested_values(request)))
+    if not shards and not any(map(_is_empty_extra_state, nested_values(request))):
+        return request
+    stored = serialization.load_sharded_metadata(folder, strategy)
+    local_spec.check_optimizer(request, folder)
+    states = dict(zip(map(id, shards), read_histories(shards, stored, folder), strict=True))
+
+    def fit(value: Any) -> Any:
+        if id(value) in states:
+            state = states[id(value)]
+            return _ABSENT if state is None else LocalNonpersistentObject(state)
+        if _is_empty_extra_state(value) and value.unique_key not in stored:
+            return LocalNonpersistentObject(value.data)  # the local spec's norms have none
+        if isinstance(value, ShardedTensor) and value.key not in stored:
+            alias = local_spec.key_of(value.key)
+            return replace(value, key=alias) if alias in stored else value
+        return value
+
+    fitted = dict_list_map_outplace(fit, request)
+    return extract_matching_values(fitted, lambda value: value is not _ABSENT)[0]
+
+
+def _is_history(value: Any) -> bool:
+    """`load_plain_tensors` asks for whole tensors, which have no axes prepended."""
+    is_shard = isinstance(value, ShardedTensor) and value.prepend_axis_num > 0
+    return is_shard and saved_state.version_of(value.key) == saved_state.VERSION
+
+
+def _is_empty_extra_state(value: Any) -> bool:
+    is_extra_state = isinstance(value, ShardedObject) and value.key.endswith("_extra_state")
+    return is_extra_state and isinstance(value.data, Tensor) and value.data.numel() == 0
+
+
+def mismatched_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    unread, lacking = original(*args, **kwargs)
+    return {key for key in unread if saved_state.version_of(key) is None}, lacking
+
+
+def load_state_dict(
+    original: Callable[..., Any], model: Any, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """torch loads layer by layer, so all of them are checked first."""
+    layers = {
+        f"{name}." if name else "": module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, CoreOwner)
+    }
+    state_dict = copy.copy(state_dict)
+    parts: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in list(state_dict.items()):
+        prefix = key[: key.rfind(".") + 1]
+        if prefix in layers:
+            parts[prefix][key] = value
+        elif saved_state.version_of(key) is not None:  # of an FP8 head that this model lacks
+            del state_dict[key]
+    for prefix, part in parts.items():
+        if layers[prefix].core.histories:
+            layers[prefix]._saved_histories(part, prefix)
+    return original(model, state_dict, *args, **kwargs)

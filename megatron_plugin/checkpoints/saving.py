@@ -1,0 +1,83 @@
+"""Where a layer's amax histories go in a checkpoint, and what must be done before a save."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
+from megatron.core.utils import get_pg_rank, get_pg_size
+from torch.utils.weak import WeakIdKeyDictionary
+
+from te_backend.fp8 import saved_state
+from te_backend.fp8.delayed import AmaxHistory, share_recorded
+from te_backend.layers.linear import CoreOwner
+from te_backend.optimizer import FusedAdam
+
+# The live histories behind each shard's data. Megatron copies and pickles the shards themselves.
+_sources = WeakIdKeyDictionary()
+
+
+def shard_histories(
+    layer: Any, prefix: str, offsets: Sequence[Any], metadata: Any, is_expert: bool = False
+) -> dict[str, Any]:
+    """The layer's part of a sharded state dict. After Megatron's axes for layers and experts comes
+    one for copies: a single one, unless the ranks that hold the layer keep different histories."""
+    histories = layer.core.histories
+    if not histories:
+        return {}
+    tp_group, dp_group = layer.tp_group, ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"]
+    tp_rank, dp_rank = get_pg_rank(tp_group), get_pg_rank(dp_group)
+    if histories[0].group is not None and not layer.config.tp_only_amax_red:
+        copy, copies, replica = 0, 1, (0, tp_rank, dp_rank)
+    elif is_expert:  # its shards may lie in different amax groups too
+        dp_group, shards = parallel_state.get_expert_data_parallel_group(), get_pg_size(tp_group)
+        copy, copies = get_pg_rank(dp_group) * shards + tp_rank, get_pg_size(dp_group) * shards
+        replica = (0, 0, 0)
+    else:
+        copy, copies, replica = dp_rank, get_pg_size(dp_group), (0, tp_rank, 0)
+    key, data, axis = prefix + saved_state.KEY, saved_state.pack(histories), len(offsets)
+    _sources[data] = histories
+    shard = ShardedTensor.from_rank_offsets(
+        key, data, *offsets, (axis, copy, copies), replica_id=replica, prepend_axis_num=axis + 1
+    )
+    return {key: shard}
+
+
+def save_preprocess(
+    original: Callable[..., Any], sharded_state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Every rank comes here in a save, whereas one rank alone may ask for a state dict."""
+    share_recorded(h for value in nested_values(sharded_state_dict) for h in _histories_of(value))
+    return original(dict_list_map_outplace(_refresh, sharded_state_dict), *args, **kwargs)
+
+
+def save_checkpoint(
+    original: Callable[..., Any], iteration: int, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    layers = (m for chunk in model for m in chunk.modules() if isinstance(m, CoreOwner))
+    share_recorded(history for layer in layers for history in layer.core.histories)
+    return original(iteration, model, *args, **kwargs)
+
+
+def shard_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes the zeros that Adam's first step would."""
+    if isinstance(wrapper.optimizer, FusedAdam) and wrapper.init_state_fn:
+        wrapper.init_state_fn(wrapper.optimizer, wrapper.config)
+    return original(wrapper, *args, **kwargs)
+
+
+def _histories_of(value: Any) -> Sequence[AmaxHistory]:
+    is_shard = isinstance(value, ShardedTensor) and value.data is not None
+    return _sources.get(value.data, ()) if is_shard else ()
+
+
+def _refresh(value: Any) -> Any:
+    if not (histories := _histories_of(value)):
+        return value
+    replica = value.replica_id
+    if value.global_shape[-3] > 1:  # Megatron's experts mark all but one rank's as replicas
+        replica = (*replica[:2], 0)
+    return replace(value, data=saved_state.pack(histories), replica_id=replica)

@@ -1,0 +1,60 @@
+"""Reads the amax histories out of TE's `_extra_state`, a pickle, and runs nothing that it names."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_backend.fp8 import saved_state
+
+_READS_STORAGE = {
+    ("torch.storage", "_load_from_bytes"),
+    ("megatron.core.safe_globals", "safe_load_from_bytes"),
+}
+
+
+def histories(key: str, payload: Any) -> Tensor | None:
+    """What `payload` holds of delayed scaling, in our format."""
+    if not isinstance(payload, Tensor) or payload.numel() == 0:
+        return None
+    try:
+        state = _Reader(io.BytesIO(payload.cpu().numpy().tobytes())).load()
+        if state is None or "amax_history_fwd" not in state.keys():  # noqa: SIM118  (dicts only)
+            return None
+        rows = torch.stack([_convert(state, direction) for direction in ("fwd", "bwd")])
+    except Exception as error:  # stray bytes can fail in any way
+        why = f"it is not Transformer Engine's scaling state ({error!r})"
+        raise saved_state.damaged(key, why) from error
+    return saved_state.check(key, rows)
+
+
+def _convert(state: dict[str, Any], direction: str) -> Tensor:
+    """TE's first row is the pass under way, and the rest run from oldest to newest. Its first
+    column is the input's in forward, and the output gradient's in backward."""
+    amaxes = state[f"amax_history_{direction}"][:, 0]
+    entries = amaxes[1:].flip(0)
+    entries = entries[(entries != 0) & entries.isfinite()]  # we keep no such steps
+    scale = state[f"scale_{direction}"][:1]
+    largest = state["extra_fp8_variables"].get(f"fp8_max_{direction}")
+    # With a history of one, which is Megatron's default, TE's last amax lives only in its scale.
+    if len(entries) == 0 and largest and 0 < scale.item() != 1:
+        entries = largest / scale / 2.0 ** getattr(state.get("recipe"), "margin", 0)
+    return torch.cat([amaxes[:1], entries, amaxes.new_zeros(len(amaxes) - len(entries))])
+
+
+class _Reader(pickle.Unpickler):
+    """Imports nothing. Tensors are rebuilt here, and every other name becomes an inert class. All
+    that it hands out is new, since a pickle can set attributes on what it is given."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _READS_STORAGE:
+            return lambda data: torch.load(io.BytesIO(data), "cpu", weights_only=True)
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, offset, shape, strides, *_: (
+                torch.empty(0, dtype=storage.dtype, device="cpu")
+                .set_(storage._untyped_storage)
+                .as_strided(shape, strides, offset)
+            )
+        return type("Inert", (), {"__init__": lambda *_: None})
