@@ -1,7 +1,14 @@
 """`te-backend pretrain`, through Megatron's own training loop."""
 
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
 import pytest
-from support.jobs import losses, pretrain
+from support.jobs import ROOT, TINY, losses, pretrain
 
 FP8 = "--mock-data --bf16 --fp8-format hybrid"
 
@@ -23,14 +30,58 @@ def test_fp16_with_tensor_sequence_and_interleaved_pipeline_parallelism():
     assert losses(log)[6] < losses(log)[1]
 
 
-def test_the_distributed_optimizer_resumes_exactly(tmp_path):
+def run_until(flags, folder, is_time=lambda log: False):
+    """The losses and exit codes of a job of two ranks, which get SIGKILL once `is_time`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "megatron_plugin", "pretrain", *f"{TINY} {flags}".split()]
+    shared = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2")
+    shared.update(LOCAL_RANK="0", OMP_NUM_THREADS="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
+    log, deadline = folder / "log", time.monotonic() + 600
+    with log.open("w") as file:
+        streams = dict(stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT)
+        ranks = [
+            subprocess.Popen(
+                command, cwd=ROOT, env=dict(shared, RANK=rank, NCCL_HOSTID=f"rank{rank}"), **streams
+            )
+            for rank in "01"
+        ]
+    try:
+        while (codes := [rank.poll() for rank in ranks]) != [0, 0]:
+            text = log.read_text()
+            assert not any(codes) and time.monotonic() < deadline, text[-6000:]
+            if is_time(text):
+                break
+            time.sleep(0.02)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return losses(log.read_text()), [rank.wait() for rank in ranks]
+
+
+def test_killed_jobs_resume_from_the_last_whole_checkpoint(tmp_path):
     flags = (
-        f"{FP8} --fp8-recipe tensorwise --deterministic-mode --use-distributed-optimizer "
-        f"--overlap-grad-reduce --overlap-param-gather --save {tmp_path} --save-interval 3"
+        f"{FP8} --fp8-amax-history-len 3 --fp8-amax-compute-algo max --deterministic-mode "
+        "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --train-iters 9 "
+        f"--save {tmp_path} --load {tmp_path} --save-interval 5"
     )
-    whole = losses(pretrain(flags, ranks=2))
-    resumed = losses(pretrain(f"{flags} --load {tmp_path} --ckpt-step 3", ranks=2))
-    assert resumed == {step: whole[step] for step in (4, 5, 6)}
+    # The last save writes its data, and then waits for ever to open this pipe.
+    last = tmp_path / "iter_0000009"
+    last.mkdir()
+    os.mkfifo(last / ".metadata.tmp")
+    killed = [-signal.SIGKILL] * 2
+
+    whole, codes = run_until(flags, tmp_path, lambda _: any(last.glob("*.distcp")))
+    assert codes == killed and list(whole) == list(range(1, 10))
+    assert not (last / ".metadata").exists()
+
+    cut_short, codes = run_until(flags, tmp_path, lambda log: 6 in losses(log))
+    assert codes == killed and min(cut_short) == 6 and cut_short.items() <= whole.items()
+
+    (last / ".metadata.tmp").unlink()
+    resumed, codes = run_until(flags, tmp_path)
+    assert codes == [0, 0] and resumed == {step: whole[step] for step in range(6, 10)}
+    assert (last / "metadata.json").exists()
 
 
 @pytest.mark.gpu
