@@ -31,6 +31,7 @@ def announce(config: Any) -> None:
     if config.fp8:
         recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
         precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
+        precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
     notice(f"linear layers compute in {precision}")
     chosen = dataclasses.asdict(options.selected()).items()
     if active := [f"{name}={value}" for name, value in chosen if value != options.DEFAULTS[name]]:

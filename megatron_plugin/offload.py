@@ -101,6 +101,7 @@ class BlockOffload(ActivationOffload):
         layer.register_forward_hook(begin("attn_norm", "qkv_linear"))  # a checkpoint's input
         attention = layer.self_attention
         if hasattr(attention, "core_attention"):
+            attention.offload_core_attention = False  # or it refuses Q, K and V that share storage
             attention.core_attention.register_forward_pre_hook(begin("core_attn"))
             attention.linear_proj.register_forward_pre_hook(begin("attn_proj"))
             # A dense MLP saves its norm's input together with its wider activations.

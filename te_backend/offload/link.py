@@ -1,15 +1,17 @@
 """Copies between a device and the host, on a stream for each direction, and the time they cost."""
 
 import functools
+import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-PROBE_BYTES = 32 << 20
+PROBE_BYTES = 64 << 20
 
 
 class Transfer(NamedTuple):
@@ -52,12 +54,12 @@ class HostLink:
     def bytes_per_second(self, to_host: bool) -> float:
         whole = torch.zeros(PROBE_BYTES, dtype=torch.uint8, device=self.device)
         part = torch.zeros(PROBE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=whole.is_cuda)
-        clock = time.perf_counter if not whole.is_cuda else self.mark
-        _copy(whole, [part], to_host)
-        start = clock()
-        for _ in range(4):
+        _copy(whole, [part], to_host=True)  # takes it out of the CPU's caches
+        marks = [self.mark()]
+        for _ in range(6):
             _copy(whole, [part], to_host)
-        return 4 * PROBE_BYTES / self.seconds_between(start, clock())
+            marks.append(self.mark())
+        return PROBE_BYTES / statistics.median(starmap(self.seconds_between, pairwise(marks)))
 
 
 class CudaLink(HostLink):

@@ -48,7 +48,7 @@ def outcome(**fields):
     trainer = Trainer(make_model(**fields))
     steps = [trainer.step() for _ in range(3)]
     offload = trainer.model.decoder.activation_offload
-    moved = offload.summary().bytes_moved if offload else 0
+    moved = offload._shared.moved if offload else 0
     return [*(each for each in steps if each is not None), *trainer.main_grads().values()], moved
 
 
