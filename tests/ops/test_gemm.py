@@ -3,7 +3,7 @@ import torch
 from support.numerics import DTYPES, ROUNDING, error
 
 from te_backend.ops.cast import cast
-from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm
+from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm, rows_of
 from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
@@ -114,3 +114,19 @@ def test_mismatched_operands_are_refused(device):
         gemm(x, x, torch.float32, out=x, accumulate=True)
     with pytest.raises(ValueError, match="first operand"):
         gemm(fp8(x, BLOCKS)._replace(buffer=x.byte()), fp8(x, BLOCKS), torch.float32)
+
+
+@pytest.mark.parametrize("pair", ["e4m3", "blocks-tiles"])
+@pytest.mark.parametrize(("start", "stop"), [(0, 64), (37, 74), (111, 148), (147, 148)])
+def test_rows_of_both_operands_into_part_of_an_output(device, pair, start, stop):
+    a, b = (
+        fp8(varied(rows, 272, device), s) for rows, s in zip((148, 400), PAIRS[pair], strict=True)
+    )
+    exact = a.dequantize().double() @ b.dequantize().double().t()
+    for first, last in ((0, 400), (128, 256), (384, 400)):
+        output = torch.full((148, last - first), torch.nan, device=device)
+        gemm(
+            rows_of(a, start, stop), rows_of(b, first, last), torch.float32, out=output[start:stop]
+        )
+        assert error(output[start:stop], exact[start:stop, first:last]) < FP8_SUM
+        assert output[:start].isnan().all() and output[stop:].isnan().all()

@@ -14,7 +14,9 @@ from te_backend.layers.core import LinearCore
 from te_backend.layers.loss import linear_cross_entropy
 from te_backend.ops import gemm
 from te_backend.ops.activation import Activation, Function
+from te_backend.ops.cast import measure_amax
 from te_backend.ops.rope import Rotation
+from te_backend.ops.sum_parts import sum_parts
 
 
 def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
@@ -48,8 +50,8 @@ def leave_out_cublaslt():
     """racecheck finds hazards in cuBLASLt's Hopper kernels, and crashes if told to skip them."""
     reference = gemm._reference
     gemm._has_kernel = lambda *_: False
-    gemm._reference = lambda a, b, *rest: reference(
-        *(x.float() if torch.is_tensor(x) else x for x in (a, b)), *rest
+    gemm._reference = lambda *pair: reference(
+        *(x.float() if torch.is_tensor(x) else x for x in pair)
     )
 
 
@@ -62,6 +64,10 @@ def small_cases(device):
         one_layer(recipe, 7, 71, 133, 6, True, device)
         one_layer(recipe, 130, 136, 128, 16, True, device)
         one_layer(recipe, 33, 8200, 72, 16, False, device)
+    for cols in (8, 13):
+        own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
+        sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])
+        measure_amax(own)
     print("all cases ran")
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from plugin.test_checkpoints import check_resume
 from support.jobs import losses, pretrain
 from support.models import (
     FP8,
@@ -21,6 +22,7 @@ from support.ranks import run_ranks
 
 DROPOUT = dict(num_layers=4, hidden_dropout=0.1, attention_dropout=0.1, min_offloaded_tensor_size=0)
 MOE = dict(LLAMA, num_moe_experts=2, moe_shared_expert_intermediate_size=32, moe_grouped_gemm=True)
+RESUMED = dict(LLAMA, **FP8["delayed"], num_layers=4, min_offloaded_tensor_size=0)
 ATTENTION = ["qkv_linear", "core_attn", "attn_proj"]
 
 
@@ -60,12 +62,20 @@ def assert_change_no_bit(base, savers):
         assert (moved > 0) == any("offload" in name for name in saver), saver
 
 
-@pytest.mark.parametrize(("index", "precision"), enumerate(PRECISIONS), ids=PRECISIONS)
+@pytest.mark.parametrize(("index", "precision"), [*enumerate(PRECISIONS)], ids=PRECISIONS)
 def test_offload_and_recompute_alone_and_in_pairs(megatron, index, precision):
     pairs = [{**a, **b} for a, b in itertools.product(OFFLOADS, RECOMPUTES)][1:]
     assert_change_no_bit(
         dict(GPT if index % 2 else LLAMA, **DROPOUT, **PRECISIONS[precision]), pairs
     )
+
+
+@pytest.mark.parametrize("saver", [layers(2), full("uniform", 1)], ids=["offload", "recompute"])
+def test_resume_is_exact_with(megatron, tmp_path, saver):
+    resumed = check_resume(tmp_path, dict(RESUMED, **saver))
+    plain = Trainer(make_model(**RESUMED))
+    plain.train(6)
+    assert all(map(torch.equal, resumed.parameters(), plain.model.parameters()))
 
 
 def test_experts(megatron, tmp_path, monkeypatch):
@@ -156,7 +166,7 @@ def test_refusals(megatron, fields, message):
         make_config(**fields)
 
 
-def pipelined():
+def pipelined(folder):
     start_megatron(pp=2)
     base = dict(LLAMA, **DROPOUT, **FP8["delayed"], deallocate_pipeline_outputs=True)
     savers = [
@@ -167,6 +177,9 @@ def pipelined():
         layers(2, **full("uniform", 1)),
     ]
     assert_change_no_bit(base, savers)
+    check_resume(
+        folder, dict(RESUMED, **layers(1), **full("block", 1)), use_distributed_optimizer=True
+    )
     start_megatron(tp=2)
     overlap = dict(sequence_parallel=True, tp_comm_overlap=True)
     assert_change_no_bit(dict(LLAMA, **DROPOUT, **FP8["tensorwise"], **overlap), [layers(2)])
@@ -175,8 +188,8 @@ def pipelined():
     return True
 
 
-def test_with_pipeline_and_tensor_parallelism():
-    assert all(run_ranks(2, pipelined))
+def test_with_pipeline_and_tensor_parallelism(tmp_path):
+    assert all(run_ranks(2, pipelined, tmp_path))
 
 
 def graphed():

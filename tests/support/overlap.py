@@ -82,7 +82,9 @@ def exact_step(model, tokens, microbatches):
     """What `step` should give, from torch's own layers in FP64 on every rank's weights."""
     group = model[0].up.core.input_group
     everybody = [None] * group.size()
-    dist.all_gather_object(everybody, {k: v.cpu() for k, v in model.state_dict().items()}, group)
+    dist.all_gather_object(
+        everybody, {k: v.detach().cpu() for k, v in model.named_parameters()}, group
+    )
     shares = [{k: v.double().requires_grad_() for k, v in state.items()} for state in everybody]
     data = [shards(model, tokens, seed).double().cpu() for seed in range(microbatches)]
     inputs, outputs, own = [x.clone().requires_grad_() for x, _ in data], [], shares[group.rank()]
