@@ -3,11 +3,11 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.utils import unwrap_model
-from torch import Tensor
 
 from megatron_plugin import options
 from megatron_plugin.notices import notice
@@ -37,6 +37,8 @@ def problems(config: Any) -> Iterator[str]:
         yield "offload with cuda_graph_impl='local' (use 'full_iteration')"
     if fine and (unknown := sorted({*(config.offload_modules or ())} - {*MODULES})):
         yield f"offload_modules={unknown} (choose from {', '.join(MODULES)})"
+    if fine and (config.fine_grained_offloading_max_inflight_offloads or 0) < 0:
+        yield "a negative fine_grained_offloading_max_inflight_offloads (make it 0 or more)"
     for name in ("delay_offload_until_cuda_graph", "delta_offload_bytes_across_pp_ranks"):
         if fine and getattr(config, name):
             yield f"{name}={getattr(config, name)!r} (leave it out)"
@@ -88,14 +90,14 @@ class BlockOffload(ActivationOffload):
                 f"{stalled / passes * 1e3:.2f} ms, and has {pinned / 2**20:,.1f} MiB pinned"
             )
 
+    def _begin_part(self, is_named: bool, width: int | None, *_: object) -> None:
+        self._select(lambda tensor: is_named and (not width or tensor.shape[-1:] == (width,)))
+
     def _watch_modules(self, layer: Any, names: set[str], hidden_size: int) -> None:
         """Each hook begins a part of the layer. None is on a module that a fused block skips."""
 
         def begin(*part: str, width: int | None = None) -> Callable[..., None]:
-            def selects(tensor: Tensor) -> bool:
-                return not names.isdisjoint(part) and (not width or tensor.shape[-1:] == (width,))
-
-            return lambda *_: self._select(selects)
+            return partial(self._begin_part, not names.isdisjoint(part), width)
 
         layer.register_forward_pre_hook(begin("attn_norm", "qkv_linear"))
         layer.register_forward_hook(begin("attn_norm", "qkv_linear"))  # a checkpoint's input

@@ -1,5 +1,6 @@
 """A weight that is held in FP8, and that autograd and everybody else take for an ordinary one."""
 
+import copy
 from typing import Any
 
 import torch
@@ -60,6 +61,12 @@ class HeldWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"HeldWeight({self.detach().clone()})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin: Any = type(self)(copy.deepcopy(self.store, memo), self)
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)

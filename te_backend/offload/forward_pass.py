@@ -23,8 +23,7 @@ class Shared:
     pool: PinnedPool
     smallest: int  # elements
     may_overflow: bool  # what does not fit the pool stays, and is no error
-    # Whether moving a slot freed memory last time. If so, its copy starts as soon as it is saved.
-    # If not, or the first time, the choice waits for its release.
+    # Whether moving a slot freed memory last time. If so, its copy starts without waiting to see.
     frees: dict[Slot, bool] = field(default_factory=dict)
     moved: int = 0
     skipped: int = 0
@@ -82,9 +81,12 @@ class ForwardPass:
         for _, stash in self._stashes(self._away.pop(self._checked(layer), [])[::-1]):
             stash.start_reload()
 
+    @torch._disable_dynamo
     def _begin_layer(self, layer: int, *_: object) -> None:
         if layer <= self._newest:  # it is being recomputed, or used again
             return
+        if self._lookahead is not None and self._layer >= 0:
+            self.start_offload(self._layer)
         self._newest = layer
         # A checkpoint saves its input after its layers have run. That belongs with the first.
         if self._has_saved or torch.is_grad_enabled():
@@ -96,6 +98,7 @@ class ForwardPass:
             for layer in [layer for layer in self._unreleased if layer <= last]:
                 self.release(layer)
 
+    @torch._disable_dynamo
     def _pack(self, tensor: Tensor) -> Saved:
         layer, shared, self._has_saved = self._layer, self._shared, True
         if not 0 <= layer < self._plan.layers or not self._is_activation(tensor):
@@ -115,11 +118,13 @@ class ForwardPass:
                 shared.skipped += tensor.nbytes
                 return Saved(layer, keep(tensor))
             stash = self._by_storage[id(storage)] = Stash(storage, shared.link, shared.pool)
-            if self._lookahead is not None and shared.frees.get(slot):
+            # An op may save a buffer and fill it afterwards, unseen by the version counter.
+            if self._lookahead is not None and shared.frees.get(slot) and tensor.requires_grad:
                 self._copy(stash)
             self._unreleased.setdefault(layer, []).append((slot, weakref.ref(stash)))
         return Saved(layer, stash, stash.add(tensor))
 
+    @torch._disable_dynamo
     def _unpack(self, saved: Saved) -> Tensor:
         layer, holder, view = saved
         if self._away and self._lookahead is not None:

@@ -14,8 +14,6 @@ from te_backend.offload.link import link_to
 from te_backend.offload.plan import Plan, Slot, hidden_plan
 from te_backend.offload.pool import shared_pool
 
-MEASURED_PASS = 1  # the first one tunes and loads kernels
-
 
 class Summary(NamedTuple):
     """Totals over the forward passes since the last summary, and the backward passes since.
@@ -71,7 +69,7 @@ class ActivationOffload:
         if min_elements < 0 or (max_pinned_bytes is not None and max_pinned_bytes < 1):
             raise ValueError("min_elements must be 0 or more, and max_pinned_bytes 1 or more")
         self._mode, self._min_elements = offloaded, min_elements
-        self._pool_settings = (max_pinned_bytes, retain_pinned_buffers)
+        self._pool_settings = (max_pinned_bytes and int(max_pinned_bytes), retain_pinned_buffers)
         self._double_buffering = double_buffering
         # Until it has measured, "auto" takes all it can, since the model may need that to fit.
         most = offloaded if isinstance(offloaded, int) else count - (offloaded == "auto")
@@ -79,6 +77,7 @@ class ActivationOffload:
         self._shared: Shared | None = None
         self._current: ForwardPass | None = None
         self._measured: tuple[dict[Slot, int], list[Any]] | None = None
+        self._must_measure = offloaded == "auto"
         self._passes, self._reported = 0, Summary(0, 0, 0, 0.0, 0)
 
     @contextlib.contextmanager
@@ -92,7 +91,7 @@ class ActivationOffload:
         )
         current = ForwardPass(shared, self._plan, lookahead)
         differentiated = torch.is_grad_enabled()
-        measures = self._mode == "auto" and self._passes == MEASURED_PASS and differentiated
+        measures = self._must_measure and self._passes > 0 and differentiated  # the first one tunes
         marks: list[Any] = []  # before and after each layer, which leaves out waits for a release
 
         def mark(*_: object) -> None:
@@ -115,7 +114,7 @@ class ActivationOffload:
             yield current
             current._release_up_to(len(self._layers))
         if marks and len(marks) == 2 * len(self._layers):
-            self._measured = (current._sizes, marks)
+            self._measured, self._must_measure = (current._sizes, marks), False
 
     def summary(self) -> Summary:
         """On a GPU, it waits for the work that has been launched."""

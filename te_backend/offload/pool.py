@@ -28,6 +28,7 @@ class Lease(NamedTuple):
     extents: list[Extent]
     parts: list[Tensor]
     home: list[Extent]  # the free list to return to
+    since: int  # the pass
 
 
 class PinnedPool:
@@ -37,7 +38,7 @@ class PinnedPool:
         self._pinned, self._limit, self._retains = pinned, limit, retains
         self._slabs: dict[int, Tensor] = {}
         self._last_use: dict[int, int] = {}
-        self._passes = 0
+        self._passes = self._longest_lease = 0
         self._free: list[Extent] = []
         self._free_in_graphs: list[Extent] = []  # a replay writes these, so eager code must not
 
@@ -47,7 +48,7 @@ class PinnedPool:
 
     def take(self, size: int, capturing: bool) -> Lease:
         home = self._free_in_graphs if capturing else self._free
-        lease = Lease([], [], home)
+        lease = Lease([], [], home, self._passes)
         while size > 0:
             source = home or self._free
             if not source:
@@ -58,13 +59,14 @@ class PinnedPool:
                 source.insert(0, Extent(slab, end, stop))
             lease.extents.append(Extent(slab, start, end))
             lease.parts.append(self._slabs[slab][start : min(end, start + size)])
-            self._last_use[slab] = self._passes
             size -= end - start
         return lease
 
     def give_back(self, lease: Lease) -> None:
         free = lease.home
+        self._longest_lease = max(self._longest_lease, self._passes - lease.since)
         for slab, start, stop in lease.extents:
+            self._last_use[slab] = self._passes
             at = bisect.bisect(free, (slab, start))
             if at < len(free) and free[at][:2] == (slab, stop):
                 stop = free.pop(at).stop
@@ -78,7 +80,8 @@ class PinnedPool:
         self._passes += 1
         for extent in () if self._retains else list(self._free):
             slab, start, stop = extent
-            is_idle = self._passes - self._last_use[slab] > IDLE_PASSES
+            # A pipeline needs its last slabs only once it has filled.
+            is_idle = self._passes - self._last_use[slab] > IDLE_PASSES + self._longest_lease
             if is_idle and stop - start == len(self._slabs[slab]):
                 self._free.remove(extent)
                 del self._slabs[slab], self._last_use[slab]
@@ -97,6 +100,7 @@ class PinnedPool:
         self._slabs[slab] = torch.empty(
             size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
         )
+        self._last_use[slab] = self._passes
         self._free.append(Extent(slab, 0, size))
         return self._free
 

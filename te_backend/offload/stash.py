@@ -37,13 +37,14 @@ class Stash:
     Autograd's saved tensors own it, so it ends with the last node that needs it.
     """
 
+    _lease: Lease | None = None
+
     def __init__(self, storage: torch.UntypedStorage, link: HostLink, pool: PinnedPool) -> None:
         self.size, self._address = storage.nbytes(), storage.data_ptr()
         self.storage: torch.UntypedStorage | None = storage  # None while it is away
         self._link, self._pool = link, pool
         self._views: list[Kept] = []  # until it is released
         self._shapes: list[tuple[torch.dtype, int, torch.Size, tuple[int, ...]]] = []
-        self._lease: Lease | None = None
         self._transfer: Transfer | None = None
         self._home: torch.cuda.Stream | None = None  # the stream that it was reloaded for
 

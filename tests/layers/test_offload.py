@@ -170,6 +170,42 @@ def test_a_saved_buffer_that_is_written_later_is_not_copied(device):
     assert total.tolist() == [3] * 8 and offload.summary()[1:3] == (0, 3 * 32)
 
 
+def test_a_buffer_that_an_op_fills_after_saving_it(device):
+    models = [
+        stack(device, make=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.RReLU()))
+        for _ in range(2)
+    ]
+    for model, offload in zip(models, (offloading(models[0], 3), None), strict=True):
+        for seed in range(3):
+            forward(model, offload, 64, seed).backward()
+    assert_same_grads(*models)
+
+
+def test_compiled_layers():
+    def make():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
+
+    models = stack("cpu", make=make), stack("cpu", make=make)
+    offload = offloading(models[0], 2)
+    for model, each in zip(models, (offload, None), strict=True):
+        for layer in model:
+            layer.compile(backend="aot_eager", fullgraph=True)
+        for seed in range(2):
+            forward(model, each, 64, seed).backward()
+    assert_same_grads(*models)
+    assert offload.summary().bytes_moved > 0
+
+
+def test_a_deep_pipeline_keeps_its_pinned_memory():
+    model, slabs = stack("cpu"), []
+    offload = offloading(model, 2, max_pinned_bytes=1e9)
+    for _ in range(3):
+        for loss in [forward(model, offload, 16) for _ in range(14)]:
+            loss.backward()
+        slabs.append(list(offload._shared.pool._slabs.values()))
+    assert list(map(id, slabs[0])) == list(map(id, slabs[2]))
+
+
 def test_manual_mode_moves_only_when_told(device):
     model, plain = stack(device), stack(device)
     offload = offloading(model, "manual")

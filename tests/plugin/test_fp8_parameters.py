@@ -1,5 +1,6 @@
 """`fp8_param`: training with weights held in FP8, against training without."""
 
+import copy
 import gc
 import io
 
@@ -89,6 +90,14 @@ def test_reading_and_writing_back_changes_nothing(device, dtype):
         second = WeightStore(first.read(), False)
         assert torch.equal(first.bytes, second.bytes)
         assert torch.equal(first.scale_inv, second.scale_inv)
+
+
+def test_a_deep_copy_has_bytes_of_its_own(device):
+    weight = torch.nn.Parameter(HeldWeight(WeightStore(torch.randn(16, 32, device=device), False)))
+    twin, values = copy.deepcopy(weight), weight.detach().clone()
+    weight.data.zero_()
+    assert isinstance(twin, torch.nn.Parameter) and twin.requires_grad
+    assert values.any() and torch.equal(twin.detach().clone(), values)
 
 
 def test_a_held_weight_acts_as_a_parameter(device):

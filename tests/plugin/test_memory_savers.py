@@ -114,7 +114,10 @@ def test_each_named_module_moves_its_own_tensors(megatron):
     assert moved("mlp_norm") == hidden
     assert moved("mlp_norm", activation_offload_fraction=0.3) == hidden // 2
     assert moved("attn_norm") == moved("qkv_linear") == hidden // 2  # the first is the model's too
-    assert moved("core_attn", "attn_proj") > moved("core_attn") >= 2 * hidden
+    # Q, K with V, and the output. The CPU attends to FP32 copies, and projects a fourth tensor.
+    on_cpu = not torch.cuda.is_available()
+    assert moved("core_attn") >= 3 * hidden
+    assert moved("core_attn", "attn_proj") == moved("core_attn") + hidden * on_cpu
 
 
 def test_auto_and_the_summary(megatron, capsys):
@@ -180,6 +183,15 @@ def pipelined(folder):
     check_resume(
         folder, dict(RESUMED, **layers(1), **full("block", 1)), use_distributed_optimizer=True
     )
+    held = Trainer(
+        make_model(**RESUMED, **layers(1), fp8_param=True),
+        use_distributed_optimizer=True,
+        fp8_param_gather=True,
+    )
+    plain = Trainer(make_model(**RESUMED), use_distributed_optimizer=True)
+    for trainer in (held, plain):
+        trainer.gradients()
+    assert all(map(torch.equal, held.main_grads().values(), plain.main_grads().values()))
     start_megatron(tp=2)
     overlap = dict(sequence_parallel=True, tp_comm_overlap=True)
     assert_change_no_bit(dict(LLAMA, **DROPOUT, **FP8["tensorwise"], **overlap), [layers(2)])
