@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs step.py for Transformer Engine and for te-backend on one card, and tabulates the rows.
 
-Usage: compare.py ROWS.jsonl
+Usage: compare.py ROWS.jsonl [WORKLOAD ...]
 
 Needs both installed. Each backend and workload gets a process of its own, so that the first row's
 peak memory can be compared. If ROWS.jsonl exists, it is only tabulated.
@@ -66,9 +66,9 @@ def run(job, imported, turn, path: Path) -> None:
                 print(json.dumps({**json.loads(line), "opt_ins": opt_ins}), file=file)
 
 
-def measure(path: Path) -> None:
+def measure(path: Path, workloads) -> None:
     context = multiprocessing.get_context("spawn")
-    everything = list(jobs())
+    everything = [job for job in jobs() if job[2] in workloads]
     imported, turns = context.Barrier(len(everything)), [context.Event() for _ in everything]
     workers = [
         context.Process(target=run, args=(job, imported, turn, path))
@@ -125,8 +125,8 @@ def tabulate(rows: list[dict]) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-") or {*sys.argv[2:]} - {*WORKLOADS}:
         sys.exit(__doc__)
     if not Path(sys.argv[1]).exists():
-        measure(Path(sys.argv[1]))
+        measure(Path(sys.argv[1]), sys.argv[2:] or WORKLOADS)
     tabulate(read_rows(Path(sys.argv[1])))
