@@ -56,13 +56,13 @@ class BlockOffload(ActivationOffload):
             "auto" if chosen.offload_auto else count,
             min_elements=config.min_offloaded_tensor_size,
             max_pinned_bytes=int(gib * 2**30) or None,
-            double_buffering=config.cpu_offloading_double_buffering,
+            double_buffering=fine or config.cpu_offloading_double_buffering,
             retain_pinned_buffers=config.cpu_offloading_retain_pinned_cpu_buffers,
         )
         if fine:
             layers = min(self._plan.layers, math.ceil(config.activation_offload_fraction * count))
             in_flight = config.fine_grained_offloading_max_inflight_offloads
-            window = max(count - layers, 2) if in_flight is None else in_flight + 1
+            window = max(count - layers, 1) if in_flight is None else in_flight
             # Without a pipeline, the last layers' backward comes at once.
             alone = config.pipeline_model_parallel_size == 1
             self._plan = Plan(min(layers, max(count - 1, 0)) if alone else layers, window)

@@ -91,7 +91,7 @@ class ForwardPass:
         # A checkpoint saves its input after its layers have run. That belongs with the first.
         if self._has_saved or torch.is_grad_enabled():
             self._layer, self._has_saved = layer, False
-        self._release_up_to(layer - self._plan.window)
+        self._release_up_to(layer - 1 - self._plan.window)
 
     def _release_up_to(self, last: int) -> None:
         if self._lookahead is not None:

@@ -87,7 +87,9 @@ class ActivationOffload:
             raise RuntimeError("this offload is already in a forward pass; end that one first")
         shared = self._prepare()
         lookahead = (
-            None if self._mode == "manual" else self._plan.window - 1 + self._double_buffering
+            None
+            if self._mode == "manual"
+            else max(self._plan.window - 1, 0) + self._double_buffering
         )
         current = ForwardPass(shared, self._plan, lookahead)
         differentiated = torch.is_grad_enabled()

@@ -9,8 +9,8 @@ HEADROOM = 0.95  # of the link's measured rate
 
 
 class Plan(NamedTuple):
-    """The first `layers` are offloaded, apart from the slots that `stay`. Each is released as the
-    layer `window` after it begins, so that the device holds that many of them at most."""
+    """The first `layers` are offloaded, apart from the slots that `stay`. Each is released once
+    the layer `window` after it has run forward, and reloaded once that layer has run backward."""
 
     layers: int
     window: int
@@ -34,7 +34,7 @@ def hidden_plan(
             saved[layer] += size
             is_made = starts[layer] + seconds[layer] * saved[layer] / totals[layer]
             end = max(link_is_free, is_made) + size / (rate * HEADROOM)
-            if end <= starts[layer + window]:
+            if end <= starts[layer + window + 1]:
                 link_is_free, moved = end, moved + size
             else:
                 stay.add((layer, place))

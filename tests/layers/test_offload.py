@@ -320,9 +320,9 @@ def test_auto_takes_what_the_link_can_hide():
         return 100 * (4 * plan.layers - len(plan.stay))
 
     assert moved(1) == 0
-    for rate in (50, 100, 200):  # the last release is at the start of the last layer
-        assert 6.75 * 0.95 * rate - 100 <= moved(rate) <= 7 * rate
-    assert moved(10_000) >= 6 * 400
+    for rate in (50, 100, 200):  # the last release is at the end of the last layer
+        assert 7.75 * 0.95 * rate - 100 <= moved(rate) <= 8 * rate
+    assert moved(10_000) == 7 * 400
 
 
 @pytest.mark.parametrize("offloaded", [5, -1, "all", True, 1.5])

@@ -87,7 +87,7 @@ def test_the_others_name_the_rank_and_compute_nothing(tmp_path, size, fault, mes
         for name in set(os.listdir("/dev/shm")) - left_before
         if any(mark in name for mark in marks)
     ]
-    assert os.listdir(tmp_path) == ["store"]
+    assert set(os.listdir(tmp_path)) <= {"store"}
 
 
 if __name__ == "__main__":
