@@ -154,9 +154,19 @@ def _with_cuda_type_names(original: Callable[..., Any], *args: Any, **kwargs: An
         return original(*args, **kwargs)
 
 
+def _as_if_moved(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
 _TYPE_NAMES = "it sorts parameters by names such as 'torch.cuda.FloatTensor'"
 
 HOOKS = (
+    Hook(
+        "core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+        by(_as_if_moved),
+        "all-to-all takes no tensors as split sizes, and only those on a GPU would be converted",
+        everywhere=True,
+    ),
     Hook(
         "core.tensor_parallel.random:_set_cuda_rng_state",
         by(_set_rng_state),
