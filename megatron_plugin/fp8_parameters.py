@@ -3,19 +3,17 @@
 Megatron gives such weights a byte buffer of their own, and leaves five functions to the backend.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_plugin.patching import Hook, around, by
+from megatron_plugin.patching import Hook, Original, around, by
 from te_backend.fp8.held_weight import HeldWeight
 from te_backend.fp8.weight_cast import HeldWeightCast
 from te_backend.fp8.weight_store import Shard, WeightStore, write_shards
-
-type Original = Callable[..., Any]
 
 
 class _MegatronWeight(HeldWeight):

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +26,10 @@ from megatron_plugin.modules.embedding import FusedEmbedding, fuses_if_tied_too
 from megatron_plugin.modules.head import attach_head, head_of
 from megatron_plugin.modules.layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
-from megatron_plugin.patching import Hook, around, by, do_nothing
+from megatron_plugin.patching import Hook, Original, around, by, do_nothing
 from megatron_plugin.spec import SpecProvider
 from te_backend.layers.linear import announce_step
 from te_backend.optimizer import FusedAdam
-
-type Original = Callable[..., Any]
 
 
 def _check_config(original: Original, config: Any) -> None:

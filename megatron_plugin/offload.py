@@ -11,12 +11,10 @@ from megatron.core.utils import unwrap_model
 
 from megatron_plugin import options
 from megatron_plugin.notices import notice
-from megatron_plugin.patching import Hook, around, by, do_nothing
+from megatron_plugin.patching import Hook, Original, around, by, do_nothing
 from te_backend import ActivationOffload
-from te_backend.offload.plan import Plan
+from te_backend.offload.plan import Plan, fixed_plan
 from te_backend.offload.pool import PoolFull
-
-type Original = Callable[..., Any]
 
 MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
 SETTLED_AFTER = 2  # passes, which learn what to move and how much
@@ -62,15 +60,14 @@ class BlockOffload(ActivationOffload):
         if fine:
             layers = min(self._plan.layers, math.ceil(config.activation_offload_fraction * count))
             in_flight = config.fine_grained_offloading_max_inflight_offloads
-            window = max(count - layers, 1) if in_flight is None else in_flight
+            window = fixed_plan(layers, count).window if in_flight is None else in_flight
             # Without a pipeline, the last layers' backward comes at once.
             alone = config.pipeline_model_parallel_size == 1
             self._plan = Plan(min(layers, max(count - 1, 0)) if alone else layers, window)
             for layer in block.layers:
                 self._watch_modules(layer, {*config.offload_modules}, config.hidden_size)
         elif layers := config.cpu_offloading and config.cpu_offloading_num_layers:
-            layers = min(layers, self._plan.layers)
-            self._plan = Plan(layers, max(count - layers, 1))
+            self._plan = fixed_plan(min(layers, self._plan.layers), count)
         self._steps_to_report = 2
 
     def begin_step(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from megatron_plugin.startup import for_each_megatron_module
 
+type Original = Callable[..., Any]
 type Replacer = Callable[[Any], Any]
 
 

@@ -81,7 +81,7 @@ class Pool:
     """Histories stored side by side, so that one collective and one launch update them all."""
 
     def __init__(self, members: Sequence[AmaxHistory]) -> None:
-        if is_capturing(members[0].recorded):
+        if is_capturing(members[0].recorded.device):
             raise RuntimeError(
                 "delayed scaling is set up in the first step; run one before capturing a CUDA graph"
             )
@@ -107,7 +107,7 @@ class Pool:
             self.reduction = largest_amax(self.recorded, group)
         else:
             self.reduction = Pending(self.recorded)
-        if not asynchronous or is_capturing(self.recorded):
+        if not asynchronous or is_capturing(self.recorded.device):
             self.settle()
 
     def settle(self) -> None:
@@ -122,7 +122,7 @@ class Pool:
         # has an entry, only lets the host drop the measuring pass. Ranks that share a layer drop it
         # in the same step, whatever their other layers do.
         waiting = [m.has_recorded and not m.known_to_expect for m in self.members]
-        if any(waiting) and not is_capturing(self.expected):
+        if any(waiting) and not is_capturing(self.expected.device):
             amaxes = self.expected.tolist()
             for member, amax in compress(zip(self.members, amaxes, strict=True), waiting):
                 member.known_to_expect, member.has_recorded = amax > 0, False

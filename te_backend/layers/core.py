@@ -66,7 +66,6 @@ class LinearCore:
         # The ranks that each hold a part of the output's sum, and of the input gradient's.
         self.output_group = group if split == "row" else None
         self.input_group = group if split == "column" else None
-        self.sequence_parallel = sequence_parallel
         self.gathered_shards = group_size(self.input_group) if sequence_parallel else 1
         self.scattered_shards = group_size(self.output_group) if sequence_parallel else 1
         if group is not None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from te_backend.ops.extension import is_capturing
+
 PROBE_BYTES = 64 << 20
 
 
@@ -29,7 +31,7 @@ class HostLink:
         self._stalled = 0.0
 
     def is_capturing(self) -> bool:
-        return False
+        return is_capturing(self.device)
 
     def copy(self, whole: Tensor, parts: Sequence[Tensor], to_host: bool) -> Transfer | None:
         start = time.perf_counter()
@@ -66,9 +68,6 @@ class CudaLink(HostLink):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._waits: deque[tuple[Any, Any]] = deque()
-
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
 
     def copy(self, whole: Tensor, parts: Sequence[Tensor], to_host: bool) -> Transfer:
         compute, side = torch.cuda.current_stream(self.device), _stream(self.device, to_host)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from te_backend.offload.forward_pass import ForwardPass, Shared
 from te_backend.offload.link import link_to
-from te_backend.offload.plan import Plan, Slot, hidden_plan
+from te_backend.offload.plan import Slot, fixed_plan, hidden_plan
 from te_backend.offload.pool import shared_pool
 
 
@@ -73,7 +73,7 @@ class ActivationOffload:
         self._double_buffering = double_buffering
         # Until it has measured, "auto" takes all it can, since the model may need that to fit.
         most = offloaded if isinstance(offloaded, int) else count - (offloaded == "auto")
-        self._plan = Plan(most, max(count - most, 1))
+        self._plan = fixed_plan(most, count)
         self._shared: Shared | None = None
         self._current: ForwardPass | None = None
         self._measured: tuple[dict[Slot, int], list[Any]] | None = None
@@ -136,9 +136,10 @@ class ActivationOffload:
 
     def _prepare(self) -> Shared:
         parameters = itertools.chain.from_iterable(layer.parameters() for layer in self._layers)
-        device = next(
-            parameters, torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        first: Tensor | None = next(parameters, None)
+        if first is None:
+            first = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")
+        device = first.device
         if self._shared is None or self._shared.link.device != device:
             pool = shared_pool(device, *self._pool_settings)
             self._shared = Shared(link_to(device), pool, self._min_elements, self._mode == "auto")

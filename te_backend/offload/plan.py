@@ -17,6 +17,11 @@ class Plan(NamedTuple):
     stay: frozenset[Slot] = frozenset()
 
 
+def fixed_plan(layers: int, count: int) -> Plan:
+    """Offloads the first `layers` of `count`, as late as the memory that this saves allows."""
+    return Plan(layers, max(count - layers, 1))
+
+
 def hidden_plan(
     sizes: Mapping[Slot, int], seconds: Sequence[float], rate: float, most: int
 ) -> Plan:

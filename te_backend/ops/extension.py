@@ -52,8 +52,8 @@ def runs_kernels(tensor: Tensor) -> bool:
     return why_reference(tensor.get_device()) is None and tensor.numel() > 0
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def queue(tensor: Tensor) -> tuple[int, int]:

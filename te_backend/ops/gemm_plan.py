@@ -48,7 +48,7 @@ class Plan:
             return self._launch(queue, 0, inputs, output)
         if self.fastest is None and Plan.tunings < MOST_TUNINGS:
             self._uses += 1
-            if self._uses >= USES_BEFORE_TUNING and not is_capturing(output):
+            if self._uses >= USES_BEFORE_TUNING and not is_capturing(output.device):
                 Plan.tunings += 1
                 scratch = torch.zeros_like(output) if self._accumulate else output
                 self.fastest = self._time_algorithms(queue, inputs, scratch)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import kernels
+from te_backend.ops.extension import is_capturing, kernels
 from te_backend.parallel.bootstrap import Bootstrap
 from te_backend.parallel.streams import Streams, handle_of
 
@@ -43,7 +43,7 @@ class Exchange:
     """Every rank of the group makes the same calls in the same order, the constructor's too."""
 
     def __init__(self, bootstrap: Bootstrap, device: torch.device, timeout_seconds: float) -> None:
-        self.bootstrap, self.device = bootstrap, device
+        self.device = device
         self.rank, self.size = bootstrap.rank, len(bootstrap.ranks)
         self.peers = tuple(range(1, self.size))  # by distance
         self._group = kernels().userbuffers.Group(
@@ -141,10 +141,6 @@ class Exchange:
 def unavailable() -> type[Exception]:
     """The error that tells all ranks of a group, together, to fall back."""
     return kernels().userbuffers.Unavailable
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _bytes_at(address: int, size: int, device: torch.device) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_backend.ops.extension import kernels, why_reference
+from te_backend.ops.extension import is_capturing, kernels, why_reference
 from te_backend.ops.gemm import Matrix, Product, row_count
 from te_backend.ops.operand import Request
 from te_backend.parallel.bootstrap import bootstrap_for, missing_ranks
 from te_backend.parallel.collectives import Pending
-from te_backend.parallel.exchange import Exchange, is_capturing, unavailable
+from te_backend.parallel.exchange import Exchange, unavailable
 from te_backend.parallel.overlap import Gather, product_and_sum
 from te_backend.parallel.routes import Arriving, Route, Routes
 from te_backend.parallel.schedule import Schedule, Schedules

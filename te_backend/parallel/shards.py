@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.cast import cast, measure_amax
-from te_backend.ops.operand import PLAIN, Operand, Request
+from te_backend.ops.operand import PLAIN, Operand, Request, Scaling
 from te_backend.ops.quantized import BLOCK, Fp8Layout, Fp8Matrix, Granularity, layout_of, padded
 
 ALIGNMENT = 256
@@ -111,7 +111,7 @@ def travelling_forms(shard: Tensor, request: Request) -> Request:
 def assembly_of(shard: Tensor, request: Request, ranks: int) -> Assembly:
     scaling = request.scaling
     if scaling is not None:
-        request = request._replace(scaling=type(scaling)(scaling.dtype, scaling.granularity))
+        request = request._replace(scaling=Scaling(scaling.dtype, scaling.granularity))
     return _assembly(*shard.shape, shard.dtype, request, ranks)
 
 
