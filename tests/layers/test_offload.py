@@ -123,6 +123,28 @@ def test_a_busy_gpu_and_a_slow_link_change_no_bit():
     assert offload.summary().seconds_stalled > 0.02
 
 
+@pytest.mark.gpu
+def test_part_of_a_layer_on_a_stream_of_its_own():
+    """As Megatron runs an overlapped shared expert."""
+    side = torch.cuda.Stream()
+
+    class Forked(Layer):
+        def forward(self, x):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                output = super().forward(x)
+            torch.cuda.current_stream().wait_stream(side)
+            return output.tanh()
+
+    models = stack("cuda", make=Forked), stack("cuda", make=Forked)
+    offload = offloading(models[0], 3)
+    for model, each in zip(models, (offload, None), strict=True):
+        for seed in range(4):
+            forward(model, each, 8192, seed).backward()
+    assert_same_grads(*models)
+    assert offload.summary().bytes_moved > 0
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fp8_moves_as_bytes_and_leaves_main_grad_alone(device, recipe):
     def make():

@@ -9,6 +9,7 @@ from support.ranks import run_ranks
 from torch import nn
 
 from te_backend import ColumnParallelLinear, Linear, NormLinear, RowParallelLinear, begin_step
+from te_backend.fp8.delayed import share_recorded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -76,6 +77,18 @@ def amax_with_a_skipping_slow_rank():
     time.sleep(0.5 * rank)
     begin_step(model)
     return [layer.core.histories[0].expected.item() for layer in model]
+
+
+def shared_while_parked():
+    layer = Linear(1, 1, recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
+    begin_step(layer)
+    layer(torch.tensor([[3.0 + dist.get_rank()]], device=DEVICE))
+    share_recorded(layer.cpu().core.histories)
+    return layer.core.histories[0].recorded.item()
+
+
+def test_a_model_parked_on_the_cpu_shares_its_amax_for_a_save():
+    assert run_ranks(2, shared_while_parked) == [4, 4]
 
 
 def test_amax_is_the_maximum_over_the_group():

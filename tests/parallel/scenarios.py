@@ -334,6 +334,30 @@ def a_graph_replays_between_eager_steps(link):
             torch.cuda.synchronize()
 
 
+@scenario
+def a_graph_falls_back_where_buffers_would_grow(link):
+    if DEVICE.type != "cuda":
+        return
+    link, tokens = link._replace(timeout_seconds=67), 128 * link.group.size()
+    model, plain = (make_model(link.group, "tensorwise", each) for each in (link, None))
+    data = shards(model, tokens)
+
+    def passes(model):
+        x = data[0].detach().requires_grad_()
+        output = model(x)
+        return output.detach(), *torch.autograd.grad(output, (x, *model.parameters()), data[1])
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        model(shards(model, tokens // 8)[0])
+        expected, graph = passes(plain), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            replayed = passes(model)
+        graph.replay()
+        assert_equal(replayed, expected)
+    assert dist.get_rank() or "cannot grow" in overlapped_route.fallbacks(link)[0]
+
+
 def stall(link):
     model = make_model(link.group, link=link._replace(timeout_seconds=3))
     step(model, 64)[0].sum().item()

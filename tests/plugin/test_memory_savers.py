@@ -227,6 +227,15 @@ def test_offload_within_a_cuda_graph():
     assert all(run_ranks(1, graphed))
 
 
+@pytest.mark.gpu
+def test_pretrain_with_offload_modules():
+    """On a GPU, Megatron first tries to bind the rank to that GPU's cores."""
+    flags = "--mock-data --bf16 --deterministic-mode --min-offloaded-tensor-size 0"
+    log = pretrain(f"{flags} --fine-grained-activation-offloading --offload-modules core_attn")
+    assert "te-backend: offload moves" in log
+    assert len(losses(log)) == 6 and losses(log) == losses(pretrain(flags))
+
+
 def test_interleaved_pipelining_with_offload_and_recompute():
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --deterministic-mode "
