@@ -122,15 +122,6 @@ def _check_optimizer(original: Original, config: Any, model_chunks: Any, *a: Any
     return original(config, model_chunks, *a, **k)
 
 
-def _refuse_streaming(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
-    if args.fp8_param_gather and args.stream_ckpt_dequant:
-        raise ValueError(
-            "te-backend does not support --fp8-param-gather with --stream-ckpt-dequant; "
-            "leave the second out"
-        )
-    return original(args, *others, **kwargs)
-
-
 def _explain_layout(original: Original, strategy: Any, state: Any, checkpoint_dir: Any) -> Any:
     """By default Megatron saves optimizer state as it lies in DDP's buffers."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -178,7 +169,6 @@ HOOKS = (
     Hook(
         "core.optimizer:get_megatron_optimizer", around(_check_optimizer), _REFUSAL, everywhere=True
     ),
-    Hook("training.arguments:validate_args", around(_refuse_streaming), _REFUSAL, everywhere=True),
     Hook(
         "core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy.load",
         around(_explain_layout),

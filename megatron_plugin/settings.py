@@ -83,6 +83,11 @@ def check_flags(args: Any) -> None:
             raise ValueError(
                 f"te-backend does not support --{name.replace('_', '-')}; leave it out"
             )
+    if args.fp8_param_gather and args.stream_ckpt_dequant:
+        raise ValueError(
+            "te-backend does not support --fp8-param-gather with --stream-ckpt-dequant; "
+            "leave the second out"
+        )
 
 
 def check_optimizer(config: Any) -> None:

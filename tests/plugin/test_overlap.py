@@ -146,14 +146,17 @@ def test_pretrain_under_mpirun_matches_the_run_without_overlap(tmp_path):
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_with_overlap_give_the_eager_losses(tmp_path):
+@pytest.mark.parametrize(
+    "graphs", ["local", "full_iteration --no-check-for-nan-in-loss-and-grad"], ids=["local", "full"]
+)
+def test_cuda_graphs_with_overlap_give_the_eager_losses(tmp_path, graphs):
     (tmp_path / "options.yaml").write_text("async_amax_reduction: true\n")
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --tensor-model-parallel-size 2 --sequence-parallel "
         "--tp-comm-overlap --deterministic-mode --hidden-dropout 0 --attention-dropout 0"
     )
     log = pretrain(
-        f"{flags} --cuda-graph-impl local", ranks=2, TE_BACKEND_CONFIG=f"{tmp_path}/options.yaml"
+        f"{flags} --cuda-graph-impl {graphs}", ranks=2, TE_BACKEND_CONFIG=f"{tmp_path}/options.yaml"
     )
     assert "overlap fell back" not in log
     assert losses(log) == losses(pretrain(flags, ranks=2))
