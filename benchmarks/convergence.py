@@ -20,8 +20,8 @@ from compare import OPT_INS
 
 SIZE = """
     --num-layers 8 --hidden-size 512 --ffn-hidden-size 1536 --num-attention-heads 8
-    --seq-length 512 --max-position-embeddings 512 --micro-batch-size 16 --num-workers 1
-    --train-iters 1500 --log-interval 25 --lr 5e-4 --min-lr 1e-5 --eval-iters 70
+    --seq-length 128 --max-position-embeddings 128 --micro-batch-size 64 --num-workers 1
+    --train-iters 1500 --log-interval 25 --lr 1.5e-4 --min-lr 1e-5 --eval-iters 70
 """
 FP8 = {
     "delayed": demo.FP8,
