@@ -58,6 +58,7 @@ def run(job: Any) -> None:
         partial(_forward_step, build_loss_func(job)),
         store=dist.HashStore() if alone else None,
     )
+    parallel_state.destroy_model_parallel()  # NCCL would wait for ever for the CUDA graphs to go
     dist.destroy_process_group()
 
 
