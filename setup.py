@@ -50,7 +50,6 @@ class BuildKernels(build_ext):
             "--compress-mode=size",
             "-Xcompiler=-fPIC,-fvisibility=hidden",
             f'-DTE_BACKEND_ARCHITECTURES="{" ".join(ARCHITECTURES)}"',
-            *(f"-gencode=arch=compute_{name},code=sm_{name}" for name in ARCHITECTURES),
             *(f"-I{folder}" for folder in includes),
         ]
         objects = Path(self.build_temp, "sm_" + "_".join(ARCHITECTURES))
@@ -58,13 +57,16 @@ class BuildKernels(build_ext):
 
         def compile_one(source: str) -> Path:
             output = objects / f"{'_'.join(Path(source).parts[1:])}.o"
-            # Kernels take minutes to compile, and include no header from outside their folder.
-            folder = "csrc/kernels" if source.startswith("csrc/kernels") else "csrc"
-            headers = [header for header in extension.depends if header.startswith(folder)]
+            folders = Path(source).parents
+            # Kernels take minutes to compile, and include only from their own folder and above.
+            is_kernel = Path("csrc/kernels") in folders
+            headers = [h for h in extension.depends if not is_kernel or Path(h).parent in folders]
+            chips = ["90a"] if folders[0].name == "hopper" else ARCHITECTURES
+            targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in chips]
             newest = max(map(os.path.getmtime, [source, __file__, *headers]))
             if self.force or not output.exists() or output.stat().st_mtime < newest:
                 print(f"compiling {source}", flush=True)
-                subprocess.run([nvcc, *flags, "-c", source, "-o", output], check=True)
+                subprocess.run([nvcc, *flags, *targets, "-c", source, "-o", output], check=True)
             return output
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

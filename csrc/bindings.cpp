@@ -15,8 +15,10 @@ FROM_INTEGER(Granularity);
 FROM_INTEGER(Activation);
 FROM_TUPLE(Queue, int, Address);
 FROM_TUPLE(Matrix, DType, int64_t, int);
+FROM_TUPLE(Groups, Address, int, int);
+FROM_TUPLE(Stored, DType, int, int, Address, Address);
 FROM_TUPLE(Sink, Address, Address, Address, Address, Address, Address, Address, Address, Address,
-           Granularity, bool, bool);
+           Granularity, bool, bool, Groups);
 FROM_TUPLE(Norm, Address, Address, Address, Address, bool);
 FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
 FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
@@ -30,6 +32,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.doc() = "te-backend's CUDA kernels. Call them through te_backend.ops, which checks.";
   module.attr("architectures") = TE_BACKEND_ARCHITECTURES;
   module.def("cast", &te_backend::cast);
+  module.def("cast_stack", &cast_stack);
   module.def("sum_rows", &sum_rows);
   module.def("sum_parts", &sum_parts);
   module.def("update_scales", &update_scales);
@@ -38,6 +41,12 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("norm_backward", &norm_backward);
   module.def("activation_forward", &activation_forward);
   module.def("activation_backward", &activation_backward);
+  module.def("plan_groups", &plan_groups);
+  module.def("upload_addresses", &upload_addresses);
+  module.def("permute", &permute);
+  module.def("unpermute", &unpermute);
+  module.def("grouped_gemm", &grouped_gemm);
+  module.def("grouped_weight_grad", &grouped_weight_grad);
   module.def("gather_heads", &gather_heads);
   module.def("softmax_statistics", &softmax_statistics);
   module.def("cross_entropy_backward", &cross_entropy_backward);

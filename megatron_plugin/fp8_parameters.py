@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_plugin.patching import Hook, Original, around, by
 from te_backend.fp8.held_weight import HeldWeight
-from te_backend.fp8.weight_cast import HeldWeightCast
+from te_backend.fp8.weight_cast import HeldWeightCast, StackCast
 from te_backend.fp8.weight_store import Shard, WeightStore, write_shards
 
 
@@ -38,27 +38,29 @@ def problems(config: Any) -> list[str]:
     return [f"fp8_param with {text}" for text, refused in refusals.items() if refused]
 
 
-def hold_in_fp8(layer: Any) -> None:
+def hold_in_fp8(layer: Any, names: Sequence[str]) -> None:
     """The last step of a Megatron linear layer's construction."""
     if not (layer.config.fp8_param and layer.core.weight_cast):
         return
-    plain = layer.weight
-    # A model that is built under `no_grad` is for inference, and gets no master weights.
-    store = WeightStore(plain, keeps_exact=torch.is_grad_enabled())
-    layer.weight = nn.Parameter(_MegatronWeight(store))
-    vars(layer.weight).update(vars(plain))
-    layer.core.weight_cast = HeldWeightCast(layer.core.weight_cast)
-    layer.register_state_dict_post_hook(_save_plain_weight)
+    for name in names:
+        plain = getattr(layer, name)
+        # A model that is built under `no_grad` is for inference, and gets no master weights.
+        held = nn.Parameter(_MegatronWeight(WeightStore(plain, torch.is_grad_enabled())))
+        vars(held).update(vars(plain))
+        setattr(layer, name, held)
+    if not isinstance(layer.core.weight_cast, StackCast):  # that one takes either kind
+        layer.core.weight_cast = HeldWeightCast(layer.core.weight_cast)
+    layer.register_state_dict_post_hook(_save_plain_weights)
 
 
-def _save_plain_weight(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _save_plain_weights(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     from megatron.core.dist_checkpointing.mapping import set_checkpoint_parameter_id
 
-    weight = state[f"{prefix}weight"]
-    if isinstance(weight, HeldWeight):
-        state[f"{prefix}weight"] = plain = weight.store.read()
-        if weight is layer.weight:  # `keep_vars`: the optimizer looks its parameters up here
-            set_checkpoint_parameter_id(plain, weight)
+    for name, parameter in layer.named_parameters(recurse=False):
+        if isinstance(weight := state[prefix + name], HeldWeight):
+            state[prefix + name] = plain = weight.store.read()
+            if weight is parameter:  # `keep_vars`: the optimizer looks its parameters up here
+                set_checkpoint_parameter_id(plain, weight)
 
 
 def _is_held(tensor: Tensor) -> bool:

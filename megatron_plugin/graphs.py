@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from te_backend import Linear
+from te_backend import GroupedLinear, Linear
 
 # Megatron asks TE's global state for the recipe. Ours lives in the layers.
 no_global_state = SimpleNamespace(get_fp8_recipe=lambda: None)
@@ -22,13 +22,15 @@ def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwarg
     runner.fp8_layers = [
         module
         for module in runner.base_module.modules()
-        if isinstance(module, Linear) and module.core.weight_cast
+        if isinstance(module, Linear | GroupedLinear) and module.core.weight_cast
     ]
 
 
 def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     for layer in runner.fp8_layers:
-        layer.core.weight_cast.refresh(layer.weight)
+        layer.core.weight_cast.refresh(
+            layer._weights() if isinstance(layer, GroupedLinear) else layer.weight
+        )
         for history in layer.core.histories:
             history.settle()
     if torch.is_grad_enabled():
@@ -38,7 +40,7 @@ def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any)
     before = torch.cat(recorded) if recorded else None
     result = original(runner, *args, **kwargs)
     if before is not None:
-        torch._foreach_copy_(recorded, before.split(1))
+        torch._foreach_copy_(recorded, before.split([len(amax) for amax in recorded]))
     return result
 
 

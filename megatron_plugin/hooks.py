@@ -12,6 +12,7 @@ from megatron_plugin import (
     apex_functions,
     fp8_parameters,
     graphs,
+    moe_hooks,
     offload,
     options,
     overlap_settings,
@@ -277,6 +278,7 @@ HOOKS = (
     ),
     *checkpoint_hooks.HOOKS,
     *fp8_parameters.HOOKS,
+    *moe_hooks.HOOKS,
     *offload.HOOKS,
 )
 

@@ -91,7 +91,7 @@ class BlockOffload(ActivationOffload):
         self._select(lambda tensor: is_named and (not width or tensor.shape[-1:] == (width,)))
 
     def _watch_modules(self, layer: Any, names: set[str], hidden_size: int) -> None:
-        """Each hook begins a part of the layer. None is on a module that a fused block skips."""
+        """Each hook begins a part of the layer."""
 
         def begin(*part: str, width: int | None = None) -> Callable[..., None]:
             return partial(self._begin_part, not names.isdisjoint(part), width)
@@ -107,7 +107,9 @@ class BlockOffload(ActivationOffload):
             attention.linear_proj.register_forward_hook(begin("mlp_norm", width=hidden_size))
         if layer.is_moe_layer:
             layer.mlp.register_forward_pre_hook(begin())
-            for expert in layer.mlp.experts.local_experts:
+        if layer.is_moe_layer and not names.isdisjoint(("expert_fc1", "moe_act")):
+            # These alone make a fused block step aside, for the same bits and the same tensors.
+            for expert in getattr(layer.mlp.experts, "local_experts", [layer.mlp.experts]):
                 expert.linear_fc1.register_forward_pre_hook(begin("expert_fc1"))
                 expert.linear_fc1.register_forward_hook(begin("moe_act"))
                 expert.linear_fc2.register_forward_pre_hook(begin())

@@ -50,10 +50,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "multi_latent_attention": (False,),
     "experimental_attention_variant": (None,),
     "mtp_num_layers": (None, 0),
-    "moe_permute_fusion": (False,),
-    "moe_router_fusion": (False,),
-    "moe_router_aux_loss_fusion": (None, False),
-    "moe_use_grouped_tensor": (False,),
     "moe_single_grouped_weight": (False,),
     "moe_single_grouped_bias": (False,),
     "moe_mlp_glu_interleave_size": (None,),
@@ -130,8 +126,9 @@ def check_config(config: Any) -> None:
 @contextlib.contextmanager
 def lifted_refusals(config: Any) -> Iterator[None]:
     """Hides from Megatron's own checks what only TE cannot combine: offload with pipelining or
-    recompute, and delayed scaling with recomputed norms and activations or with BF16 layers."""
-    hidden: dict[str, Any] = {"cpu_offloading": False}
+    recompute, and delayed scaling with recomputed norms and activations or with BF16 layers.
+    It also hides the fused permutation, for which those checks look for TE's kernels."""
+    hidden: dict[str, Any] = {"cpu_offloading": False, "moe_permute_fusion": False}
     if config.fp8 and config.fp8_recipe == "delayed":
         hidden["fp8_recipe"] = "tensorwise"
     real = {name: getattr(config, name) for name in hidden}

@@ -1,6 +1,5 @@
 """Tells Megatron's spec builders which modules to use."""
 
-from functools import partial
 from typing import Any
 
 from megatron.core.models.backends import BackendSpecProvider
@@ -9,9 +8,10 @@ from megatron.core.ops.loss.backends import select_cross_entropy
 
 from megatron_plugin.modules import linear
 from megatron_plugin.modules.attention import CoreAttention
-from megatron_plugin.modules.experts import build_experts
+from megatron_plugin.modules.experts import GroupedExperts
 from megatron_plugin.modules.mlp import MLP
 from megatron_plugin.modules.norm import build_norm
+from megatron_plugin.modules.sequential_experts import sequential_experts
 from megatron_plugin.settings import check_config
 from te_backend.layers.loss import cross_entropy
 
@@ -67,7 +67,7 @@ class SpecProvider(BackendSpecProvider):
         return None
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        return partial(build_experts, moe_use_grouped_gemm)
+        return GroupedExperts if moe_use_grouped_gemm else sequential_experts
 
     def moe_router(self) -> None:
         return None

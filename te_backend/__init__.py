@@ -2,6 +2,7 @@
 
 from te_backend.fp8.recipes import BlockwiseScaling, DelayedScaling, TensorwiseScaling
 from te_backend.layers.attention import Attention
+from te_backend.layers.grouped import GroupedLinear, GroupedMLP
 from te_backend.layers.linear import (
     ColumnParallelLinear,
     Linear,
@@ -18,6 +19,8 @@ __all__ = [
     "BlockwiseScaling",
     "ColumnParallelLinear",
     "DelayedScaling",
+    "GroupedLinear",
+    "GroupedMLP",
     "LayerNorm",
     "Linear",
     "NormLinear",

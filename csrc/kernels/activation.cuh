@@ -6,13 +6,6 @@
 
 namespace te_backend {
 
-template <int N>
-__device__ __forceinline__ Floats<N> times(Floats<N> a, const Floats<N>& b) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) a.at[i] *= b.at[i];
-  return a;
-}
-
 // SiLU and GELU's tanh form are both x * sigmoid(a x + b x^3).
 struct Nonlinearity {
   Activation function;

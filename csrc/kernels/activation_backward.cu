@@ -53,20 +53,25 @@ struct Fp8Input {
   }
 };
 
-template <typename T, int kParts, typename Input>
+template <typename T, int kParts, typename Input, bool kWeighted>
 struct ActivationGradient : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = 1 + kParts, kRowsInFlight = sizeof(T) == 2 ? 4 : 2;
   static constexpr int kResidentBlocks = kParts == 1 ? 3 : 2;  // as many as fit in shared memory
+  using SumsRows = std::bool_constant<kWeighted>;
   template <int N>
   struct Inputs {
     Vector<T, N> grad;
     typename Input::template Piece<N> parts[kParts];
+    float weight;
   };
 
   Nonlinearity nonlinearity;
   const T* grad_output;
   Input input;
+  const float* weights;
+  float* weight_sums;
+  unsigned rows;
   int cols;
 
   template <int N>
@@ -75,12 +80,15 @@ struct ActivationGradient : NumberedColumns {
     in.grad = load<N>(element(grad_output, row, cols, col));
 #pragma unroll
     for (int p = 0; p < kParts; ++p) in.parts[p] = input.template fetch<N>(row, p * cols + col);
+    if constexpr (kWeighted) in.weight = weights[row];
     return in;
   }
   // The results are the activation's output, then the gradient of each part of its input.
+  // It returns these columns' share of the weight's gradient.
   template <int N>
-  __device__ void compute(unsigned, const Inputs<N>& in, Vector<T, N> (&results)[kOutputs]) const {
-    const Floats<N> grad = widen(in.grad);
+  __device__ float compute(unsigned, const Inputs<N>& in, Vector<T, N> (&results)[kOutputs]) const {
+    const Floats<N> unweighted = widen(in.grad);
+    const Floats<N> grad = kWeighted ? times(unweighted, in.weight) : unweighted;
     Floats<N> value, slope;
     nonlinearity.apply(Input::decode(in.parts[0]), value, slope);
     slope = times(slope, grad);
@@ -90,34 +98,48 @@ struct ActivationGradient : NumberedColumns {
       slope = times(slope, factor);
       value = times(value, factor);
     }
-    results[0] = narrow<T>(value);
+    results[0] = narrow<T>(kWeighted ? times(value, in.weight) : value);
     results[1] = narrow<T>(slope);
+    float share = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) share = fmaf(value.at[i], unweighted.at[i], share);
+    return share;
+  }
+  __device__ void store_row_sum(unsigned tile_col, unsigned row, float sum) const {
+    *element(weight_sums, tile_col, rows, row) = sum;
   }
 };
 
 }  // namespace
 
 void activation_backward(Queue queue, Matrix shape, Activation function, bool gated,
-                         Address grad_output, Address input, Address input_scales, Sink grad_input,
-                         Sink output) {
+                         Address grad_output, Address input, Address input_scales, Address weights,
+                         Address weight_sums, Sink grad_input, Sink output) {
+  const auto run = [&](auto zero, auto is_gated, auto is_fp8, auto weighted) {
+    using T = decltype(zero);
+    using Input = std::conditional_t<decltype(is_fp8)::value, Fp8Input, PlainInput<T>>;
+    constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
+    const int input_cols = kParts * shape.cols;
+    Outputs<1 + kParts> outputs{Output(output, shape.rows, shape.cols)};
+    for (int p = 0; p < kParts; ++p) {
+      outputs.at[1 + p] = Output(grad_input, shape.rows, input_cols, p, kParts);
+    }
+    const ActivationGradient<T, kParts, Input, decltype(weighted)::value> producer{
+        {},
+        Nonlinearity(function),
+        grad_output.as<T>(),
+        Input(input, input_scales, shape.rows, input_cols),
+        weights.as<float>(),
+        weight_sums.as<float>(),
+        static_cast<unsigned>(shape.rows),
+        shape.cols};
+    produce(queue, shape, producer, outputs, aligned(grad_output, input));
+  };
   dispatch(shape.dtype, [&](auto zero) {
     dispatch(gated, [&](auto is_gated) {
       dispatch(static_cast<bool>(input_scales), [&](auto is_fp8) {
-        using T = decltype(zero);
-        using Input = std::conditional_t<decltype(is_fp8)::value, Fp8Input, PlainInput<T>>;
-        constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
-        const int input_cols = kParts * shape.cols;
-        Outputs<1 + kParts> outputs{Output(output, shape.rows, shape.cols)};
-        for (int p = 0; p < kParts; ++p) {
-          outputs.at[1 + p] = Output(grad_input, shape.rows, input_cols, p, kParts);
-        }
-        const ActivationGradient<T, kParts, Input> producer{
-            {},
-            Nonlinearity(function),
-            grad_output.as<T>(),
-            Input(input, input_scales, shape.rows, input_cols),
-            shape.cols};
-        produce(queue, shape, producer, outputs, aligned(grad_output, input));
+        dispatch(static_cast<bool>(weights),
+                 [&](auto weighted) { run(zero, is_gated, is_fp8, weighted); });
       });
     });
   });

@@ -5,7 +5,7 @@
 namespace te_backend {
 namespace {
 
-template <typename T, int kParts, bool kCopiesInput>
+template <typename T, int kParts, bool kCopiesInput, bool kWeighted>
 struct Activated : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = kCopiesInput ? 1 + kParts : 1, kRowsInFlight = 4;
@@ -13,10 +13,12 @@ struct Activated : NumberedColumns {
   template <int N>
   struct Inputs {
     Vector<T, N> parts[kParts];  // the function's argument, then the factor that it gates
+    float weight;
   };
 
   Nonlinearity nonlinearity;
   const T* input;
+  const float* weights;
   int cols;
 
   template <int N>
@@ -25,6 +27,7 @@ struct Activated : NumberedColumns {
 #pragma unroll
     for (int p = 0; p < kParts; ++p)
       in.parts[p] = load<N>(element(input, row, kParts * cols, p * cols + col));
+    if constexpr (kWeighted) in.weight = weights[row];
     return in;
   }
   template <int N>
@@ -32,6 +35,7 @@ struct Activated : NumberedColumns {
     Floats<N> value, slope;
     nonlinearity.apply(widen(in.parts[0]), value, slope);
     if constexpr (kParts == 2) value = times(value, widen(in.parts[1]));
+    if constexpr (kWeighted) value = times(value, in.weight);
     results[0] = narrow<T>(value);
 #pragma unroll
     for (int o = 1; o < kOutputs; ++o) copy(&results[o], &in.parts[o - 1]);
@@ -41,20 +45,24 @@ struct Activated : NumberedColumns {
 }  // namespace
 
 void activation_forward(Queue queue, Matrix shape, Activation function, bool gated, Address input,
-                        Sink output, Sink input_copy) {
+                        Address weights, Sink output, Sink input_copy) {
   dispatch(shape.dtype, [&](auto zero) {
     dispatch(gated, [&](auto is_gated) {
-      dispatch(static_cast<bool>(input_copy.rowwise), [&](auto copies) {
+      const auto run = [&](auto copies, auto weighted) {
         using T = decltype(zero);
         constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
-        using Producer = Activated<T, kParts, decltype(copies)::value>;
+        using Producer = Activated<T, kParts, decltype(copies)::value, decltype(weighted)::value>;
         Outputs<Producer::kOutputs> outputs{Output(output, shape.rows, shape.cols)};
         for (int o = 1; o < Producer::kOutputs; ++o) {
           outputs.at[o] = Output(input_copy, shape.rows, kParts * shape.cols, o - 1, kParts);
         }
-        produce(queue, shape, Producer{{}, Nonlinearity(function), input.as<T>(), shape.cols},
-                outputs, aligned(input));
-      });
+        const Producer producer{
+            {}, Nonlinearity(function), input.as<T>(), weights.as<float>(), shape.cols};
+        produce(queue, shape, producer, outputs, aligned(input));
+      };
+      if (weights) return run(std::false_type{}, std::true_type{});
+      dispatch(static_cast<bool>(input_copy.rowwise),
+               [&](auto copies) { run(copies, std::false_type{}); });
     });
   });
 }

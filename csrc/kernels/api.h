@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "launch.h"
 
@@ -10,6 +11,14 @@ namespace te_backend {
 
 enum class Granularity { kTensor, kRowBlock, kTile };
 enum class Activation { kSilu, kGeluTanh, kGelu, kSquaredRelu };
+
+constexpr int kMostGroups = 1024;
+
+// The table that `plan_groups` fills, as groups.cuh lays it out. Null where rows have no groups.
+struct Groups {
+  Address spans;
+  int count, tiles;
+};
 
 // Where a kernel writes a [rows, cols] result. A null address leaves that form out.
 // FP8 forms have both extents padded with zeros to a multiple of 16.
@@ -23,13 +32,21 @@ struct Sink {
   Address recorded_amax;  // raised to this result's amax
   Granularity granularity;
   bool e5m2;
-  bool measure;  // fill measured_amax first, in a pass of its own
+  bool measure;   // fill measured_amax first, in a pass of its own
+  Groups groups;  // each has an amax and a scale of its own, where a tensor would have one
 };
 
 struct Matrix {
   DType dtype;
   int64_t rows;
   int cols;
+};
+
+// A grouped GEMM's operand as it lies in memory, padding included. Only FP8 has scales.
+struct Stored {
+  DType dtype;
+  int rows, cols;
+  Address data, scales;
 };
 
 // mean and bias are null for RMSNorm.
@@ -56,7 +73,12 @@ struct Rotation {
 };
 
 void cast(Queue queue, Matrix shape, Address input, Sink sink);
-void sum_rows(Queue queue, Matrix shape, Address partial_sums, Address output, bool accumulate);
+// Casts equal matrices as one. `table` holds their addresses, and `whole` says that all are
+// aligned.
+void cast_stack(Queue queue, Matrix shape, Address table, bool whole, Sink sink);
+// With groups, there is a row of sums for each tile, and `output` is a table of addresses.
+void sum_rows(Queue queue, Matrix shape, Address partial_sums, Groups groups, Address output,
+              bool accumulate);
 // output = own + each of `count` matrices that lie one after another at `others`, summed in FP32.
 void sum_parts(Queue queue, Matrix shape, Address own, Address others, int count, Address output,
                int output_stride);
@@ -71,11 +93,32 @@ void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input
                    Address weight_sums, Address bias_sums);
 
 // `shape` is that of the activation's output; a gated input is twice as wide.
+// `weights`, if given, multiply the rows. Their gradient has a row of sums for every 128 columns.
 void activation_forward(Queue queue, Matrix shape, Activation function, bool gated, Address input,
-                        Sink output, Sink input_copy);
+                        Address weights, Sink output, Sink input_copy);
 void activation_backward(Queue queue, Matrix shape, Activation function, bool gated,
-                         Address grad_output, Address input, Address input_scales, Sink grad_input,
-                         Sink output);
+                         Address grad_output, Address input, Address input_scales, Address weights,
+                         Address weight_sums, Sink grad_input, Sink output);
+
+// Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
+void plan_groups(Queue queue, Address counts, int rows, Groups groups, Address report);
+void upload_addresses(Queue queue, const std::vector<Address>& addresses, Address table);
+
+// In both, `shape` is that of the permuted rows, and `weights`, if given, multiply them.
+void permute(Queue queue, Matrix shape, Address tokens, Address token_of_row, Address weights,
+             Sink sink);
+void unpermute(Queue queue, Matrix shape, Address rows, Address row_of_choice, int experts,
+               Address weights, int token_count, Address tokens);
+
+// For Hopper alone. Rows are whole multiples of 16 bytes, and `workspace` has 128 bytes a group.
+// `b` is a stack of FP8 weights, or else the first of `weights`.
+void grouped_gemm(Queue queue, Groups groups, Stored a, Stored b, bool blockwise,
+                  const std::vector<Address>& weights, bool input_grad, Address bias, Stored output,
+                  Address workspace);
+// FP8 operands come transposed. `output` is the first of `outputs`.
+void grouped_weight_grad(Queue queue, Groups groups, Stored grad, Stored input, bool blockwise,
+                         Stored output, const std::vector<Address>& outputs, bool accumulate,
+                         Address workspace);
 
 void gather_heads(Queue queue, Matrix shape, std::array<Heads, 3> qkv, HeadLayout layout,
                   Rotation rotation, Sink sink);

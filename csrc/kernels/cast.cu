@@ -1,11 +1,11 @@
-// The cast of a stored matrix, and the sum that finishes column sums.
+// The cast of a stored matrix or of a stack of them, and the sum that finishes column sums.
 #include "tiles.cuh"
 
 namespace te_backend {
 namespace {
 
 template <typename T>
-struct Stored : NumberedColumns {
+struct Copied : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = 1, kRowsInFlight = sizeof(T) == 2 ? 8 : 4, kResidentBlocks = 3;
   template <int N>
@@ -24,12 +24,31 @@ struct Stored : NumberedColumns {
   }
 };
 
+template <typename T>
+struct Stacked : Copied<T> {
+  const T* const* matrices;
+  unsigned rows_each;
+
+  template <int N>
+  __device__ Vector<T, N> fetch(unsigned col, unsigned row) const {
+    return load<N>(element(matrices[row / rows_each], row % rows_each, this->cols, col));
+  }
+};
+
 constexpr int kSide = 32;
 
 template <typename T>
 __global__ void __launch_bounds__(kSide* kSide)
-    sum_rows_kernel(const float* partial, int64_t rows, int cols, T* output, bool accumulate) {
+    sum_rows_kernel(const float* partial, int64_t rows, int cols, Groups groups, Address target,
+                    bool accumulate) {
   wait_for_earlier_kernels();
+  T* output = target.as<T>();
+  if (groups.spans) {
+    const Span span = group_span(groups, blockIdx.y);
+    partial = element(partial, span.first_tile, cols, 0);
+    rows = ceil_div(span.rows, kBlock);
+    output = target.as<T*>()[blockIdx.y];
+  }
   __shared__ float sums[kSide][kSide];
   const int col = blockIdx.x * kSide + threadIdx.x;
   float sum = 0;
@@ -49,17 +68,27 @@ __global__ void __launch_bounds__(kSide* kSide)
 void cast(Queue queue, Matrix shape, Address input, Sink sink) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    produce(queue, shape, Stored<T>{{}, input.as<T>(), shape.cols},
+    produce(queue, shape, Copied<T>{{}, input.as<T>(), shape.cols},
             {Output(sink, shape.rows, shape.cols)}, aligned(input));
   });
 }
 
-void sum_rows(Queue queue, Matrix shape, Address partial_sums, Address output, bool accumulate) {
-  const DeviceGuard guard(queue.device);
+void cast_stack(Queue queue, Matrix shape, Address table, bool whole, Sink sink) {
   dispatch(shape.dtype, [&](auto zero) {
-    launch(queue, sum_rows_kernel<decltype(zero)>, ceil_div(shape.cols, kSide), dim3(kSide, kSide),
-           0, partial_sums.as<float>(), shape.rows, shape.cols, output.as<decltype(zero)>(),
-           accumulate);
+    using T = decltype(zero);
+    const unsigned rows_each = shape.rows / sink.groups.count;
+    const Stacked<T> producer{{{}, nullptr, shape.cols}, table.as<const T*>(), rows_each};
+    produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, whole);
+  });
+}
+
+void sum_rows(Queue queue, Matrix shape, Address partial_sums, Groups groups, Address output,
+              bool accumulate) {
+  const DeviceGuard guard(queue.device);
+  const dim3 grid(ceil_div(shape.cols, kSide), std::max(groups.count, 1));
+  dispatch(shape.dtype, [&](auto zero) {
+    launch(queue, sum_rows_kernel<decltype(zero)>, grid, dim3(kSide, kSide), 0,
+           partial_sums.as<float>(), shape.rows, shape.cols, groups, output, accumulate);
   });
 }
 

@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(kLargestTeam, 2)
     }
   }
   Writer<T> writer;
-  writer.begin(out, 0, 0, row == 0 && threadIdx.x == 0);
+  const Place place = Place::ungrouped(out, 0);
+  writer.begin(out, place, 0, 0, row == 0 && threadIdx.x == 0);
 
   const float share = __frcp_rn(out.cols);
   float mean = 0, squares = 0;
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kLargestTeam, 2)
       if (!whole && i >= count) x[c].at[i] = T(0.f);
     }
   }
-  writer.write_rows(out, row, chunk_col(0), {0, blockDim.x * kLane}, x, whole);
+  writer.write_rows(out, place, row, chunk_col(0), {0, blockDim.x * kLane}, x, whole);
   writer.end(out);
 }
 

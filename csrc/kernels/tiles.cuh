@@ -8,6 +8,9 @@
 //   Inputs<N> fetch<N>(column, row);                   the loads for those columns of one row
 //   void compute<N>(column, inputs, Vector<Element, N> (&results)[kOutputs]);
 // N is 8, or 1 where rows are not 16-byte aligned. (row, col) is always inside the matrix.
+// If `SumsRows` is std::true_type, `compute` returns a float, which each tile sums along rows for
+//   void store_row_sum(tile_col, row, sum);
+// The first Output says how the rows are grouped.
 #pragma once
 
 #include "writer.cuh"
@@ -58,11 +61,17 @@ __device__ __forceinline__ void write_columns(const Writer<T>& writer, const Out
   }
 }
 
+template <typename Producer, typename = void>
+constexpr bool kSumsRows = false;
+template <typename Producer>
+constexpr bool kSumsRows<Producer, std::void_t<typename Producer::SumsRows>> =
+    Producer::SumsRows::value;
+
 template <typename Producer, bool kWhole>
 __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     tile_kernel(const __grid_constant__ Producer producer,
-                const __grid_constant__ Outputs<Producer::kOutputs> outputs, unsigned rows,
-                unsigned cols, bool reverse) {
+                const __grid_constant__ Outputs<Producer::kOutputs> outputs, unsigned cols,
+                bool reverse) {
   wait_for_earlier_kernels();
   using T = typename Producer::Element;
   constexpr int kOutputs = Producer::kOutputs, kBatch = kWhole ? Producer::kRowsInFlight / 2 : 1;
@@ -72,6 +81,9 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
   const unsigned tile_cols = (cols + kBlock - 1) / kBlock;
   const unsigned first_row = tile / tile_cols * kBlock, first_col = tile % tile_cols * kBlock;
   const unsigned lane = threadIdx.x % kLanesPerRow, col = first_col + lane * kLane;
+  const Place place = Place::of(outputs.at[0], first_row / kBlock);
+  if (place.end == first_row) return;
+  const unsigned rows = place.live_end;
   const bool at_edge = first_row + kBlock > rows || first_col + kBlock > cols;
 
   // Threads past the edge read a clamped position, so that no load sits behind a branch.
@@ -81,7 +93,8 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
   const auto fetch_next = [&](unsigned row) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      next[i] = producer.template fetch<N>(column, min(row + i * kRowStep, rows - 1));
+      next[i] =
+          producer.template fetch<N>(column, min(row + i * kRowStep, place.end - 1) + place.shift);
     }
   };
   if constexpr (kWhole) fetch_next(first_row + threadIdx.x / kLanesPerRow);
@@ -90,7 +103,8 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
   T *tiles[kOutputs], *unused = reinterpret_cast<T*>(shared);
 #pragma unroll
   for (int o = 0; o < kOutputs; ++o) {
-    writers[o].begin(outputs.at[o], first_row / kBlock, first_col / kBlock, threadIdx.x == 0);
+    writers[o].begin(outputs.at[o], place, first_row / kBlock, first_col / kBlock,
+                     threadIdx.x == 0);
     tiles[o] = unused;
     if (outputs.at[o].by_column) unused += kBlock * kBlock;
   }
@@ -100,13 +114,21 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     const unsigned tile_row = done + threadIdx.x / kLanesPerRow, row = first_row + tile_row;
     Vector<T, kLane> vectors[kOutputs][kBatch] = {};
     Vector<T, N> results[kOutputs];
+    float row_sums[kBatch] = {};
+    const auto compute = [&](const auto& column, const auto& inputs, float& row_sum) {
+      if constexpr (kSumsRows<Producer>) {
+        row_sum += producer.template compute<N>(column, inputs, results);
+      } else {
+        producer.template compute<N>(column, inputs, results);
+      }
+    };
     if constexpr (kWhole) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) now[i] = next[i];
       if (done + kBatch * kRowStep < kBlock) fetch_next(row + kBatch * kRowStep);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        producer.template compute<N>(column, now[i], results);
+        compute(column, now[i], row_sums[i]);
 #pragma unroll
         for (int o = 0; o < kOutputs; ++o) copy(&vectors[o][i], &results[o]);
       }
@@ -115,21 +137,31 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
         for (int i = 0; i < kBatch; ++i) {
           if (row + i * kRowStep < rows && col < cols) continue;
           for (auto& output : vectors) clear(output[i]);
+          row_sums[i] = 0;
         }
       }
     } else {
 #pragma unroll 1
       for (int i = 0; i < kLane && row < rows && col + i < cols; ++i) {
         const auto single = producer.template column<1>(col + i);
-        producer.template compute<1>(single, producer.template fetch<1>(single, row), results);
+        compute(single, producer.template fetch<1>(single, row + place.shift), row_sums[0]);
 #pragma unroll
         for (int o = 0; o < kOutputs; ++o) vectors[o][0].at[i] = results[o].at[0];
+      }
+    }
+    if constexpr (kSumsRows<Producer>) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float sum = sum_across<kLanesPerRow>(row_sums[i]);
+        if (lane == 0 && row + i * kRowStep < place.end) {
+          producer.store_row_sum(first_col / kBlock, row + i * kRowStep + place.shift, sum);
+        }
       }
     }
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
       const Output& out = outputs.at[o];
-      writers[o].write_rows(out, row, col, {kRowStep, 0}, vectors[o], kWhole);
+      writers[o].write_rows(out, place, row, col, {kRowStep, 0}, vectors[o], kWhole);
       if (!out.by_column) continue;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -156,9 +188,8 @@ void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
   if (shared_bytes > 48 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
-  const unsigned tiles = ceil_div(shape.rows, kBlock) * ceil_div(shape.cols, kBlock);
-  launch(queue, kernel, tiles, kTileThreads, shared_bytes, producer, outputs, shape.rows,
-         shape.cols, reverse);
+  const unsigned tiles = outputs.at[0].tile_rows * ceil_div(shape.cols, kBlock);
+  launch(queue, kernel, tiles, kTileThreads, shared_bytes, producer, outputs, shape.cols, reverse);
 }
 
 inline void clear_measured_amax(Queue queue, const Output& out) {

@@ -130,6 +130,19 @@ __device__ __forceinline__ Vector<T, N> narrow(const Floats<N>& values) {
   return vector;
 }
 
+template <int N>
+__device__ __forceinline__ Floats<N> times(Floats<N> a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a.at[i] *= b.at[i];
+  return a;
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> times(Floats<N> values, float factor) {
+  for (float& value : values.at) value *= factor;
+  return values;
+}
+
 // The sum of two vectors, rounded to T as torch's own addition would leave it.
 template <typename T>
 __device__ __forceinline__ Vector<T, kLane> add(const Vector<T, kLane>& a,
@@ -139,6 +152,14 @@ __device__ __forceinline__ Vector<T, kLane> add(const Vector<T, kLane>& a,
 #pragma unroll
   for (int i = 0; i < kLane; ++i) sum.at[i] += other.at[i];
   return narrow<T>(sum);
+}
+
+// The sum over each aligned group of kLanes lanes.
+template <int kLanes>
+__device__ __forceinline__ float sum_across(float sum) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+  return sum;
 }
 
 __device__ __forceinline__ float fast_exp2(float x) {

@@ -2,8 +2,7 @@
 // so a fused kernel and a separate cast give the same bytes.
 #pragma once
 
-#include "api.h"
-#include "fp8.cuh"
+#include "groups.cuh"
 
 namespace te_backend {
 
@@ -18,8 +17,8 @@ struct Output : Sink {
   Output(const Sink& sink, unsigned rows, unsigned cols, unsigned part = 0, unsigned parts = 1)
       : Sink(sink),
         rows(rows),
-        padded_rows(round_up(rows, kFp8Padding)),
-        tile_rows(ceil_div(rows, kBlock)),
+        padded_rows(groups.spans ? groups.tiles * kBlock : round_up(rows, kFp8Padding)),
+        tile_rows(ceil_div(padded_rows, kBlock)),
         cols(cols),
         padded_cols(round_up(cols, kFp8Padding)),
         tile_cols(ceil_div(cols, kBlock)),
@@ -30,7 +29,7 @@ struct Output : Sink {
         one_scale(expected_amax || measured_amax) {}
 
   size_t amax_count() const {
-    return granularity == Granularity::kTile ? tile_rows * tile_cols : 1;
+    return granularity == Granularity::kTile ? tile_rows * tile_cols : std::max(groups.count, 1);
   }
 
   // The pass that only finds this result's amax.
@@ -38,7 +37,28 @@ struct Output : Sink {
     Sink sink{};
     sink.recorded_amax = measure ? measured_amax : Address{};
     sink.granularity = granularity;
+    sink.groups = groups;
     return Output(sink, rows, cols);
+  }
+};
+
+// How a tile's rows, numbered as in the FP8 forms, lie in plain matrices.
+struct Place {
+  unsigned shift;     // to the plain row
+  unsigned end;       // of the rows that exist there
+  unsigned live_end;  // of those that count; results are zeros from here on
+  unsigned group;
+  bool starts_group;
+
+  __device__ static Place of(const Output& out, unsigned tile_row) {
+    if (!out.groups.spans) return ungrouped(out, tile_row);
+    const Span span = tile_span(out.groups, tile_row);
+    const unsigned first = tile_row * kBlock, end = first + span.rows;
+    if (span.group < 0) return {span.first_row - first, end, first, 0, false};
+    return {span.first_row - first, end, end, unsigned(span.group), span.first_tile == tile_row};
+  }
+  __device__ static Place ungrouped(const Output& out, unsigned tile_row) {
+    return {0, out.rows, out.rows, 0, tile_row == 0};
   }
 };
 
@@ -50,43 +70,40 @@ template <typename T>
 class Writer {
  public:
   // `leads` marks the one thread that stores the scale of this tensor or tile.
-  __device__ __forceinline__ void begin(const Output& out, unsigned tile_row, unsigned tile_col,
-                                        bool leads) {
+  __device__ __forceinline__ void begin(const Output& out, Place place, unsigned tile_row,
+                                        unsigned tile_col, bool leads) {
     const bool tiled = out.granularity == Granularity::kTile;
-    slot_ = tiled ? tile_row * out.tile_cols + tile_col : 0;
+    slot_ = tiled ? tile_row * out.tile_cols + tile_col : place.group;
     amax_ = 0;
     known_amax_ = out.recorded_amax ? __ldcg(out.recorded_amax.as<unsigned>() + slot_) : 0;
     scale_ = 1;
     if (!out.one_scale) return;
 
-    float amax = out.expected_amax ? *out.expected_amax.as<float>() : 0;
+    float amax = out.expected_amax ? out.expected_amax.as<float>()[slot_] : 0;
     if (amax == 0 && out.measured_amax) amax = out.measured_amax.as<float>()[slot_];
     scale_ = tiled ? power_of_two_scale(amax, out.e5m2) : exact_scale(amax, out.e5m2);
-    if (!leads || (!tiled && (tile_row > 0 || tile_col > 0))) return;
-    if (out.rowwise) {
-      *element(out.rowwise_scales.as<float>(), tile_row, round_up(out.tile_cols, 4), tile_col) =
-          1 / scale_;
-    }
-    if (out.transposed) {
-      *element(out.transposed_scales.as<float>(), tile_col, round_up(out.tile_rows, 4), tile_row) =
-          1 / scale_;
-    }
+    if (!leads || !(tiled || (place.starts_group && tile_col == 0))) return;
+    const auto store_scale = [&](Address scales, unsigned row, unsigned width, unsigned col) {
+      scales.as<float>()[tiled ? row * round_up(width, 4) + col : slot_] = 1 / scale_;
+    };
+    if (out.rowwise) store_scale(out.rowwise_scales, tile_row, out.tile_cols, tile_col);
+    if (out.transposed) store_scale(out.transposed_scales, tile_col, out.tile_rows, tile_row);
   }
 
   // Takes kCount lanes of 8 elements, the first at (row, col) and each `step` on from the last.
   // What lies outside the matrix is zero. The whole warp calls this, and each half of it holds one
   // block of 128 columns. The vectors are left as `write_column` needs them.
   template <int kCount>
-  __device__ __forceinline__ void write_rows(const Output& out, unsigned row, unsigned col,
-                                             Step step, Vector<T, kLane> (&vectors)[kCount],
-                                             bool whole) {
+  __device__ __forceinline__ void write_rows(const Output& out, Place place, unsigned row,
+                                             unsigned col, Step step,
+                                             Vector<T, kLane> (&vectors)[kCount], bool whole) {
     const auto row_of = [&](int i) { return row + i * step.rows; };
     const auto col_of = [&](int i) { return out.first_col + col + i * step.cols; };
     if (out.plain) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        store_up_to(element(out.plain.as<T>(), row_of(i), out.cols, col_of(i)), vectors[i],
-                    row_of(i) < out.rows ? out.end_col - col_of(i) : 0, whole);
+        store_up_to(element(out.plain.as<T>(), row_of(i) + place.shift, out.cols, col_of(i)),
+                    vectors[i], row_of(i) < place.end ? out.end_col - col_of(i) : 0, whole);
       }
     }
     if (out.recorded_amax) {
@@ -126,8 +143,7 @@ class Writer {
     if (out.column_sums) {
       float sum = 0;
       for (const float value : values.at) sum += value;
-#pragma unroll
-      for (int step = 4; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+      sum = sum_across<8>(sum);
       if (leads && col < out.cols)
         *element(out.column_sums.as<float>(), row / kBlock, out.cols, col) = sum;
     }

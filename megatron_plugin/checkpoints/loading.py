@@ -94,9 +94,10 @@ def load_state_dict(
 ) -> Any:
     """torch loads layer by layer, so all of them are checked first."""
     layers = {
-        f"{name}." if name else "": module
+        place: module
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, CoreOwner)
+        for place in module._history_prefixes(f"{name}." if name else "")
     }
     state_dict = copy.copy(state_dict)
     parts: dict[str, dict[str, Any]] = defaultdict(dict)

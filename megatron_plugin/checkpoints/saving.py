@@ -21,10 +21,16 @@ _sources = WeakIdKeyDictionary()
 
 
 def shard_histories(
-    layer: Any, prefix: str, offsets: Sequence[Any], metadata: Any, is_expert: bool = False
+    layer: Any,
+    prefix: str,
+    offsets: Sequence[Any],
+    metadata: Any,
+    is_expert: bool = False,
+    slot: int | None = None,
 ) -> dict[str, Any]:
     """The layer's part of a sharded state dict. After Megatron's axes for layers and experts comes
-    one for copies: a single one, unless the ranks that hold the layer keep different histories."""
+    one for copies: a single one, unless the ranks that hold the layer keep different histories.
+    `slot` picks an expert of a grouped layer."""
     histories = layer.core.histories
     if not histories:
         return {}
@@ -38,8 +44,8 @@ def shard_histories(
         replica = (0, 0, 0)
     else:
         copy, copies, replica = dp_rank, get_pg_size(dp_group), (0, tp_rank, 0)
-    key, data, axis = prefix + saved_state.KEY, saved_state.pack(histories), len(offsets)
-    _sources[data] = histories
+    key, data, axis = prefix + saved_state.KEY, saved_state.pack(histories, slot or 0), len(offsets)
+    _sources[data] = (histories, slot)
     shard = ShardedTensor.from_rank_offsets(
         key, data, *offsets, (axis, copy, copies), replica_id=replica, prepend_axis_num=axis + 1
     )
@@ -50,7 +56,8 @@ def save_preprocess(
     original: Callable[..., Any], sharded_state_dict: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Every rank comes here in a save, whereas one rank alone may ask for a state dict."""
-    share_recorded(h for value in nested_values(sharded_state_dict) for h in _histories_of(value))
+    values = nested_values(sharded_state_dict)
+    share_recorded(dict.fromkeys(h for value in values for h in source_of(value)[0]))
     return original(dict_list_map_outplace(_refresh, sharded_state_dict), *args, **kwargs)
 
 
@@ -69,15 +76,17 @@ def shard_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kw
     return original(wrapper, *args, **kwargs)
 
 
-def _histories_of(value: Any) -> Sequence[AmaxHistory]:
+def source_of(value: Any) -> tuple[Sequence[AmaxHistory], int | None]:
+    """The histories and the slot that `shard_histories` made this value of, if it did."""
     is_shard = isinstance(value, ShardedTensor) and value.data is not None
-    return _sources.get(value.data, ()) if is_shard else ()
+    return _sources.get(value.data, ((), None)) if is_shard else ((), None)
 
 
 def _refresh(value: Any) -> Any:
-    if not (histories := _histories_of(value)):
+    histories, slot = source_of(value)
+    if not histories:
         return value
     replica = value.replica_id
     if value.global_shape[-3] > 1:  # Megatron's experts mark all but one rank's as replicas
         replica = (*replica[:2], 0)
-    return replace(value, data=saved_state.pack(histories), replica_id=replica)
+    return replace(value, data=saved_state.pack(histories, slot or 0), replica_id=replica)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_plugin.checkpoints import te_state
+from megatron_plugin.checkpoints.saving import source_of
 from te_backend.fp8 import saved_state
 
 
@@ -28,6 +29,10 @@ def _request(shard: Any, stored: dict[str, Any]) -> Any:
     *outer, copies, _, _ = shard.global_shape
     *position, copy, _, _ = shard.global_offset
     if shard.key not in stored:
+        # TE lays a grouped layer's state out by expert and then by tensor, and Megatron cuts it up
+        # the other way round. An expert's share may hold any amax of the layer, a weight's too.
+        if source_of(shard)[1] is not None:
+            return None
         key = shard.key.removesuffix(saved_state.KEY) + "_extra_state"
         theirs = ShardedObject(key, None, tuple(outer) or (1,), tuple(position) or (0,))
         return theirs if theirs.unique_key in stored else None

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from megatron_plugin.notices import announce
-from megatron_plugin.settings import check_config
+from megatron_plugin.settings import check_config, recipe_of
+from te_backend.layers import skipping
 
 
 def parameter_settings(config: Any) -> dict[str, Any]:
@@ -20,6 +20,15 @@ def parameter_settings(config: Any) -> dict[str, Any]:
         "device": "meta" if config.init_model_with_meta_device else device,
         "dtype": config.params_dtype,
         "accumulate_main_grad": config.gradient_accumulation_fusion,
+    }
+
+
+def linear_settings(config: Any) -> dict[str, Any]:
+    return {
+        **parameter_settings(config),
+        "recipe": recipe_of(config),
+        "amax_group": amax_group(config),
+        "deterministic": config.deterministic_mode,
     }
 
 
@@ -47,22 +56,7 @@ class EmptyExtraState(nn.Module):
 def can_skip(module: nn.Module | None, kind: type) -> bool:
     """Whether a fused block may do this module's work without calling it: nobody has replaced,
     wrapped or hooked it. The block then owes its parameters an `ensure_params_ready`."""
-    if type(module) is not kind:
-        return False
-    state = module.__dict__
-    if (
-        "forward" in state
-        or state["_forward_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-        or torch_modules._global_backward_hooks
-        or torch_modules._global_backward_pre_hooks
-    ):
-        return False
-    hooks = state["_forward_pre_hooks"]
-    return not hooks or all(map(_only_waits_for_parameters, hooks.values()))
+    return skipping.can_skip(module, kind, _only_waits_for_parameters)
 
 
 def _only_waits_for_parameters(hook: Any) -> bool:

@@ -1,66 +1,86 @@
-"""The experts of an MoE layer, one GEMM each."""
+"""The experts of an MoE layer under `moe_grouped_gemm`."""
 
 import copy
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
-from torch import Tensor, nn
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
 
-from megatron_plugin.modules import linear
-from megatron_plugin.notices import notice
-
-
-def build_experts(grouped: bool, count: int, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if grouped:
-        notice("moe_grouped_gemm fell back to one GEMM for each expert: there is no grouped kernel")
-    # Megatron's fused activations for a single expert are gated ones, and SwiGLU takes no bias.
-    if config.bias_activation_fusion and (
-        config.activation_func is F.gelu or config.add_bias_linear
-    ):
-        notice("bias_activation_fusion is off in the experts: Megatron has no kernel for theirs")
-        config = copy.copy(config)
-        config.bias_activation_fusion = False
-    submodules = MLPSubmodules(linear.ColumnParallelLinear, linear.RowParallelLinear)
-    experts = SequentialMLP(count, config, *args, submodules=submodules, **kwargs)
-    if config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules:
-        for expert in experts.local_experts:
-            expert.__class__ = _RecomputingExpert
-            expert.linear_fc2.save_original_input = True
-    return experts
+from megatron_plugin.modules.base import can_skip
+from megatron_plugin.modules.grouped_linear import GroupedLinear
+from megatron_plugin.modules.mlp import activation_of
+from te_backend.layers import grouped
+from te_backend.ops.groups import Counts, Groups
+from te_backend.ops.permute import Routing
 
 
-class _Through(nn.Module):
-    def __init__(self, bias: Tensor | None) -> None:
-        super().__init__()
-        self.extra = (bias,)
+class GroupedExperts(TEGroupedMLP):
+    """Megatron's class gives the checkpoint keys, and the activations that no kernel has."""
 
-    def forward(self, x: Tensor) -> tuple[Tensor | None, ...]:
-        return x, *self.extra
+    def __init__(
+        self, count: int, config: Any, pg_collection: Any, name: str | None = None
+    ) -> None:
+        def builder(split: str) -> Any:
+            def build(*sizes: int, init_method: Any, bias: bool, **_: Any) -> GroupedLinear:
+                settings = dict(config=config, init_method=init_method, pg_collection=pg_collection)
+                return GroupedLinear(split, *sizes, bias=bias, **settings)
 
+            return build
 
-class _RecomputingExpert(MLP):
-    """Frees its activation's output after the second GEMM, and rebuilds it in backward."""
+        layers = GroupedMLPSubmodules(builder("column"), builder("row"))
+        super().__init__(count, _without_te(config), layers, pg_collection, name)
+        self.activation = activation_of(self.config)
+        self.weighs_input = config.moe_apply_probs_on_input
+        if self.weighs_input and config.moe_router_topk != 1:
+            raise ValueError("moe_apply_probs_on_input needs moe_router_topk=1")
+        self.linear_fc2._keeps_input = self.activation_recompute
 
-    def forward(self, tokens: Tensor, per_token_scale: Tensor) -> tuple[Tensor, None]:
-        hidden, bias = self.linear_fc1(tokens)
-        region = tensor_parallel.CheckpointWithoutOutput()
-        output, bias = self.linear_fc2(
-            region.checkpoint(self._activate, hidden, bias, per_token_scale)
+    def forward(self, rows: Tensor, counts: Counts | Groups, probs: Tensor) -> tuple[Tensor, None]:
+        groups, weights = grouped.groups_of(rows, counts), grouped.checked_weights(probs, rows)
+        assert weights is not None
+        if self.weighs_input:
+            rows, weights = grouped.weigh(rows, groups, weights), None
+        if self.can_fuse():
+            return self.fused(rows, groups, weights), None
+        has_bias = self.config.add_bias_linear
+        if self.activation is None:
+            early = torch.ones_like(probs) if has_bias or weights is None else probs
+            output = self._unfused_forward(rows, groups, early[:, None])
+            late = has_bias and weights is not None
+            return grouped.weigh(output, groups, probs) if late else output, None
+        return grouped.stepwise_mlp(
+            lambda *args: self.linear_fc1(*args)[0],
+            self.activation,
+            lambda *args: self.linear_fc2(*args)[0],
+            *(rows, groups, weights, has_bias),
+        ), None
+
+    def can_fuse(self) -> bool:
+        return (
+            self.activation is not None
+            and can_skip(self.linear_fc1, GroupedLinear)
+            and can_skip(self.linear_fc2, GroupedLinear)
         )
-        region.discard_output_and_register_recompute(output)
-        if bias is not None:
-            output += bias.unsqueeze(0) * per_token_scale.unsqueeze(-1)
-        return output, None
 
-    def _activate(self, hidden: Tensor, bias: Tensor | None, per_token_scale: Tensor) -> Tensor:
-        """Megatron's activation cannot be called alone, so its MLP runs without the two layers."""
-        bare = copy.copy(self)
-        bare._modules = {
-            **self._modules,
-            "linear_fc1": _Through(bias),
-            "linear_fc2": _Through(None),
-        }
-        return MLP.forward(bare, hidden, per_token_scale)[0]
+    @torch.compiler.disable
+    def fused(
+        self, x: Tensor, groups: Groups, weights: Tensor | None, routing: Routing | None = None
+    ) -> Tensor:
+        assert self.activation is not None
+        first, second = self.linear_fc1, self.linear_fc2
+        ensure_params_ready((*first._parameters.values(), *second._parameters.values()))
+        return grouped.fused_mlp(first, self.activation, second, x, groups, weights, routing)
+
+
+def _without_te(config: Any) -> Any:
+    """For Megatron's class, which would reach for TE, or refuse what our layers do."""
+    config = copy.copy(config)
+    config.fp8 = None
+    config.use_transformer_engine_op_fuser = config.moe_use_grouped_tensor = False
+    config.fine_grained_activation_offloading = config.bias_dropout_fusion = False
+    config.moe_apply_probs_on_input = False
+    config.bias_activation_fusion &= config.activation_func is not F.gelu  # experts' GELU is exact
+    return config

@@ -4,34 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel.layers import (
-    _initialize_affine_weight_cpu,
-    _initialize_affine_weight_gpu,
-    set_tensor_model_parallel_attributes,
-)
-from megatron.core.tensor_parallel.random import (
-    get_cuda_rng_tracker,
-    get_data_parallel_rng_tracker_name,
-)
-from megatron.core.transformer.utils import (
-    ensure_metadata_has_dp_cp_group,
-    make_sharded_tensors_for_checkpoint,
-)
-from megatron.core.utils import get_pg_rank, get_pg_size, get_tensor_model_parallel_group_if_none
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
 import te_backend
 from megatron_plugin.checkpoints import te_state
 from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.fp8_parameters import hold_in_fp8
-from megatron_plugin.modules.base import EmptyExtraState, amax_group, parameter_settings
+from megatron_plugin.modules import parameters
+from megatron_plugin.modules.base import EmptyExtraState, linear_settings
 from megatron_plugin.modules.norm import mark_norm
 from megatron_plugin.modules.overlap import overlap_communication
 from megatron_plugin.notices import notice
-from megatron_plugin.settings import recipe_of
 from te_backend.fp8 import saved_state
-
-PARTITION_DIMS = {"column": 0, "row": 1, None: None}
 
 
 class _MegatronLinear(EmptyExtraState, te_backend.Linear):
@@ -73,14 +58,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         self.tp_group = get_tensor_model_parallel_group_if_none(tp_group, is_expert=is_expert)
         self._init_method, self._stride = init_method, stride
         super().__init__(
-            input_size,
-            output_size,
-            bias,
-            recipe=recipe_of(config),
-            amax_group=amax_group(config),
-            deterministic=config.deterministic_mode,
-            **parameter_settings(config),
-            **self._layer_settings(),
+            input_size, output_size, bias, **linear_settings(config), **self._layer_settings()
         )
         self._buffer_name = tp_comm_buffer_name
         self.explicit_expert_comm = is_expert
@@ -90,7 +68,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in recomputed
         self._mark_parameters()
-        hold_in_fp8(self)
+        hold_in_fp8(self, ["weight"])
 
     @property
     def explicit_expert_comm(self) -> bool:
@@ -121,17 +99,9 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
-        axes = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}, None: {}}[self._split]
         state = self.state_dict(prefix="", keep_vars=True)
         state.pop(saved_state.KEY, None)
-        shards = make_sharded_tensors_for_checkpoint(
-            state,
-            prefix,
-            axes,
-            sharded_offsets,
-            tp_group=self.tp_group,
-            dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
-        )
+        shards = parameters.shard(self, state, self._split, prefix, sharded_offsets, metadata)
         return shards | shard_histories(self, prefix, sharded_offsets, metadata, self.is_expert)
 
     def _saved_histories(self, state_dict: Any, prefix: str) -> Tensor | None:
@@ -151,49 +121,12 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         return {"group": self.tp_group, "sequence_parallel": self.config.sequence_parallel}
 
     def _reset_linear(self) -> None:
-        """Draws from the generators that Megatron's own layers draw from, in the same order."""
-        config, weight, dim = self.config, self.weight, PARTITION_DIMS[self._split]
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
-        if not config.perform_initialization or weight.is_meta:
-            return
-        # Megatron's functions insist on marking the tensor, so they get an alias.
-        if config.use_cpu_initialization:
-            _initialize_affine_weight_cpu(
-                weight.detach(),
-                self.out_features,
-                self.in_features,
-                weight.shape[dim or 0],
-                dim or 0,
-                self._init_method,
-                self._stride,
-                rank=0 if dim is None else get_pg_rank(self.tp_group),
-                world_size=1 if dim is None else get_pg_size(self.tp_group),
-            )
-        elif dim is None:
-            with get_cuda_rng_tracker().fork(get_data_parallel_rng_tracker_name()):
-                self._init_method(weight)
-        else:
-            _initialize_affine_weight_gpu(
-                weight.detach(), self._init_method, dim, self._stride, self.is_expert
-            )
+        parameters.draw_weight(self, self.weight, self._split, self._init_method, self._stride)
 
     def _mark_parameters(self) -> None:
-        config, dim = self.config, PARTITION_DIMS[self._split]
-        own_groups = self.is_expert and (
-            config.expert_model_parallel_size > 1
-            or config.expert_tensor_parallel_size != config.tensor_model_parallel_size
-        )
-        for parameter, axis in ((self.weight, dim), (self.bias, 0 if dim == 0 else None)):
-            if parameter is None:
-                continue
-            parameter.allreduce = not own_groups  # type: ignore[attr-defined]
-            if axis is None:
-                set_tensor_model_parallel_attributes(parameter, False, -1, 1)
-                sums = config.sequence_parallel and not own_groups
-                parameter.sequence_parallel = sums  # type: ignore[attr-defined]
-            else:
-                set_tensor_model_parallel_attributes(parameter, True, axis, self._stride)
+        parameters.mark(self, self.weight, self.bias, self._split, self._stride)
 
 
 class Linear(_MegatronLinear):

@@ -25,12 +25,6 @@ class MLP(mlp.MLP):
         if self.activation is not None:
             # A GEMM adds its bias for free, and before it rounds.
             self.linear_fc1.skip_bias_add = self.linear_fc2.skip_bias_add = False
-        elif options.selected().fp8_fc1_output:
-            raise ValueError(
-                "fp8_fc1_output needs SiLU, GELU or squared ReLU without clamps; turn it off"
-            )
-        else:
-            notice("the MLP's activation fell back to Megatron's, because no kernel has it")
 
     def forward(
         self, hidden_states: Tensor, per_token_scale: Tensor | None = None, **kwargs: Any
@@ -82,6 +76,11 @@ def activation_of(config: Any) -> Activation | None:
         or config.activation_func_tanh_clamp_scale is not None
         or config.glu_linear_offset
     ):
+        if options.selected().fp8_fc1_output:
+            raise ValueError(
+                "fp8_fc1_output needs SiLU, GELU or squared ReLU without clamps; turn it off"
+            )
+        notice("the MLP's activation fell back to Megatron's, because no kernel has it")
         return None
     keeps_fp8 = options.selected().fp8_fc1_output or config.activation_func_fp8_input_store
     return Activation(functions[config.activation_func], config.gated_linear_unit, keeps_fp8)

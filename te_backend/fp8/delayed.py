@@ -20,15 +20,16 @@ from te_backend.parallel.collectives import Pending, largest_amax
 
 
 class AmaxHistory:
-    """The state of one tensor. It is no buffer, so `module.bfloat16()` leaves it in FP32."""
+    """The state of one tensor, with a slot for each group of its rows. It is no buffer, so
+    `module.bfloat16()` leaves it in FP32."""
 
-    def __init__(self, recipe: DelayedScaling, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, recipe: DelayedScaling, group: dist.ProcessGroup | None, slots: int) -> None:
         self.recipe = recipe
         self.group = group
         self.pool: Pool | None = None
-        self.recorded = torch.zeros(1, dtype=torch.float32, device="cpu")  # in this step
+        self.recorded = torch.zeros(slots, dtype=torch.float32, device="cpu")  # in this step
         self.expected = torch.zeros_like(self.recorded)  # zero until there is a history
-        self.entries = self.recorded.new_zeros(recipe.history_length)  # newest first
+        self.entries = self.recorded.new_zeros(slots, recipe.history_length)  # newest first
         self.has_recorded = False
         self.known_to_expect = False
 
@@ -58,23 +59,22 @@ class AmaxHistory:
             tensor.zero_()
         self.has_recorded = self.known_to_expect = False
 
-    def state(self) -> Tensor:
+    def state(self, slot: int) -> Tensor:
         """A copy of this step's amax, and then of the entries."""
         self.settle()
-        return torch.cat([self.recorded, self.entries])
+        return torch.cat([self.recorded[slot : slot + 1], self.entries[slot]])
 
-    def restore(self, state: Tensor) -> None:
+    def restore(self, state: Tensor, slot: int) -> None:
         """Takes a `state` of any length, in place, since a captured graph holds these addresses.
 
-        `known_to_expect` starts false again. That costs one step's measuring and changes no bit,
-        and ranks that share a layer agree on it whatever each of them was given.
+        It follows `forget`, so `known_to_expect` is false. That costs one step's measuring and
+        changes no bit, and ranks that share a layer agree on it whatever each was given.
         """
-        self.forget()
-        entries = state.detach()[1 : 1 + len(self.entries)]
-        self.recorded.copy_(state.detach()[:1])
-        self.entries[: len(entries)].copy_(entries)
-        amax = self.entries[:1] if self.recipe.algorithm == "most_recent" else self.entries.max()
-        self.expected.copy_(amax * 2.0**self.recipe.margin)
+        entries, given = self.entries[slot], state.detach()[1 : 1 + self.recipe.history_length]
+        self.recorded[slot].copy_(state.detach()[0])
+        entries[: len(given)].copy_(given)
+        amax = entries[0] if self.recipe.algorithm == "most_recent" else entries.max()
+        self.expected[slot].copy_(amax * 2.0**self.recipe.margin)
 
 
 class Pool:
@@ -92,12 +92,12 @@ class Pool:
         with torch.inference_mode(False):
             self.recorded: Tensor = torch.cat([member.recorded for member in members])
             self.expected: Tensor = torch.cat([member.expected for member in members])
-            self.entries: Tensor = torch.stack([member.entries for member in members])
-            for row, member in enumerate(members):
+            self.entries: Tensor = torch.cat([member.entries for member in members])
+            self._slots = [len(member.recorded) for member in members]
+            shares = (t.split(self._slots) for t in (self.recorded, self.expected, self.entries))
+            for member, *own in zip(members, *shares, strict=True):
                 member.pool = self
-                member.recorded = self.recorded[row : row + 1]
-                member.expected = self.expected[row : row + 1]
-                member.entries = self.entries[row]
+                member.recorded, member.expected, member.entries = own
 
     def update(self, asynchronous: bool = False) -> None:
         """If `asynchronous`, it only starts the reduction, and the first use of a scale ends it."""
@@ -123,9 +123,9 @@ class Pool:
         # in the same step, whatever their other layers do.
         waiting = [m.has_recorded and not m.known_to_expect for m in self.members]
         if any(waiting) and not is_capturing(self.expected.device):
-            amaxes = self.expected.tolist()
+            amaxes = self.expected.cpu().split(self._slots)
             for member, amax in compress(zip(self.members, amaxes, strict=True), waiting):
-                member.known_to_expect, member.has_recorded = amax > 0, False
+                member.known_to_expect, member.has_recorded = bool(amax.all()), False
 
 
 def update_histories(histories: Iterable[AmaxHistory], asynchronous: bool) -> None:
@@ -152,4 +152,4 @@ def share_recorded(histories: Iterable[AmaxHistory]) -> None:
         if amax.is_cpu and dist.get_backend(group) == "nccl":  # the model is parked on the CPU
             amax = amax.cuda()
         amax = largest_amax(amax, group).wait().to(recorded[0].device)
-        torch._foreach_copy_(recorded, amax.split(1))
+        torch._foreach_copy_(recorded, amax.split([len(own) for own in recorded]))

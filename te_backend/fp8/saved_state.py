@@ -22,8 +22,8 @@ def version_of(key: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def pack(histories: Sequence[AmaxHistory]) -> Tensor:
-    return torch.stack([history.state() for history in histories])
+def pack(histories: Sequence[AmaxHistory], slot: int = 0) -> Tensor:
+    return torch.stack([history.state(slot) for history in histories])
 
 
 def find(state_dict: Mapping[str, Any], prefix: str) -> Tensor | None:

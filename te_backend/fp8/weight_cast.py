@@ -1,14 +1,25 @@
 """The FP8 forms of one weight, made once a step."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from te_backend.fp8 import optimizer_steps
 from te_backend.fp8.held_weight import HeldWeight
 from te_backend.fp8.weight_store import WeightStore
-from te_backend.ops.cast import cast
+from te_backend.ops.cast import cast, cast_stack
 from te_backend.ops.operand import EMPTY, Operand, Request, Scaling
-from te_backend.ops.quantized import E4M3, BorrowedFp8, Fp8Matrix, Granularity, layout_of
+from te_backend.ops.quantized import (
+    E4M3,
+    BorrowedFp8,
+    Fp8Matrix,
+    Granularity,
+    blocks,
+    grouped_layout,
+    layout_of,
+)
 
 
 class WeightCast:
@@ -20,22 +31,22 @@ class WeightCast:
         self.may_reuse = True
         self._reuses = False
         self._copy = EMPTY
-        self._made_from: tuple[int, int, int] | None = None
+        self._made_from: object = None
 
-    def of(self, weight: Tensor, transposed: bool = False) -> Operand:
-        if not (self._reuses and isinstance(weight, torch.nn.Parameter)):
+    def of(self, weight: Any, transposed: bool = False) -> Operand:
+        source = self._source(weight) if self._reuses else None
+        if source is None:
             request = Request(False, not transposed, transposed, False, self._scaling)
-            return cast(weight.contiguous(), request)
-        source = (weight.data_ptr(), weight._version, optimizer_steps.count)
+            return self._cast(weight, request, EMPTY)
         if source != self._made_from:
             # Written in place, since a captured graph may hold these addresses.
             request = Request(False, True, True, False, self._scaling)
-            with torch.inference_mode(False):
-                self._copy = cast(weight.detach().contiguous(), request, into=self._copy)
+            with torch.inference_mode(False), torch.no_grad():
+                self._copy = self._cast(weight, request, self._copy)
             self._made_from = source
         return self._copy
 
-    def refresh(self, weight: Tensor) -> None:
+    def refresh(self, weight: Any) -> None:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
         if self._reuses:
             self.of(weight)
@@ -51,6 +62,40 @@ class WeightCast:
         self.expire()
         if self._copy.rowwise is not None and self._copy.rowwise.buffer.device != device:
             self._copy = EMPTY
+
+    def _source(self, weight: Any) -> object:
+        """What changes when the weight does. None if it is a passing tensor."""
+        if not isinstance(weight, torch.nn.Parameter):
+            return None
+        return weight.data_ptr(), weight._version, optimizer_steps.count
+
+    def _cast(self, weight: Any, request: Request, into: Operand) -> Operand:
+        return cast(weight.contiguous(), request, into)
+
+
+class StackCast(WeightCast):
+    """For a sequence of weights, one for each group, whose forms are those of `cast_stack`."""
+
+    def _source(self, weight: Sequence[Tensor]) -> object:
+        sources = [
+            (one.store, one.store.version)
+            if isinstance(one, HeldWeight)
+            else WeightCast._source(self, one)
+            for one in weight
+        ]
+        return None if None in sources else sources
+
+    def _cast(self, weight: Sequence[Tensor], request: Request, into: Operand) -> Operand:
+        stores = [one.store for one in weight if isinstance(one, HeldWeight)]
+        if len(stores) < len(weight):
+            plain = [
+                one.clone() if isinstance(one, HeldWeight) else one.contiguous() for one in weight
+            ]
+            return cast_stack(plain, request, into)
+        return Operand(
+            rowwise=_stack(stores, False, into.rowwise) if request.rowwise else None,
+            transposed=_stack(stores, True, into.transposed) if request.transposed else None,
+        )
 
 
 class HeldWeightCast(WeightCast):
@@ -93,6 +138,17 @@ class HeldWeightCast(WeightCast):
         super().move(device)
         if any(_matrix_in(form).buffer.device != device for form in self._forms.values()):
             self._forms.clear()
+
+
+def _stack(stores: Sequence[WeightStore], transposed: bool, old: Fp8Matrix | None) -> Fp8Matrix:
+    source = torch.stack([store.bytes for store in stores])
+    count, rows, cols = source.shape
+    layout = grouped_layout(count, count * blocks(rows), cols, E4M3, Granularity.TENSOR, transposed)
+    matrix = old or Fp8Matrix(source.new_zeros(layout.size), layout)
+    data = matrix.data.view(torch.uint8)
+    (data.t() if transposed else data).unflatten(0, (count, -1))[:, :rows, :cols].copy_(source)
+    torch.cat([store.scale_inv for store in stores], out=matrix.scale_inv)
+    return matrix
 
 
 def _matrix_in(form: Operand) -> Fp8Matrix:

@@ -18,7 +18,7 @@ from torch import Tensor
 from te_backend.fp8 import optimizer_steps, recipes
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.recipes import DelayedScaling, Recipe
-from te_backend.fp8.weight_cast import WeightCast
+from te_backend.fp8.weight_cast import StackCast, WeightCast
 from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
 from te_backend.layers.handle import Handle
 from te_backend.ops.gemm import Product, gemm
@@ -38,7 +38,9 @@ class LinearCore:
         amax_group: dist.ProcessGroup | None = None,
         accumulate_main_grad: bool = False,
         deterministic: bool = False,
+        groups: int | None = None,
     ) -> None:
+        """With `groups`, the layer has that many weights, and as many of each scale."""
         if recipe is not None and not isinstance(recipe, Recipe):
             raise TypeError(
                 f"the recipe is {recipe!r}; pass DelayedScaling(), TensorwiseScaling(), "
@@ -47,10 +49,11 @@ class LinearCore:
         self.recipe = recipe
         self.accumulate_main_grad = accumulate_main_grad
         self.deterministic = deterministic
-        self.weight_cast = WeightCast(recipes.weight_scaling(recipe)) if recipe else None
+        kind = WeightCast if groups is None else StackCast
+        self.weight_cast = kind(recipes.weight_scaling(recipe)) if recipe else None
         self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
         if isinstance(recipe, DelayedScaling):
-            self.histories = (AmaxHistory(recipe, amax_group), AmaxHistory(recipe, amax_group))
+            self.histories = tuple(AmaxHistory(recipe, amax_group, groups or 1) for _ in range(2))
         self.announced_step: int | None = None
         self.handle = Handle(self)
         self.distribute(None, None, False)
@@ -139,17 +142,11 @@ class LinearCall:
         return self._whole_input_request(keep_transposed and self.fp8_wgrad)
 
     def forward(self, x: Operand) -> Tensor:
-        core, weight = self.core, self.weight
+        core = self.core
         whole: Arriving = Arrived(x)
         if self._gathers_input:
             whole = core.routes.forward.gather(x.values, self._whole_input_request(False))
-        product = Product(
-            core.weight_cast.of(weight).matrix() if core.weight_cast else weight,
-            weight.dtype,
-            None if core.output_group else self.bias,
-            fast_accumulation=True,
-            deterministic=core.deterministic,
-        )
+        product = self._product(False, None if core.output_group else self.bias, fast=True)
         if core.output_group:
             output = core.routes.forward.sum(x.matrix(), product).wait()
             if self.bias is not None:
@@ -197,21 +194,31 @@ class LinearCall:
 
     def input_grad(self, grad: Arriving) -> Pending:
         """Its sum over ranks goes on beside whatever comes before `wait`."""
-        core, weight = self.core, self.weight
-        weight_t = core.weight_cast.of(weight, True).matrix_t() if core.weight_cast else weight.t()
-        product = Product(weight_t, weight.dtype, None, self._fast_backward, core.deterministic)
+        core, product = self.core, self._product(True, None, self._fast_backward)
         if core.input_group:
             return core.routes.backward_sum.sum(grad.wait().matrix(), product)
         return Pending(grad.times(product))
 
     def weight_grad(self, grad: Arriving, x: Arriving) -> Tensor | None:
         whole_grad = grad.wait()  # even if unused: a gather that has begun must end
-        if not self.needs_weight_grad:
-            return None
+        return self._weight_product(whole_grad, x.wait()) if self.needs_weight_grad else None
+
+    def bias_grad(self, grad: Operand) -> Tensor | None:
+        return vector_grad(self.bias, grad.column_sums, self.accumulate_main_grad)
+
+    # The GEMMs themselves
+
+    def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> Product:
+        core, weight = self.core, self.weight
+        forms = core.weight_cast.of(weight, transposed) if core.weight_cast else Operand(weight)
+        matrix = forms.matrix_t() if transposed else forms.matrix()
+        return Product(matrix, weight.dtype, bias, fast, core.deterministic)
+
+    def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         main_grad = main_grad_of(self.weight, self.accumulate_main_grad)
         result = gemm(
-            whole_grad.matrix_t(),
-            x.wait().matrix_t(),
+            grad.matrix_t(),
+            x.matrix_t(),
             self.weight.dtype if main_grad is None else main_grad.dtype,
             out=main_grad,
             accumulate=True,
@@ -219,9 +226,6 @@ class LinearCall:
             deterministic=self.core.deterministic,
         )
         return result if main_grad is None else placeholder_grad(self.weight)
-
-    def bias_grad(self, grad: Operand) -> Tensor | None:
-        return vector_grad(self.bias, grad.column_sums, self.accumulate_main_grad)
 
     # What the GEMMs read, once any gathering is done
 

@@ -19,15 +19,15 @@ from te_backend.ops.rope import Rotation, gather_heads
 type Grads = tuple[Tensor | None, ...]
 
 
-def save(ctx: Any, matrix: Tensor | Fp8Matrix | None, *others: Tensor | None) -> None:
-    """Saves a matrix as a plain tensor, so that saved-tensor hooks see an FP8 one too."""
-    tensor, ctx.fp8_layout = matrix if isinstance(matrix, Fp8Matrix) else (matrix, None)
-    ctx.save_for_backward(tensor, *others)
+def save(ctx: Any, *kept: Tensor | Fp8Matrix | None) -> None:
+    """Saves FP8 matrices as plain tensors, so that saved-tensor hooks see them too."""
+    ctx.fp8_layouts = [x.layout if isinstance(x, Fp8Matrix) else None for x in kept]
+    ctx.save_for_backward(*[x.buffer if isinstance(x, Fp8Matrix) else x for x in kept])
 
 
-def saved(ctx: Any) -> tuple[Any, ...]:
-    tensor, *others = ctx.saved_tensors
-    return (Fp8Matrix(tensor, ctx.fp8_layout) if ctx.fp8_layout else tensor, *others)
+def saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.fp8_layouts, strict=True)
+    return [Fp8Matrix(tensor, layout) if layout else tensor for tensor, layout in pairs]
 
 
 def linear_backward(

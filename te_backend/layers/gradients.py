@@ -14,18 +14,19 @@ def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
     return getattr(parameter, "main_grad", None)
 
 
-def placeholder_grad(parameter: Tensor) -> Tensor | None:
+def placeholder_grad(parameter: Tensor, blank: Tensor | None = None) -> Tensor | None:
     """What autograd gets once the true gradient is in `main_grad`.
 
     Megatron's DDP needs some gradient to count the parameter as ready. It reads the values only
-    where the parameter has other uses, and says so with `zero_out_wgrad`.
+    where the parameter has other uses, and says so with `zero_out_wgrad`. So parameters
+    of one shape can share a `blank`.
     """
     if not hasattr(parameter, "grad_added_to_main_grad"):
         return None
     parameter.grad_added_to_main_grad = True
     if getattr(parameter, "zero_out_wgrad", False):
         return _zeros(parameter)
-    return torch.empty_like(parameter)
+    return torch.empty_like(parameter) if blank is None else blank.detach()
 
 
 def vector_grad(
@@ -38,7 +39,11 @@ def vector_grad(
     if main_grad is None:
         return sum_rows(partial_sums, torch.empty_like(parameter), accumulate=False)
     sum_rows(partial_sums, main_grad, accumulate=True)
-    # True zeros, which DDP goes on to add: a regularizer may give this parameter a gradient too.
+    return vector_placeholder(parameter)
+
+
+def vector_placeholder(parameter: Tensor) -> Tensor | None:
+    """True zeros, which DDP goes on to add: a regularizer may give this one a gradient too."""
     return _zeros(parameter) if hasattr(parameter, "grad_added_to_main_grad") else None
 
 

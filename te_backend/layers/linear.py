@@ -16,6 +16,7 @@ from te_backend.layers.core import LinearCall, LinearCore
 from te_backend.layers.functions import LinearFunction, NormLinearCall, NormLinearFunction
 from te_backend.layers.norm import norm_parameters, reset_norm
 from te_backend.layers.shapes import autocast, check_input
+from te_backend.ops.groups import raise_reported
 from te_backend.ops.norm import Norm
 from te_backend.parallel.collectives import group_size
 
@@ -37,18 +38,26 @@ class CoreOwner(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.core.histories:
-            destination[prefix + saved_state.KEY] = saved_state.pack(self.core.histories)
+        for slot, place in enumerate(self._history_prefixes(prefix) if self.core.histories else ()):
+            destination[place + saved_state.KEY] = saved_state.pack(self.core.histories, slot)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        saved = self._saved_histories(state_dict, prefix) if self.core.histories else None
-        for key in saved_state.own_keys(state_dict, prefix):  # other recipes have no use for them
-            del state_dict[key]
+        places, histories = self._history_prefixes(prefix), self.core.histories
+        saved = [self._saved_histories(state_dict, place) for place in places if histories]
+        for place in places:
+            for key in saved_state.own_keys(
+                state_dict, place
+            ):  # other recipes have no use for them
+                del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.core.forget()
-        if saved is not None:
-            for history, state in zip(self.core.histories, saved, strict=True):
-                history.restore(state)
+        for slot, states in enumerate(saved):
+            for history, state in zip(histories, () if states is None else states, strict=False):
+                history.restore(state, slot)
+
+    def _history_prefixes(self, prefix: str) -> list[str]:
+        """Where a state dict has the histories: one place for each of their slots."""
+        return [prefix]
 
     def _saved_histories(self, state_dict: Any, prefix: str) -> Tensor | None:
         return saved_state.find(state_dict, prefix)
@@ -64,6 +73,7 @@ def begin_step(model: nn.Module) -> None:
 
 
 def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
+    raise_reported()
     cores = [module.core for module in model.modules() if isinstance(module, CoreOwner)]
     for core in cores:
         core.begin_step()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from te_backend.ops.cast import cast
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_kernels
 from te_backend.ops.operand import (
     NOTHING,
     PLAIN,
@@ -19,7 +19,7 @@ from te_backend.ops.operand import (
     allocate,
     write_reference,
 )
-from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, layout_of
+from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, blocks, layout_of
 
 FP8_COPY = Request(rowwise=True, scaling=Scaling(E4M3, Granularity.ROW_BLOCK))
 
@@ -40,23 +40,27 @@ class Activation(NamedTuple):
 
 
 def activation_forward(
-    x: Tensor, activation: Activation, request: Request
+    x: Tensor, activation: Activation, request: Request, weights: Tensor | None = None
 ) -> tuple[Operand, Tensor | Fp8Matrix]:
-    """The output, and the input in the form that `activation_backward` should get."""
+    """The output, with each row times its weight if there are any, and the input in the form that
+    `activation_backward` should get."""
     rows, width = check_matrix("the activation's input", x)
     function, gated, keeps_fp8 = activation
     if gated and width % 2:
         raise ValueError(f"a gated activation needs an even number of features, not {width}")
     cols = width // 2 if gated else width
     copy_request = FP8_COPY if keeps_fp8 else NOTHING
+    check_tensor("the rows' weights", weights, (rows,), x, torch.float32)
     if not runs_kernels(x):
-        output = write_reference(_reference(x.float(), activation).to(x.dtype), request)
-        return output, cast(x, copy_request).rowwise or x
-    in_kernel = _halves_fit_blocks(gated, cols)
+        values = _weighted(_reference(x.float(), activation), weights)
+        return write_reference(values.to(x.dtype), request), cast(x, copy_request).rowwise or x
+    in_kernel = _halves_fit_blocks(gated, cols) and weights is None and request.groups is None
     output, sink = allocate(x, rows, cols, request)
     copy, copy_sink = allocate(x, rows, width, copy_request if in_kernel else NOTHING)
     shape = (DTYPE_CODES[x.dtype], rows, cols)
-    kernels().activation_forward(queue(x), shape, function, gated, x.data_ptr(), sink, copy_sink)
+    kernels().activation_forward(
+        queue(x), shape, function, gated, x.data_ptr(), address(weights), sink, copy_sink
+    )
     return output, (copy if in_kernel else cast(x, copy_request)).rowwise or x
 
 
@@ -66,8 +70,11 @@ def activation_backward(
     activation: Activation,
     grad_request: Request,
     output_request: Request = NOTHING,
+    weights: Tensor | None = None,
+    grad_weights: Tensor | None = None,
 ) -> tuple[Operand, Operand]:
-    """The input's gradient, and in the same pass the forward output once more."""
+    """The input's gradient, and in the same pass the forward output once more. The gradient of the
+    rows' weights is written to `grad_weights`. Both requests have the same groups."""
     rows, cols = check_matrix("the activation's output gradient", grad)
     function, gated, _ = activation
     width = 2 * cols if gated else cols
@@ -79,25 +86,44 @@ def activation_backward(
         check_tensor("the activation's input", kept, (rows, width), grad)
         source = (kept.data_ptr(), 0)
 
+    for vector in (weights, grad_weights):
+        check_tensor("the rows' weights", vector, (rows,), grad, torch.float32)
+    groups = grad_request.groups
+    if output_request.groups is not groups:
+        raise ValueError("an activation's gradient and its output must have the same groups")
+
     if not runs_kernels(grad):
         x = kept.dequantize() if isinstance(kept, Fp8Matrix) else kept.float()
+        values = _reference(x, activation)
+        if grad_weights is not None:
+            torch.sum(values * grad, 1, out=grad_weights)
+            grad_weights[groups.used_rows() if groups else rows :] = 0
+        grad_values = _reference_grad(_weighted(grad, weights), x, activation)
         return (
-            write_reference(_reference_grad(grad, x, activation).to(grad.dtype), grad_request),
-            write_reference(_reference(x, activation).to(grad.dtype), output_request),
+            write_reference(grad_values.to(grad.dtype), grad_request),
+            write_reference(_weighted(values, weights).to(grad.dtype), output_request),
         )
     in_kernel = _halves_fit_blocks(gated, cols)
-    grad_input, grad_sink = allocate(grad, rows, width, grad_request if in_kernel else PLAIN)
+    request = grad_request if in_kernel else PLAIN.within(groups)
+    grad_input, grad_sink = allocate(grad, rows, width, request)
     output, sink = allocate(grad, rows, cols, output_request)
-    shape = (DTYPE_CODES[grad.dtype], rows, cols)
+    sums = None if weights is None else weights.new_empty(blocks(cols), rows)
     kernels().activation_backward(
-        queue(grad), shape, function, gated, grad.data_ptr(), *source, grad_sink, sink
+        *(queue(grad), (DTYPE_CODES[grad.dtype], rows, cols), function, gated, grad.data_ptr()),
+        *(*source, address(weights), address(sums), grad_sink, sink),
     )
+    if sums is not None and grad_weights is not None:
+        torch.sum(sums, 0, out=grad_weights)
     return grad_input if in_kernel else cast(grad_input.values, grad_request), output
 
 
 def _halves_fit_blocks(gated: bool, cols: int) -> bool:
     """Whether the two halves can be cast apart: no tile of the whole matrix straddles them."""
     return not gated or cols % BLOCK == 0
+
+
+def _weighted(values: Tensor, weights: Tensor | None) -> Tensor:
+    return values if weights is None else values * weights[:, None]
 
 
 def _apply(function: Function, x: Tensor) -> Tensor:

@@ -48,6 +48,11 @@ def why_reference(device: int) -> str | None:
     return f"the extension has no code for {name} (sm_{architecture})"
 
 
+@functools.cache
+def runs_hopper_kernels(device: int) -> bool:
+    return why_reference(device) is None and torch.cuda.get_device_capability(device) == HOPPER
+
+
 def runs_kernels(tensor: Tensor) -> bool:
     return why_reference(tensor.get_device()) is None and tensor.numel() > 0
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import FLOATS, check_beside, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, HOPPER, address, queue, why_reference
+from te_backend.ops.extension import DTYPE_CODES, address, queue, runs_hopper_kernels, why_reference
 from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.quantized import (
     E4M3,
@@ -171,7 +171,7 @@ def _check(a: Layout, b: Layout, dtype: torch.dtype) -> None:
 def _has_kernel(device: int, a: Layout, dtype: torch.dtype) -> bool:
     if isinstance(a, Fp8Layout):
         per_tensor = a.granularity is Granularity.TENSOR
-        return per_tensor or torch.cuda.get_device_capability(device) == HOPPER
+        return per_tensor or runs_hopper_kernels(device)
     # FP32 is left to torch, which knows whether the user allows TF32.
     return a.dtype != torch.float32 and dtype in (a.dtype, torch.float32)
 

@@ -4,25 +4,28 @@ Every op that produces a GEMM's operand takes a `Request` and returns an `Operan
 activation writes FP8 directly, in the layouts that the next GEMMs read.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_tensor
 from te_backend.ops.extension import address
+from te_backend.ops.groups import NO_GROUPS, Groups, windows
 from te_backend.ops.quantized import (
     E5M2,
+    Fp8Layout,
     Fp8Matrix,
     Granularity,
     amax_of,
     blocks,
     empty_fp8,
+    grouped_layout,
     layout_of,
     quantize,
 )
 
-type Sink = tuple[int, ...]
+type Sink = tuple[Any, ...]
 
 
 class Scaling(NamedTuple):
@@ -40,6 +43,11 @@ class Scaling(NamedTuple):
         """The scaling that gives the same bytes once more, without measuring or recording."""
         return Scaling(self.dtype, self.granularity, False, self.expected, measured)
 
+    def of_group(self, group: int) -> "Scaling":
+        """Where rows are grouped, each tensor here has an element for each group."""
+        state = (None if amax is None else amax[group : group + 1] for amax in self[3:])
+        return Scaling(self.dtype, self.granularity, self.measure, *state)
+
 
 class Request(NamedTuple):
     plain: bool = False  # in the input's dtype
@@ -47,6 +55,10 @@ class Request(NamedTuple):
     transposed: bool = False  # in FP8
     column_sums: bool = False  # for a bias gradient; `sum_rows` finishes them
     scaling: Scaling | None = None
+    groups: Groups | None = None  # their spare rows are not read, and are written as zeros
+
+    def within(self, groups: Groups | None) -> "Request":
+        return Request(*self[:-1], groups)
 
 
 PLAIN = Request(plain=True)
@@ -81,20 +93,24 @@ def allocate(
     """Memory for the requested forms, apart from those that `into` brings, and its addresses."""
     device = like.device
     plain = sums = None
+    groups, table, tiles, tensors = request.groups, NO_GROUPS, blocks(rows), 1
+    if groups is not None:
+        groups.check(rows, like)
+        table, tiles, tensors = groups.table, groups.tiles, groups.count
     if request.plain and into.plain is None:
         plain = torch.empty(rows, cols, dtype=like.dtype, device=device)
     elif request.plain:
         plain = into.plain
         check_tensor("the output", plain, (rows, cols), like)
     if request.column_sums:
-        sums = torch.empty(blocks(rows), cols, dtype=torch.float32, device=device)
+        sums = torch.empty(tiles, cols, dtype=torch.float32, device=device)
     scaling = request.scaling
     if scaling is None or not (request.rowwise or request.transposed):
-        sink = (address(plain), 0, 0, 0, 0, address(sums), 0, 0, 0, 0, False, False)
+        sink = (address(plain), 0, 0, 0, 0, address(sums), 0, 0, 0, 0, False, False, table)
         return Operand(plain, None, None, sums), sink
 
     dtype, granularity, measure, expected, measured, record = scaling
-    amax_count = blocks(rows) * blocks(cols) if granularity is Granularity.TILE else 1
+    amax_count = tiles * blocks(cols) if granularity is Granularity.TILE else tensors
     for amax in (expected, measured, record):
         if amax is not None:
             check_tensor("the scaling state", amax, (amax_count,), like, torch.float32)
@@ -116,17 +132,20 @@ def allocate(
         granularity,
         dtype is E5M2,
         measure,
+        table,
     )
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), sink
 
 
 def amax_sink(amax: Tensor) -> Sink:
     """Makes a kernel write nothing, and only raise `amax`."""
-    return (0, 0, 0, 0, 0, 0, 0, 0, amax.data_ptr(), Granularity.TENSOR, False, False)
+    return (0, 0, 0, 0, 0, 0, 0, 0, amax.data_ptr(), Granularity.TENSOR, False, False, NO_GROUPS)
 
 
 def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> Operand:
     """What a kernel with this result would write."""
+    if request.groups is not None:
+        return _write_groups(values, request, request.groups, into)
     plain = values if request.plain else None
     sums = values.sum(0, keepdim=True, dtype=torch.float32) if request.column_sums else None
     scaling = request.scaling
@@ -152,19 +171,48 @@ def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> 
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured))
 
 
+def _write_groups(values: Tensor, request: Request, groups: Groups, into: Operand) -> Operand:
+    operand, _ = allocate(values, len(values), values.shape[1], request, into)
+    forms = (operand.rowwise, operand.transposed)
+    measured = operand.scaling and operand.scaling.measured
+    for memory in (operand.plain, operand.column_sums, *(form and form.buffer for form in forms)):
+        if memory is not None:
+            memory.zero_()
+    for part in groups.parts():
+        rows, scaling = values[part.start : part.stop], request.scaling
+        scaling = scaling and scaling.of_group(part.group)
+        own = write_reference(rows, request._replace(scaling=scaling, groups=None))
+        if operand.plain is not None:
+            operand.plain[part.start : part.stop] = rows
+        if operand.column_sums is not None and own.column_sums is not None:
+            operand.column_sums[part.first_tile : part.first_tile + 1] = own.column_sums
+        if measured is not None and own.scaling and own.scaling.measured is not None:
+            measured[part.group] = own.scaling.measured[0]
+        for transposed, whole, matrix in zip((False, True), forms, own[1:3], strict=True):
+            if whole is not None and matrix is not None:
+                for target, source in zip(*windows(whole, matrix, part, transposed), strict=True):
+                    target.copy_(source)
+    return operand
+
+
 def _fp8_forms(
     like: Tensor, rows: int, cols: int, request: Request, scaling: Scaling, into: Operand
 ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    def form(transposed: bool, reused: Fp8Matrix | None) -> Fp8Matrix:
+        kind, groups = (scaling.dtype, scaling.granularity), request.groups
+        if groups is not None:
+            layout = grouped_layout(groups.count, groups.tiles, cols, *kind, transposed)
+        else:
+            layout = layout_of(cols, rows, *kind) if transposed else layout_of(rows, cols, *kind)
+        return _fp8_form(like, layout, reused)
+
     return (
-        _fp8_form(like, rows, cols, scaling, into.rowwise) if request.rowwise else None,
-        _fp8_form(like, cols, rows, scaling, into.transposed) if request.transposed else None,
+        form(False, into.rowwise) if request.rowwise else None,
+        form(True, into.transposed) if request.transposed else None,
     )
 
 
-def _fp8_form(
-    like: Tensor, rows: int, cols: int, scaling: Scaling, reused: Fp8Matrix | None
-) -> Fp8Matrix:
-    layout = layout_of(rows, cols, scaling.dtype, scaling.granularity)
+def _fp8_form(like: Tensor, layout: Fp8Layout, reused: Fp8Matrix | None) -> Fp8Matrix:
     if reused is None:
         return empty_fp8(layout, like.device)
     if reused.layout != layout:

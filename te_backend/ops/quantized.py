@@ -32,10 +32,8 @@ def padded(extent: int, multiple: int = 16) -> int:
     return -(-extent // multiple) * multiple
 
 
-def scales_shape(granularity: Granularity, rows: int, cols: int) -> tuple[int, ...]:
+def block_scales_shape(granularity: Granularity, rows: int, cols: int) -> tuple[int, ...]:
     """The layout in which cuBLASLt reads the scales of a [rows, cols] operand."""
-    if granularity is Granularity.TENSOR:
-        return (1,)
     if granularity is Granularity.ROW_BLOCK:
         return (blocks(cols), padded(rows))
     return (blocks(rows), padded(blocks(cols), 4))
@@ -56,11 +54,31 @@ class Fp8Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8192)
-def layout_of(rows: int, cols: int, dtype: torch.dtype, granularity: Granularity) -> Fp8Layout:
-    shape, scales = (padded(rows), padded(cols)), scales_shape(granularity, rows, cols)
+def layout_of(
+    rows: int, cols: int, dtype: torch.dtype, granularity: Granularity, groups: int = 1
+) -> Fp8Layout:
+    shape = (padded(rows), padded(cols))
+    scales = (
+        (groups,)
+        if granularity is Granularity.TENSOR
+        else block_scales_shape(granularity, rows, cols)
+    )
     offset = math.prod(shape)
     size = offset + 4 * math.prod(scales)
     return Fp8Layout(rows, cols, dtype, granularity, shape, scales, offset, size)
+
+
+def grouped_layout(
+    groups: int,
+    tiles: int,
+    cols: int,
+    dtype: torch.dtype,
+    granularity: Granularity,
+    transposed: bool,
+) -> Fp8Layout:
+    """Of rows in groups, each padded to whole tiles."""
+    shape = (cols, tiles * BLOCK) if transposed else (tiles * BLOCK, cols)
+    return layout_of(*shape, dtype, granularity, groups)
 
 
 class Fp8Matrix(NamedTuple):

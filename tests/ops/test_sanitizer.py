@@ -11,10 +11,13 @@ import torch
 import te_backend
 from te_backend.layers import blocks
 from te_backend.layers.core import LinearCore
+from te_backend.layers.grouped import fused_mlp
 from te_backend.layers.loss import linear_cross_entropy
 from te_backend.ops import gemm
 from te_backend.ops.activation import Activation, Function
 from te_backend.ops.cast import measure_amax
+from te_backend.ops.groups import Groups, raise_reported
+from te_backend.ops.permute import Routing
 from te_backend.ops.rope import Rotation
 from te_backend.ops.sum_parts import sum_parts
 
@@ -46,6 +49,24 @@ def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
     assert x.grad.isfinite().all()
 
 
+def experts(recipe, hidden, ffn, device):
+    settings = dict(recipe=recipe, device=device, dtype=torch.bfloat16)
+    mlp = te_backend.GroupedMLP(4, hidden, ffn, bias=hidden % 2 == 1, **settings)
+    x = torch.randn(140, hidden, device=device).bfloat16().requires_grad_()
+    chosen = torch.rand(140, 4, device=device) < torch.tensor([0.02, 0, 1, 0.2], device=device)
+    routing, weights = Routing.of_choices(chosen, 280), torch.rand(280, device=device)
+    layers = (mlp.linear_fc1, Activation(Function.SILU, True), mlp.linear_fc2)
+    te_backend.begin_step(mlp)
+    fused_mlp(*layers, x, Groups(chosen.sum(0), 280, x), weights, routing).sum().backward()
+    assert x.grad.isfinite().all()
+    for counts in ([-5, 100, 0, 1], [100, 100, 2**33, 0]):
+        with pytest.raises(ValueError, match="is given"):
+            groups = Groups(torch.tensor(counts, device=device), 140, x)
+            fused_mlp(*layers, x, groups, weights[:140]).sum().backward()
+            torch.cuda.synchronize()
+            raise_reported()
+
+
 def leave_out_cublaslt():
     """racecheck finds hazards in cuBLASLt's Hopper kernels, and crashes if told to skip them."""
     reference = gemm._reference
@@ -64,6 +85,8 @@ def small_cases(device):
         one_layer(recipe, 7, 71, 133, 6, True, device)
         one_layer(recipe, 130, 136, 128, 16, True, device)
         one_layer(recipe, 33, 8200, 72, 16, False, device)
+        experts(recipe, 264, 128, device)
+        experts(recipe, 71, 20, device)
     for cols in (8, 13):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
         sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])

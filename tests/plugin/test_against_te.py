@@ -81,8 +81,8 @@ def test_fp8_losses_with_every_linear_quantized(references, name, recipe, monkey
 def test_tes_amax_history_is_taken_over(references):
     model, _ = load(references / "llama")
     x, grad = model.decoder.layers[0].mlp.linear_fc2.core.histories
-    assert x.entries[:4].tolist() == [1.953125, 1.953125, 2.0625, 1.8671875]
-    assert x.entries[12:].tolist() == [0.3046875, 0, 0, 0]
+    assert x.entries[0, :4].tolist() == [1.953125, 1.953125, 2.0625, 1.8671875]
+    assert x.entries[0, 12:].tolist() == [0.3046875, 0, 0, 0]
     # The scales that TE stored beside the histories.
     assert 448 / x.expected.item() == pytest.approx(217.21212768554688)
     assert 57344 / grad.expected.item() == pytest.approx(4745071.0)

@@ -6,7 +6,10 @@ from support.ranks import run_ranks
 pytestmark = pytest.mark.gpu
 
 
-def eager_and_graphed(impl):
+EXPERTS = dict(num_moe_experts=8, moe_permute_fusion=True, moe_aux_loss_coeff=0.01)
+
+
+def eager_and_graphed(impl, extra):
     from megatron.core.full_cuda_graph import FullCudaGraphWrapper, get_shared_capture_stream
     from megatron.core.transformer import cuda_graphs
 
@@ -14,7 +17,7 @@ def eager_and_graphed(impl):
     results, replays, replay = {}, [], torch.cuda.CUDAGraph.replay
     torch.cuda.CUDAGraph.replay = lambda graph: replays.append(1) or replay(graph)
     for index, (name, precision) in enumerate(PRECISIONS.items()):
-        fields = dict(GPT if index % 2 else LLAMA, **precision, fp8_amax_history_len=2)
+        fields = dict(GPT if index % 2 else LLAMA, **precision, **extra, fp8_amax_history_len=2)
         fields.update(fp8_amax_compute_algo="max", use_cpu_initialization=False)
         eager = Trainer(make_model(**fields)).train(5)
         torch.cuda.synchronize()
@@ -30,7 +33,9 @@ def eager_and_graphed(impl):
 
 
 @pytest.mark.parametrize("impl", ["local", "full_iteration"])
-def test_graphs_equal_eager_over_several_steps(impl):
-    for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl)[0].items():
+@pytest.mark.parametrize("extra", [{}, EXPERTS], ids=["dense", "experts"])
+def test_graphs_equal_eager_over_several_steps(impl, extra):
+    """Each step has other tokens, and so another routing."""
+    for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl, extra)[0].items():
         assert replays >= 4, name
         assert torch.equal(eager, graphed), name

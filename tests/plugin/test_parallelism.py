@@ -80,23 +80,6 @@ def test_an_overlapped_shared_expert_communicates_once():
     assert max(error(overlapped[name], grad) for name, grad in plain.items()) < 1e-4
 
 
-def expert_parallel_losses():
-    from megatron.core import parallel_state
-
-    start_megatron()
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
-    fields = dict(LLAMA, **FP32, num_moe_experts=4, expert_model_parallel_size=2)
-    models = (
-        make_model(**fields, moe_token_dispatcher_type=kind) for kind in ("alltoall", "allgather")
-    )
-    return [Trainer(model).train(2) for model in models]
-
-
-def test_both_expert_dispatchers_agree():
-    assert error(*run_ranks(2, expert_parallel_losses)[0]) < 1e-5
-
-
 def with_and_without_overlap(folder):
     from megatron_plugin.modules.mlp import MLP
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
         (dict(fp4="e2m1"), "fp4='e2m1' .set it to None"),
         (dict(qk_clip=True, flash_decode=True), "qk_clip=True.*flash_decode"),
         (dict(fp8="e4m3", fp8_recipe="blockwise", fp8_param=True), "fp8_param with fp8_recipe"),
-        (dict(num_moe_experts=2, moe_router_fusion=True), "moe_router_fusion=True"),
+        (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
         (dict(window_size=(8, 0)), "window_size"),
         (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
     ],

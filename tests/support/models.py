@@ -24,14 +24,16 @@ PRECISIONS = {"bf16": {}, **FP8}
 FP32 = dict(bf16=False, params_dtype=torch.float32, pipeline_dtype=torch.float32)
 
 
-def start_megatron(tp=1, pp=1, vp=None, graphs=False, **options):
+def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, graphs=False, **options):
     megatron_plugin.enable(megatron_plugin.Options(**options))
     from megatron.core import parallel_state
 
-    sizes = (tp, pp, vp)
+    sizes = (tp, pp, vp, ep, etp)
     if getattr(start_megatron, "sizes", None) != sizes:
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(*sizes)
+        parallel_state.initialize_model_parallel(
+            tp, pp, vp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+        )
         start_megatron.sizes = sizes
     start_megatron.graphs = graphs
 
@@ -57,6 +59,8 @@ def make_config(**fields):
         cross_entropy_fusion_impl="te",
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
+        expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
+        expert_tensor_parallel_size=parallel_state.get_expert_tensor_parallel_world_size(),
     )
     return TransformerConfig(**{**defaults, **fields})
 

@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Times the grouped GEMM beside one dense cuBLASLt GEMM of the same total size and scaling.
+
+Usage: grouped_gemm.py [ROWS.jsonl]
+
+Both sides promote their sums to FP32, and the weight gradient adds into FP32. Its dense twin has
+the same operands and one output; "wide" is a second twin, which writes as much as the grouped one.
+"""
+
+import json
+import statistics
+import sys
+
+import torch
+
+from te_backend import BlockwiseScaling, TensorwiseScaling
+from te_backend.fp8 import recipes
+from te_backend.ops.cast import cast, cast_stack
+from te_backend.ops.gemm import gemm
+from te_backend.ops.grouped_gemm import GroupedProduct, grouped_weight_grad
+from te_backend.ops.groups import Groups
+from te_backend.ops.operand import PLAIN, Request
+
+SHAPES = [(8, 4096, 14336), (32, 7168, 2048)]  # experts, input features, output features
+RECIPES = {"tensorwise": TensorwiseScaling(), "blockwise": BlockwiseScaling(), "bf16": None}
+AVERAGE_TOKENS, BF16 = 2048, torch.bfloat16
+
+
+def uneven_counts(experts: int) -> list[int]:
+    """From about a third of the average to five thirds of it."""
+    shares = 0.25 + torch.rand(experts, generator=torch.Generator().manual_seed(0))
+    counts = (shares / shares.mean() * AVERAGE_TOKENS).long()
+    counts[0] += experts * AVERAGE_TOKENS - counts.sum()
+    return counts.tolist()
+
+
+def milliseconds(functions: list, rounds: int = 7, repeats: int = 4) -> list[float]:
+    """In turns, since the card's clock follows its power draw."""
+    marks = []
+    for _ in range(1 + rounds):  # the first round tunes cuBLASLt
+        for function in functions:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            function()
+            start.record()
+            for _ in range(repeats):
+                function()
+            end.record()
+            marks.append((start, end))
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) / repeats for start, end in marks[len(functions) :]]
+    return [statistics.median(times[index :: len(functions)]) for index in range(len(functions))]
+
+
+def passes(recipe, experts: int, k: int, n: int) -> dict[str, list]:
+    """For each pass, the grouped GEMM and then its dense twins."""
+    rows = experts * AVERAGE_TOKENS
+    x, grad = (torch.randn(rows, cols, device="cuda", dtype=BF16) for cols in (k, n))
+    weights = list(torch.randn(experts, n, k, device="cuda", dtype=BF16))
+    totals = torch.zeros(experts, n, k, device="cuda")
+    groups = Groups(torch.tensor(uneven_counts(experts), device="cuda"), rows, x)
+    for_x, for_weight, for_grad = (
+        Request(rowwise=True, transposed=True, scaling=scaling(recipe)) if recipe else PLAIN
+        for scaling in (recipes.input_scaling, recipes.weight_scaling, recipes.gradient_scaling)
+    )
+    xs, grads = cast(x, for_x.within(groups)), cast(grad, for_grad.within(groups))
+    stack = cast_stack(weights, for_weight)
+    forward = GroupedProduct(stack.rowwise or weights, (n, k), False, groups, BF16)
+    backward = GroupedProduct(stack.transposed or weights, (n, k), True, groups, BF16)
+    dense_x, dense_grad, weight = cast(x, for_x), cast(grad, for_grad), cast(weights[0], for_weight)
+    wide_x, wide_grad = cast(x[:AVERAGE_TOKENS], for_x), cast(grad.view(-1, experts * n), for_grad)
+    outputs = list(totals)
+
+    def dense_weight_grad(a, b, out):
+        return lambda: gemm(a.matrix_t(), b.matrix_t(), out.dtype, out=out, accumulate=True)
+
+    return {
+        "forward": [
+            lambda: forward.of(xs.matrix()),
+            lambda: gemm(dense_x.matrix(), weight.matrix(), BF16),
+        ],
+        "input gradient": [
+            lambda: backward.of(grads.matrix()),
+            lambda: gemm(dense_grad.matrix(), weight.matrix_t(), BF16),
+        ],
+        "weight gradient": [
+            lambda: grouped_weight_grad(grads.matrix_t(), xs.matrix_t(), groups, outputs, True),
+            dense_weight_grad(dense_grad, dense_x, totals[0]),
+            dense_weight_grad(wide_grad, wide_x, totals.view(-1, k)),
+        ],
+    }
+
+
+def main() -> None:
+    rows = []
+    print("| Experts | Weight | Scaling | Pass | TFLOP/s | Dense | Share | Wide | Share |")
+    print("|---" * 9 + "|")
+    for experts, k, n in SHAPES:
+        for name, recipe in RECIPES.items():
+            for step, functions in passes(recipe, experts, k, n).items():
+                work = 2 * experts * AVERAGE_TOKENS * k * n / 1e9
+                ours, *dense = rates = [round(work / ms) for ms in milliseconds(functions)]
+                rows.append(dict(experts=experts, k=k, n=n, recipe=name, step=step, tflops=rates))
+                twins = " | ".join(f"{rate} | {ours / rate:.0%}" for rate in dense)
+                print(f"| {experts} | {k} x {n} | {name} | {step} | {ours} | {twins} |", flush=True)
+    if sys.argv[1:]:
+        with open(sys.argv[1], "w") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+if __name__ == "__main__":
+    main()

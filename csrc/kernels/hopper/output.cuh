@@ -1,0 +1,119 @@
+// Writes one warp's 16 x 256 sums, through shared memory, while the next tile is multiplied.
+#pragma once
+
+#include "instructions.cuh"
+#include "schedule.cuh"
+
+namespace te_backend::hopper {
+
+constexpr int kWarpRows = 16, kLineBytes = 128;
+
+// Of every 8 columns, a thread holds two in one row, and the same two 8 rows below.
+using Sums = float[kTileCols / 2];
+
+template <bool kWeightGrad, int kBuffers>
+class OutputWriter {
+ public:
+  using Buffers = uint8_t[kBuffers][kWarpRows * kLineBytes];
+
+  __device__ OutputWriter(const Problem& problem, Buffers& buffers, int warp)
+      : problem_(problem), buffers_(buffers), first_row_(warp * kWarpRows) {}
+
+  __device__ __forceinline__ void begin(const Work& work) {
+    if (!kWeightGrad || lane() != 0) return;
+    if (work.group != acquired_) acquire(map(work));
+    acquired_ = work.group;
+    if (problem_.accumulate && problem_.variant & 1 && first_row_ < work.rows) {
+      for (int col = 0; col < kTileCols; col += 32)
+        prefetch({map(work), work.col + col, work.row + first_row_});
+    }
+  }
+
+  __device__ __forceinline__ void write(const Work& work, Sums& sums) {
+    if (first_row_ >= work.rows) return;
+    switch (problem_.output_stored.dtype) {
+      case DType::kFloat32:
+        return write_as<float>(work, sums);
+      case DType::kFloat16:
+        return write_as<half>(work, sums);
+      default:
+        return write_as<nv_bfloat16>(work, sums);
+    }
+  }
+
+  __device__ void end() const {
+    if (lane() == 0) wait_until_stores_are_done();
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+
+  __device__ const CUtensorMap* map(const Work& work) const {
+    return kWeightGrad ? problem_.maps + work.group : &problem_.output;
+  }
+
+  __device__ static uint8_t* swizzled(uint8_t* buffer, int row, int byte) {
+    return buffer + row * kLineBytes + (byte ^ row % 8 * 16);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void write_as(const Work& work, Sums& sums) {
+    constexpr int kCols = kLineBytes / sizeof(T);
+    if (!kWeightGrad && problem_.bias && work.owner >= 0) add_bias<T>(work, sums);
+#pragma unroll
+    for (int first = 0; first < kTileCols; first += kCols) {
+      if (work.col + first >= problem_.output_stored.cols) break;
+      uint8_t* const buffer = buffers_[turn_];
+      turn_ = turn_ + 1 == kBuffers ? 0 : turn_ + 1;
+      if (lane() == 0) wait_until_stores_are_read<kBuffers - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kCols / 2; i += 2) {
+        const int row = lane() / 4 + i % 4 * 4, col = i / 4 * 8 + lane() % 4 * 2;
+        const Floats<2> pair{{sums[first / 2 + i], sums[first / 2 + i + 1]}};
+        te_backend::store(reinterpret_cast<T*>(swizzled(buffer, row, col * sizeof(T))),
+                          narrow<T>(pair));
+      }
+      show_writes_to_copy_engine();
+      __syncwarp();
+      if (!kWeightGrad && work.rows - first_row_ < kWarpRows) {
+        copy_last_rows<T>(work, work.col + first, buffer);
+      } else if (lane() == 0) {
+        store({map(work), work.col + first, work.row + first_row_}, buffer, problem_.accumulate);
+      }
+      if (lane() == 0) commit_stores();
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void add_bias(const Work& work, Sums& sums) const {
+    const int cols = problem_.output_stored.cols;
+#pragma unroll
+    for (int i = 0; i < kTileCols / 8; ++i) {
+      const int col = min(work.col + i * 8 + lane() % 4 * 2, cols - 2);
+      const Floats<2> bias =
+          widen(te_backend::load<2>(element(problem_.bias.as<T>(), work.group, cols, col)));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[4 * i + j] += bias.at[j % 2];
+    }
+  }
+
+  // The copy engine would run on into the next group's rows.
+  template <typename T>
+  __device__ void copy_last_rows(const Work& work, int first_col, uint8_t* buffer) const {
+    const int cols = problem_.output_stored.cols, byte = lane() % 8 * 16;
+    const int col = first_col + byte / sizeof(T);
+#pragma unroll 1
+    for (int row = lane() / 8; first_row_ + row < work.rows && col < cols; row += 4) {
+      T* const to =
+          element(problem_.output_stored.data.as<T>(), work.row + first_row_ + row, cols, col);
+      *reinterpret_cast<uint4*>(to) = *reinterpret_cast<uint4*>(swizzled(buffer, row, byte));
+    }
+  }
+
+  const Problem& problem_;
+  Buffers& buffers_;
+  int first_row_, turn_ = 0, acquired_ = -1;
+};
+
+}  // namespace te_backend::hopper

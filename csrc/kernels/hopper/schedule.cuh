@@ -1,0 +1,94 @@
+// Which tile of a grouped GEMM a block takes next, and where its operands lie.
+//
+// A block makes 128 x 256 of `a @ b.T`. The two blocks of a cluster take tiles one above the other,
+// and each loads half of `b` for both, unless a group ends between them.
+#pragma once
+
+#include <cuda.h>
+
+#include "../groups.cuh"
+
+namespace te_backend::hopper {
+
+constexpr int kTileRows = kBlock, kTileCols = 2 * kBlock, kClusterBlocks = 2;
+constexpr int kBandHeight = 8;  // the clusters at work cover a square, which they read from L2
+
+struct Problem {
+  CUtensorMap a, b, output;
+  const CUtensorMap* maps;  // one a group: of `b` if it is not FP8, or of a weight gradient
+  Groups groups;
+  Stored a_stored, b_stored, output_stored;
+  int b_rows_a_group, b_cols_a_group;  // one of them steps through stacked FP8 weights
+  Address bias;
+  bool accumulate;
+  int variant;
+};
+
+struct Work {
+  int group;         // whose operands are read
+  int depth;         // of the sum
+  int a_row, a_sum;  // where each operand starts: across the sum, and along it
+  int b_row, b_sum;
+  int row, rows, col;  // of the output
+  int owner;           // of those rows: `group`, kSpare or kRefused
+  bool shares_b;
+};
+
+// With kWeightGrad the sum runs over a group's rows, and each group has an output of its own.
+template <bool kWeightGrad, bool kFp8>
+class Schedule {
+ public:
+  __device__ Schedule(const Problem& problem, int rank)
+      : problem_(problem),
+        rank_(rank),
+        height_(ceil_div(
+            kWeightGrad ? ceil_div(problem.output_stored.rows, kTileRows) : problem.groups.tiles,
+            kClusterBlocks)),
+        width_(ceil_div(problem.output_stored.cols, kTileCols)) {}
+
+  __device__ unsigned size() const {
+    return height_ * width_ * (kWeightGrad ? problem_.groups.count : 1);
+  }
+
+  __device__ Work at(unsigned index) const {
+    const unsigned matrix = kWeightGrad ? index / (height_ * width_) : 0;
+    index -= matrix * height_ * width_;
+    const unsigned top = index / (kBandHeight * width_) * kBandHeight;
+    const unsigned band = min(kBandHeight, height_ - top), within = index - top * width_;
+    const int upper_tile = (top + within % band) * kClusterBlocks, col = within / band * kTileCols;
+    return kWeightGrad ? weight_tile(matrix, upper_tile + rank_, col) : row_tile(upper_tile, col);
+  }
+
+ private:
+  __device__ Work weight_tile(int group, int tile, int col) const {
+    const Span span = group_span(problem_.groups, group);
+    const int row = tile * kTileRows, start = kFp8 ? span.first_tile * kBlock : span.first_row;
+    const int rows = problem_.output_stored.rows - row;
+    return {group, span.rows, row, start, col, start, row, rows, col, group, true};
+  }
+
+  // Spare tiles come last. One below a group's tile goes through the motions beside it.
+  __device__ Work row_tile(int upper_tile, int col) const {
+    const Span upper = tile_span(problem_.groups, upper_tile);
+    const Span lower = tile_span(problem_.groups, upper_tile + 1);
+    const Span own = rank_ ? lower : upper;
+    const int group = max(max(own.group, upper.group), 0);
+    return {group,
+            upper.group < 0 ? 0 : problem_.a_stored.cols,
+            kFp8 ? (upper_tile + rank_) * kTileRows : own.first_row,
+            0,
+            group * problem_.b_rows_a_group + col,
+            group * problem_.b_cols_a_group,
+            own.first_row,
+            own.rows,
+            col,
+            own.group,
+            lower.group <= upper.group};
+  }
+
+  const Problem& problem_;
+  int rank_;
+  unsigned height_, width_;
+};
+
+}  // namespace te_backend::hopper

@@ -1,0 +1,21 @@
+// Describes matrices to the copy engine. A box is 128 bytes wide, and swizzled in shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "../api.h"
+
+namespace te_backend::hopper {
+
+// Indexed by (column, row).
+CUtensorMap describe(const Stored& matrix, int box_rows);
+
+// Indexed by (column, -zeros, first row): `zeros` lines of zeros, and then rows until the box is
+// full. This is how a sum over rows stops at the end of a group.
+CUtensorMap describe_ragged(const Stored& matrix, int box_rows);
+
+// Writes a copy of `model` for each address, to `maps` on the device.
+void describe_each(Queue queue, const CUtensorMap& model, const std::vector<Address>& addresses,
+                   Address maps);
+
+}  // namespace te_backend::hopper

@@ -1,0 +1,94 @@
+// Copies tokens to the rows of their experts, and sums those rows back into tokens.
+#include "tiles.cuh"
+
+namespace te_backend {
+namespace {
+
+template <typename T>
+struct Gathered : NumberedColumns {
+  using Element = T;
+  static constexpr int kOutputs = 1, kRowsInFlight = 4, kResidentBlocks = 3;
+  template <int N>
+  struct Inputs {
+    Vector<T, N> values;
+    float weight;
+  };
+
+  const T* tokens;
+  const int* token_of_row;
+  const float* weights;
+  int cols;
+
+  template <int N>
+  __device__ Inputs<N> fetch(unsigned col, unsigned row) const {
+    return {load<N>(element(tokens, token_of_row[row], cols, col)), weights ? weights[row] : 1};
+  }
+  template <int N>
+  __device__ void compute(unsigned, const Inputs<N>& in, Vector<T, N> (&results)[1]) const {
+    if (!weights) return copy(results, &in.values);
+    results[0] = narrow<T>(times(widen(in.values), in.weight));
+  }
+};
+
+constexpr int kMostThreads = 256;
+
+// One block a token. Its rows are summed in FP32, in the order of the experts.
+template <typename T>
+__global__ void __launch_bounds__(kMostThreads)
+    unpermute_kernel(const T* rows, int row_count, int cols, const int* row_of_choice, int experts,
+                     const float* weights, T* tokens, bool whole) {
+  wait_for_earlier_kernels();
+  __shared__ int chosen[kMostGroups], chosen_count;
+  if (threadIdx.x < 32) {
+    int found = 0;
+    for (int first = 0; first < experts; first += 32) {
+      const int expert = first + threadIdx.x;
+      const int row = expert < experts ? *element(row_of_choice, blockIdx.x, experts, expert) : -1;
+      const bool taken = 0 <= row && row < row_count;
+      const unsigned takers = __ballot_sync(kWholeWarp, taken);
+      if (taken) chosen[found + __popc(takers & ((1u << threadIdx.x) - 1))] = row;
+      found += __popc(takers);
+    }
+    if (threadIdx.x == 0) chosen_count = found;
+  }
+  __syncthreads();
+
+  for (int col = threadIdx.x * kLane; col < cols; col += blockDim.x * kLane) {
+    Floats<kLane> sum{};
+#pragma unroll 4
+    for (int i = 0; i < chosen_count; ++i) {
+      auto values = widen(load_up_to(element(rows, chosen[i], cols, col), cols - col, whole));
+      if (weights) values = widen(narrow<T>(times(values, weights[chosen[i]])));
+#pragma unroll
+      for (int j = 0; j < kLane; ++j) sum.at[j] += values.at[j];
+    }
+    store_up_to(element(tokens, blockIdx.x, cols, col), narrow<T>(sum), cols - col, whole);
+  }
+}
+
+}  // namespace
+
+void permute(Queue queue, Matrix shape, Address tokens, Address token_of_row, Address weights,
+             Sink sink) {
+  dispatch(shape.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Gathered<T> producer{
+        {}, tokens.as<T>(), token_of_row.as<int>(), weights.as<float>(), shape.cols};
+    produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, aligned(tokens));
+  });
+}
+
+void unpermute(Queue queue, Matrix shape, Address rows, Address row_of_choice, int experts,
+               Address weights, int token_count, Address tokens) {
+  const DeviceGuard guard(queue.device);
+  const int threads = std::min<int>(kMostThreads, round_up(ceil_div(shape.cols, kLane), 32));
+  const bool whole = shape.cols % kLane == 0 && aligned(rows, tokens);
+  dispatch(shape.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch(queue, unpermute_kernel<T>, token_count, threads, 0, rows.as<T>(), shape.rows,
+           shape.cols, row_of_choice.as<int>(), experts, weights.as<float>(), tokens.as<T>(),
+           whole);
+  });
+}
+
+}  // namespace te_backend

@@ -1,0 +1,69 @@
+"""The rows of the hook table that mixtures of experts need."""
+
+from typing import Any
+
+from megatron_plugin import routing
+from megatron_plugin.patching import Hook, Original, around, by
+from te_backend.ops.permute import Routing
+
+
+def _build_layer(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+    original(layer, *args, **kwargs)
+    routing.choose_dispatcher(layer)
+
+
+def _compute(original: Original, layer: Any, tokens: Any, probs: Any) -> Any:
+    if isinstance(layer.token_dispatcher, routing.LocalDispatcher):
+        return layer.token_dispatcher.compute(layer.experts, tokens, probs), None
+    return original(layer, tokens, probs)
+
+
+def _permute(original: Original, tokens: Any, routing_map: Any, **kwargs: Any) -> Any:
+    if kwargs.pop("fused", False) and not (kwargs.get("drop_and_pad") or kwargs.get("align_size")):
+        return routing.permute(tokens, routing_map, kwargs.get("probs"), kwargs["num_out_tokens"])
+    return original(tokens, routing_map, **kwargs)
+
+
+def _unpermute(original: Original, rows: Any, order: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(order, Routing):
+        return routing.unpermute(rows, order, kwargs.get("probs"))
+    return _unfused(original, rows, order, *args, **kwargs)
+
+
+def _sort_chunks(original: Original, rows: Any, sizes: Any, order: Any, **kwargs: Any) -> Any:
+    if kwargs.get("fused"):
+        return routing.sort_chunks(rows, sizes, order, kwargs.get("probs"))
+    return original(rows, sizes, order, **kwargs)
+
+
+def _unfused(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{**kwargs, "fused": False})
+
+
+_LOCAL = "Megatron's dispatchers read the counts back even where no token leaves the rank"
+_PERMUTE = "`moe_permute_fusion` wants TE's kernels"
+_ROUTER = "`moe_router_fusion` wants TE's kernels; Megatron's own code runs in their place"
+_DISPATCHERS = "core.transformer.moe.token_dispatcher"
+
+HOOKS = (
+    Hook("core.transformer.moe.moe_layer:MoELayer.__init__", around(_build_layer), _LOCAL),
+    Hook(
+        "core.transformer.moe.moe_layer:MoELayer.routed_experts_compute", around(_compute), _LOCAL
+    ),
+    Hook(f"{_DISPATCHERS}:permute", around(_permute), _PERMUTE),
+    Hook(f"{_DISPATCHERS}:unpermute", around(_unpermute), _PERMUTE),
+    Hook(f"{_DISPATCHERS}:sort_chunks_by_idxs", around(_sort_chunks), _PERMUTE),
+    Hook(
+        "core.extensions.transformer_engine:te_supports_deterministic_moe_aux_loss",
+        by(lambda: True),
+        _ROUTER,
+    ),
+    *(
+        Hook(f"core.transformer.moe.router:{name}", around(_unfused), _ROUTER)
+        for name in (
+            "topk_routing_with_score_function",
+            "compute_routing_scores_for_aux_loss",
+            "switch_load_balancing_loss_func",
+        )
+    ),
+)

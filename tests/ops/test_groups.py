@@ -1,0 +1,159 @@
+"""Producers over grouped rows, against the same producers on each group alone."""
+
+import pytest
+import torch
+from support.groups import COUNTS, grouped_rows, poison_free_memory, spans
+from support.numerics import DTYPES, SCALINGS, all_forms, assert_same_fp8, error, with_grads
+
+from te_backend.layers.grouped_functions import permute_tokens, row_weights, unpermute_rows
+from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
+from te_backend.ops.cast import cast, cast_stack, sum_groups
+from te_backend.ops.grouped_gemm import cut
+from te_backend.ops.groups import MOST_GROUPS, Groups, raise_reported
+from te_backend.ops.operand import PLAIN, Request, Scaling
+from te_backend.ops.permute import Routing, permute, unpermute
+from te_backend.ops.quantized import E4M3, Granularity
+
+
+def assert_cast_group_by_group(operand, plain, groups, scaling):
+    cols = plain.shape[1]
+    sums = [torch.ones(cols, device=plain.device) for _ in range(groups.count)]
+    sum_groups(operand.column_sums, groups, sums, accumulate=False)
+    used = {part.group for part in groups.parts()}
+    assert not any(total.any() for group, total in enumerate(sums) if group not in used)
+    for part in groups.parts():
+        rows = plain[part.start : part.stop].cpu()
+        alone = cast(rows, all_forms(scaling))
+        assert_same_fp8(cut(operand.rowwise, part, cols, False), alone.rowwise)
+        assert_same_fp8(cut(operand.transposed, part, cols, True), alone.transposed)
+        assert error(sums[part.group], rows.double().sum(0)) < 1e-5
+        padding = slice(part.first_tile * 128 + len(rows), None)
+        assert not operand.transposed.data.view(torch.uint8)[:, padding][
+            :, : -len(rows) % 128
+        ].any()
+
+
+@pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
+@pytest.mark.parametrize(("counts", "spare"), COUNTS.values(), ids=COUNTS)
+def test_no_scale_spans_two_groups(device, counts, spare, scaling):
+    for cols, dtype in zip((264, 133, 16), DTYPES, strict=True):
+        x = grouped_rows(counts, spare, cols, device, dtype)
+        groups = Groups(torch.tensor(counts, device=device), len(x), x)
+        poison_free_memory(device)
+        assert_cast_group_by_group(cast(x, all_forms(scaling).within(groups)), x, groups, scaling)
+
+
+def test_each_group_has_its_own_delayed_scale(device):
+    x = grouped_rows([3, 0, 200, 9], 2, 40, device)
+    expected = torch.tensor([7.0, 1.0, 0.0, 448.0], device=device)
+    record = torch.tensor([0.0, 0.0, 0.0, 1e4], device=device)
+    scaling = Scaling(E4M3, expected=expected, record=record)
+    found = cast(x, Request(rowwise=True, scaling=scaling, groups=Groups([3, 0, 200, 9], 214, x)))
+    amaxes = [x[:3].abs().max().item(), 0, x[3:203].abs().max().item(), 1e4]
+    assert record.tolist() == amaxes
+    scales = found.rowwise.scale_inv[[0, 2, 3]] * 448
+    assert scales.tolist() == pytest.approx([7, amaxes[2], 448])
+
+
+@pytest.mark.parametrize("granularity", [Granularity.TENSOR, Granularity.TILE])
+@pytest.mark.parametrize("shape", [(256, 128), (133, 71), (7, 520)])
+def test_a_stack_is_cast_as_its_members_are(device, granularity, shape):
+    members = [grouped_rows([shape[0]], 0, shape[1], device) * 3**index for index in range(3)]
+    members[1] = torch.cat([members[1].new_ones(1), members[1].flatten()])[1:].view(shape)
+    scaling = Scaling(E4M3, granularity)
+    poison_free_memory(device)
+    found = cast_stack(members, all_forms(scaling))
+    assert torch.equal(found.plain, torch.cat(members))
+    assert_cast_group_by_group(found, found.plain, Groups.equal(3, shape[0], members[0]), scaling)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("cols", [256, 72, 133])
+@pytest.mark.parametrize("scaling", ["e4m3", "1x128"])
+def test_a_weighted_activation(device, gated, cols, scaling):
+    counts, spare, used = [1, 0, 31, 130], 5, 162
+    x = grouped_rows(counts, spare, cols * (1 + gated), device) / 4
+    weights = grouped_rows(counts, spare, 1, device, torch.float32).flatten()
+    grad, groups = grouped_rows(counts, spare, cols, device), Groups(counts, len(x), x)
+    request, activation = (
+        all_forms(SCALINGS[scaling]).within(groups),
+        Activation(Function.SILU, gated),
+    )
+
+    def exact(x, weights):
+        return (
+            torch.nn.functional.silu(x[:, :cols]) * (x[:, cols:] if gated else 1) * weights[:, None]
+        )
+
+    wanted, grads, _ = with_grads(exact, [x[:used].double(), weights[:used].double()], grad[:used])
+    poison_free_memory(device)
+    output, kept = activation_forward(x, activation, request, weights)
+    grad_weights = torch.full_like(weights, torch.nan)
+    grad_x, again = activation_backward(
+        grad, kept, activation, request, request, weights, grad_weights
+    )
+    assert torch.equal(again.plain, output.plain)
+    results = zip((output.plain, grad_x.plain, grad_weights), (wanted, *grads), strict=True)
+    for (found, truth), bound in zip(results, (3e-3, 3e-3, 1e-5), strict=True):
+        assert error(found[:used], truth) < bound and not found[used:].any()
+    for operand in (output, grad_x, again):
+        assert_cast_group_by_group(operand, operand.plain, groups, SCALINGS[scaling])
+
+
+@pytest.mark.parametrize(("tokens", "experts", "cols"), [(1, 1, 8), (77, 5, 133), (300, 70, 2056)])
+def test_permute_and_unpermute(device, tokens, experts, cols):
+    chosen = (torch.rand(tokens, experts) < 2 / experts).to(device)
+    expert, token = chosen.t().nonzero().t()
+    used, x = len(token), torch.randn(tokens, cols, device=device).bfloat16()
+    routing, groups = Routing.of_choices(chosen, used + 3), Groups(chosen.sum(0), used + 3, x)
+    for scaling in SCALINGS.values():
+        rows = permute(x, routing, all_forms(scaling).within(groups))
+        assert torch.equal(rows.plain[:used], x[token]) and not rows.plain[used:].any()
+        assert_cast_group_by_group(rows, rows.plain, groups, scaling)
+
+    def ours(x, probs, scale):
+        weights = row_weights(probs, routing)
+        return unpermute_rows(permute_tokens(x, routing, weights) * scale, routing, weights)
+
+    def exact(x, probs, scale):
+        rows = x[token] * probs[token, expert, None] ** 2 * scale[:used]
+        return torch.zeros_like(x).index_add(0, token, rows)
+
+    inputs = [x.float(), torch.rand(chosen.shape).to(device), torch.randn(used + 3, 1).to(device)]
+    found, grads, grad = with_grads(ours, inputs)
+    wanted, wanted_grads, _ = with_grads(exact, [t.double() for t in inputs], grad)
+    grads = [*grads[:2], grads[2][:used]]
+    wanted_grads = [*wanted_grads[:2], wanted_grads[2][:used]]
+    assert max(map(error, (found, *grads), (wanted, *wanted_grads))) < 1e-5
+
+
+def test_choices_past_the_buffer_are_left_out(device):
+    routing = Routing.of_choices(torch.ones(4, 2, dtype=torch.bool, device=device), 5)
+    x = torch.ones(4, 8, device=device)
+    assert unpermute(permute(x, routing, PLAIN).plain, routing)[:, 0].tolist() == [2, 1, 1, 1]
+
+
+def test_chunks_change_places(device):
+    sizes, order = [3, 0, 5, 1, 0, 4], [4, 2, 0, 5, 1, 3]
+    x = torch.randn(13, 24, device=device)
+    routing = Routing.of_chunks(*(torch.tensor(v, device=device) for v in (sizes, order)), 13)
+    moved = permute(x, routing, PLAIN).plain
+    assert torch.equal(moved, torch.cat([x[spans(sizes)[index]] for index in order]))
+    assert torch.equal(unpermute(moved, routing), x)
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ([2, -1], "group 1 is given -1 rows"),
+        ([2, 9], "group 1 is given 9 rows, where 8 are left"),
+        ([], "give one for each group"),
+        ([0] * (MOST_GROUPS + 1), "1 to 1024"),
+        ([[1, 2]], "give one for each group"),
+        ([1.0, 2.0], "convert them to int32 or int64"),
+    ],
+)
+def test_bad_counts_on_the_host_are_refused_at_once(device, counts, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Groups(counts, 10, torch.empty(0, device=device))
+    raise_reported()

@@ -1,0 +1,243 @@
+"""Mixtures of experts through Megatron: against its own experts, and across ranks."""
+
+from unittest import mock
+
+import pytest
+import torch
+from support.jobs import losses, pretrain
+from support.models import (
+    FP8,
+    FP32,
+    GPT,
+    LLAMA,
+    PRECISIONS,
+    Trainer,
+    assert_same_training,
+    batch,
+    local_spec,
+    make_model,
+    start_megatron,
+    token_losses,
+)
+from support.numerics import error
+from support.ranks import run_ranks
+
+ROUTED = dict(num_moe_experts=4, moe_ffn_hidden_size=48, moe_token_dispatcher_type="alltoall")
+MOE = dict(LLAMA, **ROUTED)
+FUSIONS = dict(moe_permute_fusion=True, moe_router_fusion=True)
+SHARED = dict(moe_shared_expert_intermediate_size=32)
+
+
+def save(model, folder):
+    from megatron.core import dist_checkpointing
+
+    folder.mkdir(exist_ok=True)
+    dist_checkpointing.save(model.sharded_state_dict(), str(folder))
+    return model
+
+
+def load(model, folder):
+    from megatron.core import dist_checkpointing
+
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    return model
+
+
+def train(model, **ddp):
+    """The losses of the third step, and each step's gradient norm."""
+    trainer, norms = Trainer(model, **ddp), []
+    for _ in range(3):
+        found = trainer.gradients()
+        norms.append(float(trainer.optimizer.step()[1]))
+    return found, torch.tensor(norms)
+
+
+def quick_gelu():
+    from megatron.core.fusions.fused_bias_geglu import quick_gelu
+
+    return dict(activation_func=quick_gelu, activation_func_clamp_value=0.2, glu_linear_offset=1.0)
+
+
+VARIANTS = {
+    "llama": lambda: dict(MOE, moe_aux_loss_coeff=0.01, moe_layer_freq=[0, 1]),
+    "bias": lambda: dict(GPT, **ROUTED),
+    "shared": lambda: dict(MOE, **SHARED, moe_token_dispatcher_type="allgather"),
+    "shared-overlap": lambda: dict(MOE, **SHARED, moe_shared_expert_overlap=True),
+    "sigmoid": lambda: dict(MOE, moe_router_score_function="sigmoid", moe_router_dtype="fp64"),
+    "dropped": lambda: dict(MOE, moe_expert_capacity_factor=0.6),
+    "padded": lambda: dict(
+        MOE, moe_expert_capacity_factor=1.0, moe_pad_expert_input_to_capacity=True
+    ),
+    "weighted-input": lambda: dict(
+        MOE, moe_router_topk=1, moe_router_pre_softmax=True, moe_apply_probs_on_input=True
+    ),
+    "other-activation": lambda: dict(MOE, **quick_gelu(), add_bias_linear=True),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_against_megatrons_own_experts(megatron, tmp_path, variant):
+    fields = dict(VARIANTS[variant](), **FP32, init_method_std=0.1)
+    stock = dict(transformer_impl="local", moe_grouped_gemm=False, apply_rope_fusion=False)
+    theirs = make_model(local_spec, **{**fields, **stock})
+    for name, parameter in theirs.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    ours = make_model(**fields, **FUSIONS)
+    save(theirs, tmp_path)
+    for found, wanted in zip(train(load(ours, tmp_path)), train(theirs), strict=True):
+        assert error(found, wanted) < 1e-4
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_fusions_and_hooks_change_no_bit(megatron, precision):
+    from megatron_plugin.modules.experts import GroupedExperts
+
+    fields = dict(MOE, **PRECISIONS[precision], add_bias_linear=precision == "tensorwise")
+    fields.update(moe_aux_loss_coeff=0.01)
+    with mock.patch.object(
+        GroupedExperts, "fused", autospec=True, side_effect=GroupedExperts.fused
+    ) as fused:
+        assert_same_training(
+            Trainer(make_model(**fields, **FUSIONS)), Trainer(make_model(**fields))
+        )
+        with_routing = [len(call.args) == 5 for call in fused.call_args_list]
+        assert with_routing == [True] * 12 + [False] * 12
+    hooked, seen = make_model(**fields, **FUSIONS), []
+    for module in (
+        hooked.decoder.layers[0].mlp.experts,
+        hooked.decoder.layers[1].mlp.experts.linear_fc1,
+    ):
+        module.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    assert_same_training(Trainer(hooked), Trainer(make_model(**fields, **FUSIONS)))
+    assert seen == [128] * 12
+
+
+@pytest.mark.parametrize("recipe", FP8)
+def test_fp8_follows_the_experts_one_by_one(megatron, tmp_path, recipe):
+    looped = save(make_model(**MOE, **FP8[recipe], moe_grouped_gemm=False), tmp_path)
+    grouped = load(make_model(**MOE, **FP8[recipe], **FUSIONS), tmp_path)
+    for found, wanted, bound in zip(train(grouped), train(looped), (5e-3, 2e-2), strict=True):
+        assert error(found, wanted) < bound
+
+
+def test_histories_pass_between_grouped_and_single_experts(megatron, tmp_path):
+    fields = dict(MOE, **FP8["delayed"], fp8_amax_history_len=4)
+    grouped = make_model(**fields)
+    train(grouped)
+    save(grouped, tmp_path / "grouped")
+    looped = load(make_model(**fields, moe_grouped_gemm=False), tmp_path / "grouped")
+    save(looped, tmp_path / "looped")
+    again = load(make_model(**fields), tmp_path / "looped").state_dict()
+    key = "decoder.layers.1.mlp.experts.{}.amax_history_v1"
+    for expert in range(4):
+        wanted = grouped.state_dict()[key.format(f"linear_fc2.group{expert}")]
+        assert wanted[:, :3].all()
+        assert torch.equal(
+            looped.state_dict()[key.format(f"local_experts.{expert}.linear_fc2")], wanted
+        )
+        assert torch.equal(again[key.format(f"linear_fc2.group{expert}")], wanted)
+
+
+def test_parameters_have_tes_names_and_order(megatron):
+    experts = make_model(**GPT, **ROUTED).decoder.layers[0].mlp.experts
+    assert [name for name, _ in experts.named_parameters()] == [
+        f"linear_fc{layer}.{kind}{expert}"
+        for layer in (1, 2)
+        for expert in range(4)
+        for kind in ("weight", "bias")
+    ]
+
+
+PARALLEL = {
+    "fp32": FP32,
+    "bf16": {},
+    "tensorwise": FP8["tensorwise"],
+    "blockwise": FP8["blockwise"],
+}
+DISPATCHERS = {
+    "alltoall, fused": FUSIONS,
+    "alltoall": {},
+    "allgather, fused": dict(FUSIONS, moe_token_dispatcher_type="allgather"),
+}
+OVERLAP = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True)
+
+
+def starve_the_last_experts(model):
+    """Experts 2 and 3 get no token, and so at EP=2 the second rank gets none."""
+    for layer in model.decoder.layers:
+        router = layer.mlp.router
+        shift = torch.tensor([0, 0, -1e4, -1e4], device=router.weight.device)
+        router.gating = lambda x, gating=router.gating, shift=shift: gating(x) + shift.to(x)
+    return model
+
+
+def train_in_parallel(folder, sizes):
+    start_megatron(**sizes)
+    found, fields = {}, dict(MOE, **SHARED, sequence_parallel="tp" in sizes)
+    for precision, numerics in PARALLEL.items():
+        for dispatcher, settings in DISPATCHERS.items():
+            if precision == "fp32" or dispatcher == "alltoall, fused":
+                model = load(make_model(**{**fields, **numerics, **settings}), folder / "start")
+                found[precision, dispatcher] = train(model, **(OVERLAP if sizes else {}))
+    for precision in ("fp32", "blockwise"):
+        model = load(make_model(**fields, **PARALLEL[precision], **FUSIONS), folder / "start")
+        found[precision, "starved"] = train(starve_the_last_experts(model))
+    if sizes:
+        save(load(make_model(**fields), folder / "start"), folder / str(sizes))
+    return found
+
+
+@pytest.fixture(scope="module")
+def alone(one_rank, tmp_path_factory):
+    start_megatron()
+    folder = tmp_path_factory.mktemp("experts")
+    save(make_model(**MOE, **SHARED), folder / "start")
+    return folder, train_in_parallel(folder, {})
+
+
+@pytest.mark.parametrize(
+    "sizes", [dict(ep=2), dict(tp=2, etp=2), dict(tp=2, etp=1)], ids=["ep", "etp", "tp"]
+)
+def test_two_ranks_match_one(alone, sizes):
+    folder, expected = alone
+    for name, (found, norms) in run_ranks(2, train_in_parallel, folder, sizes)[0].items():
+        # As under dense TP: shards have FP8 scales of their own, and partial sums are rounded.
+        bounds = (1e-5, 1e-4) if "fp32" in name else (5e-3, 2e-2)
+        assert error(found, expected[name][0][: len(found)]) < bounds[0], name
+        assert error(norms, expected[name][1]) < bounds[1], name
+    start_megatron()
+    start, back = (
+        load(make_model(**MOE, **SHARED), folder / name) for name in ("start", str(sizes))
+    )
+    assert all(map(torch.equal, start.parameters(), back.parameters()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
+def test_the_layer_never_waits_for_the_gpu(megatron, precision, dispatcher):
+    model = make_model(**{**MOE, **SHARED, **PRECISIONS[precision], **DISPATCHERS[dispatcher]})
+    model.set_is_first_microbatch()
+    token_losses(model, batch(0)).sum().backward()
+    x = torch.randn(32, 2, 64).to(model.output_layer.weight).requires_grad_()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model.decoder.layers[0].mlp(x)[0].sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.any()
+
+
+def test_pretrain_with_every_fusion_resumes_exactly(tmp_path):
+    flags = (
+        "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --swiglu "
+        "--disable-bias-linear --num-experts 4 --moe-permute-fusion --moe-router-fusion "
+        "--moe-aux-loss-coeff 0.01 "
+        f"--moe-token-dispatcher-type alltoall --num-layers 2 --save-interval 3 --save {tmp_path}"
+    )
+    whole = losses(pretrain(flags))
+    assert whole[6] < whole[1]
+    assert losses(pretrain(f"{flags} --load {tmp_path} --ckpt-step 3")) == {
+        step: whole[step] for step in (4, 5, 6)
+    }
