@@ -142,11 +142,12 @@ def test_tes_pickle_is_read_but_never_run(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.skipif("TE_PATH" not in os.environ, reason="TE_PATH names the folder that holds TE")
-def test_checkpoints_pass_to_and_from_real_te(tmp_path):
+@pytest.mark.parametrize("experts", [None, 4])
+def test_checkpoints_pass_to_and_from_real_te(tmp_path, experts):
     from megatron.core import dist_checkpointing
 
     # Megatron's default, a history of one, is the case where TE stores no amax.
-    fields = dict(LLAMA, **FP8["delayed"], deterministic_mode=False)
+    fields = dict(LLAMA, **FP8["delayed"], deterministic_mode=False, num_moe_experts=experts)
     trainer, tokens = Trainer(make_model(**fields)), batch(0)
     untrained = token_losses(trainer.model.eval(), tokens).detach()
     trainer.model.train()
@@ -178,4 +179,4 @@ def test_checkpoints_pass_to_and_from_real_te(tmp_path):
         assert (448 / x.expected.item(), 57344 / grad.expected.item()) == pytest.approx(
             (forward, backward), rel=1e-5
         )
-    assert len(te["scales"]) == 8
+    assert len(te["scales"]) == (4 if experts else 8)

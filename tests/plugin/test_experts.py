@@ -78,11 +78,14 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_against_megatrons_own_experts(megatron, tmp_path, variant):
     fields = dict(VARIANTS[variant](), **FP32, init_method_std=0.1)
-    stock = dict(transformer_impl="local", moe_grouped_gemm=False, apply_rope_fusion=False)
-    theirs = make_model(local_spec, **{**fields, **stock})
+    stock = dict(fields, transformer_impl="local", moe_grouped_gemm=False, apply_rope_fusion=False)
+    theirs = make_model(local_spec, **stock, cross_entropy_loss_fusion=False)
     for name, parameter in theirs.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
+    for name, module in theirs.named_modules():
+        if name.endswith("linear_fc2"):  # Megatron adds the bias to a view, which autograd forbids
+            module.register_forward_hook(lambda _, args, result: (result[0].clone(), result[1]))
     ours = make_model(**fields, **FUSIONS)
     save(theirs, tmp_path)
     for found, wanted in zip(train(load(ours, tmp_path)), train(theirs), strict=True):

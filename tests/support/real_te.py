@@ -41,6 +41,7 @@ def main(folder):
         name: [layer.fp8_meta[f"scaling_{way}"].scale[0].item() for way in ("fwd", "bwd")]
         for name, layer in model.named_modules()
         if isinstance(layer, TransformerEngineBaseModule) and ".linear_" in name
+        if ".experts." not in name  # their histories start anew in te-backend
     }
     (folder / "theirs").mkdir()
     dist_checkpointing.save(model.sharded_state_dict(), str(folder / "theirs"))
