@@ -8,33 +8,34 @@ namespace {
 
 constexpr int kWarpgroup = 128, kMultiplyingWarps = 8, kThreads = 3 * kWarpgroup;
 constexpr int kHalfBytes = kBlock * kLineBytes;  // of a stage's `a`, and of each half of its `b`
-constexpr int kTransposedBoxRows = 64;
+constexpr int kStages = 4, kTransposedBoxRows = 64;
+constexpr int kScalesALoad = 4;  // the least that the copy engine moves
 
 enum class Pass { kForward, kInputGrad, kWeightGrad };
 
 // FP8 operands always come with lines along the sum, so their input gradient is a kForward.
-template <DType kA, Pass kPass, bool kBlockwise_, int kStages_ = 4, int kBuffers_ = 2>
+template <DType kA, Pass kPass, bool kBlockwise_>
 struct Kind {
   static constexpr DType kDType = kA;
   static constexpr bool kFp8 = kA == DType::kE4M3 || kA == DType::kE5M2;
   static constexpr bool kWeightGrad = kPass == Pass::kWeightGrad, kBlockwise = kBlockwise_;
   static constexpr bool kTransposedA = !kFp8 && kWeightGrad;
   static constexpr bool kTransposedB = !kFp8 && kPass != Pass::kForward;
-  static constexpr bool kColumnScales = kBlockwise && kWeightGrad;  // else one for each half of `b`
+  static constexpr bool kColumnScales = kBlockwise && kWeightGrad;
+  static constexpr bool kTileScales = kBlockwise && !kWeightGrad;  // one for each half of `b`
   static constexpr int kStepDepth = kFp8 ? kLineBytes : kLineBytes / 2;
-  static constexpr int kStages = kStages_, kBuffers = kBuffers_;
-  using Writer = OutputWriter<kWeightGrad, kBuffers>;
+  using Writer = OutputWriter<kWeightGrad, kColumnScales ? 1 : 2>;  // as shared memory allows
 };
 
 template <typename K>
 struct Shared {
-  uint8_t a[K::kStages][kHalfBytes], b[K::kStages][2][kHalfBytes];
+  uint8_t a[kStages][kHalfBytes], b[kStages][2][kHalfBytes];
   typename K::Writer::Buffers outgoing[kMultiplyingWarps];
-  float a_scales[K::kStages][kTileRows], b_scales[K::kStages][K::kColumnScales ? kTileCols : 4];
-  Barrier filled[K::kStages], freed[K::kStages];
+  float a_scales[kStages][kTileRows],
+      b_scales[kStages][K::kColumnScales ? kTileCols : 2 * kScalesALoad];
+  Barrier filled[kStages], freed[kStages];
 };
 
-template <int kStages>
 struct Ring {
   unsigned stage = 0, lap = 0;
 
@@ -68,9 +69,23 @@ __device__ __forceinline__ void load_half(uint8_t* to, const CUtensorMap* map, i
   }
 }
 
+// For each half of a weight, the run of 128 x 128 tiles' scales that holds this step's.
+__device__ __forceinline__ void load_tile_scales(float* to, const Stored& weights, int row,
+                                                 unsigned sum, Barrier& filled) {
+  constexpr unsigned kRun = kScalesALoad * kBlock;
+  const unsigned stride = (weights.cols + kRun - 1) / kRun * kScalesALoad;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const unsigned tile_row = unsigned(min(row + half * kBlock, weights.rows - 1)) / kBlock;
+    load(to + half * kScalesALoad,
+         element(weights.scales.as<float>(), tile_row, stride, sum / kRun * kScalesALoad),
+         kScalesALoad * sizeof(float), filled);
+  }
+}
+
 template <typename K>
 __device__ __forceinline__ void feed(const Problem& problem, Shared<K>& shared) {
-  Ring<K::kStages> ring;
+  Ring ring;
   const CUtensorMap* b = &problem.b;
   for_each_tile<K>(problem, [&](const Work& work) {
     if (!K::kFp8 && !K::kWeightGrad && b != problem.maps + work.group) {
@@ -81,8 +96,10 @@ __device__ __forceinline__ void feed(const Problem& problem, Shared<K>& shared) 
     };
     const int a_scale_bytes =
         K::kBlockwise ? scale_bytes(problem.a_stored, work.a_row, kTileRows) : 0;
-    const int b_scale_bytes =
-        K::kColumnScales ? scale_bytes(problem.b_stored, work.b_row, kTileCols) : 0;
+    const int b_scale_bytes = K::kColumnScales
+                                  ? scale_bytes(problem.b_stored, work.b_row, kTileCols)
+                              : K::kTileScales ? sizeof shared.b_scales[0]
+                                               : 0;
 
     for (int done = 0; done < work.depth; done += K::kStepDepth, ring.advance()) {
       const int left = work.depth - done, stage = ring.stage;
@@ -103,7 +120,12 @@ __device__ __forceinline__ void feed(const Problem& problem, Shared<K>& shared) 
           load(to, element(matrix.scales.as<float>(), block, matrix.rows, row), bytes, filled);
       };
       load_scales(shared.a_scales[stage], problem.a_stored, work.a_row, a_scale_bytes);
-      load_scales(shared.b_scales[stage], problem.b_stored, work.b_row, b_scale_bytes);
+      if constexpr (K::kTileScales) {
+        load_tile_scales(shared.b_scales[stage], problem.b_stored, work.b_row, work.b_sum + done,
+                         filled);
+      } else {
+        load_scales(shared.b_scales[stage], problem.b_stored, work.b_row, b_scale_bytes);
+      }
     }
   });
 }
@@ -129,8 +151,13 @@ class Multiplier {
   }
 
  private:
-  __device__ const uint8_t* own_rows_of_a() const {
-    return shared_.a[ring_.stage] + warp_ / 4 * kHalfBytes / 2;
+  __device__ Operand<K::kTransposedA> a_in(unsigned stage) const {
+    const uint8_t* const own_rows = shared_.a[0] + warp_ / 4 * kHalfBytes / 2;
+    return Operand<K::kTransposedA>(own_rows).plus(stage * sizeof shared_.a[0]);
+  }
+
+  __device__ Operand<K::kTransposedB> b_in(unsigned stage) const {
+    return Operand<K::kTransposedB>(shared_.b[0]).plus(stage * sizeof shared_.b[0]);
   }
 
   // Both blocks' feeders write into a stage, so both must hear of it.
@@ -143,8 +170,8 @@ class Multiplier {
     pin(sums);
     for (int done = 0; done < work.depth; done += K::kStepDepth, ring_.advance()) {
       shared_.filled[ring_.stage].wait(ring_.lap);
-      const Operand<K::kTransposedA> a(own_rows_of_a());
-      const Operand<K::kTransposedB> b(shared_.b[ring_.stage]);
+      const auto a = a_in(ring_.stage);
+      const auto b = b_in(ring_.stage);
       begin_products();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -161,54 +188,34 @@ class Multiplier {
   }
 
   // The tensor cores keep few bits of an FP8 sum, so every 128 terms are added up in FP32. While
-  // one warpgroup does that, the other has the tensor cores.
+  // one warpgroup does that, the other has the tensor cores. That leaves no time for anything
+  // else, so the next stage is found and awaited while this one's last products run.
   __device__ __forceinline__ void sum_fp8(const Work& work, Sums& sums) {
-    const int lane = threadIdx.x % 32;
     float part[kBlock / 2], tensor_scale = 1;
-    float2 next_tile_scales = tile_scales(work, 0);
     if constexpr (!K::kBlockwise) {
       tensor_scale = problem_.a_stored.scales.as<float>()[work.group] *
                      problem_.b_stored.scales.as<float>()[work.group];
     }
-    for (int done = 0; done < work.depth; done += K::kStepDepth, ring_.advance()) {
-      const float2 b_tiles = next_tile_scales;
-      if (done + K::kStepDepth < work.depth)
-        next_tile_scales = tile_scales(work, done + K::kStepDepth);
-      const int stage = ring_.stage;
-      shared_.filled[stage].wait(ring_.lap);
-      const float* const row_scales = shared_.a_scales[stage] + warp_ * kWarpRows + lane / 4;
-      const float2 rows = K::kBlockwise ? float2{row_scales[0], row_scales[8]} : float2{};
-      const Operand<false> a(own_rows_of_a());
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Operand<false> b(shared_.b[stage][half]);
-        pin(part);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) multiply<K::kDType>(part, a.quarter(i), b.quarter(i), i > 0);
-        commit_products();
-        wait_for_products<0>();
-        pin(part);
-        if (half == 1 && !K::kColumnScales) release(stage);
+    Operand<false> a = a_in(ring_.stage), b = b_in(ring_.stage);
+    shared_.filled[ring_.stage].wait(ring_.lap);
+    for (int done = 0; done < work.depth; done += K::kStepDepth) {
+      const Ring now = ring_;
+      start_products(part, a, b);
+      const Scales scales = scales_in(now.stage, work.b_sum + done);
+      ring_.advance();
+      const Ring next = done + K::kStepDepth < work.depth ? ring_ : now;
+      wait_for_products<0>();
+      promote<0>(part, scales, sums);
 
-        const float tile = half ? b_tiles.y : b_tiles.x;
-        const auto columns =
-            reinterpret_cast<const float2*>(shared_.b_scales[stage] + half * kBlock);
-#pragma unroll
-        for (int i = 0; i < kBlock / 2; ++i) {
-          float& sum = sums[half * kBlock / 2 + i];
-          if constexpr (K::kBlockwise) {
-            const float2 pair =
-                K::kColumnScales ? columns[i / 4 * 4 + lane % 4] : float2{tile, tile};
-            sum = fmaf(part[i], (i & 2 ? rows.y : rows.x) * (i & 1 ? pair.y : pair.x), sum);
-          } else {
-            sum += part[i];
-          }
-        }
-      }
+      start_products(part, a, b.plus(kHalfBytes));
+      a = a_in(next.stage), b = b_in(next.stage);
+      shared_.filled[next.stage].wait(next.lap);
+      wait_for_products<0>();
+      if constexpr (!K::kColumnScales) release(now.stage);
+      promote<1>(part, scales, sums);
       if constexpr (K::kColumnScales) {
         __syncwarp();
-        release(stage);
+        release(now.stage);
       }
     }
     if constexpr (!K::kBlockwise) {
@@ -216,32 +223,62 @@ class Multiplier {
     }
   }
 
-  // The scales of the two 128 x 128 tiles of a weight that a step reads.
-  __device__ float2 tile_scales(const Work& work, int done) const {
-    if (!K::kBlockwise || K::kColumnScales) return {};
-    const Stored& b = problem_.b_stored;
-    const auto of = [&](unsigned row) {
-      const unsigned stride = (b.cols + 4u * kBlock - 1) / (4 * kBlock) * 4;
-      return __ldg(element(b.scales.as<float>(), min(row, b.rows - 1) / kBlock, stride,
-                           unsigned(work.b_sum + done) / kBlock));
-    };
-    return {of(work.b_row), of(work.b_row + kBlock)};
+  __device__ __forceinline__ void start_products(float (&part)[kBlock / 2], Operand<false> a,
+                                                 Operand<false> b) const {
+    pin(part);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) multiply<K::kDType>(part, a.quarter(i), b.quarter(i), i > 0);
+    commit_products();
+  }
+
+  struct Scales {
+    float2 rows, tiles;     // a thread's two rows of `a`, and the two halves of a weight
+    const float2* columns;  // in a weight gradient, in place of `tiles`
+  };
+
+  __device__ Scales scales_in(unsigned stage, unsigned sum) const {
+    const int lane = threadIdx.x % 32;
+    const float* const rows = shared_.a_scales[stage] + warp_ * kWarpRows + lane / 4;
+    const float* const tiles = shared_.b_scales[stage] + sum / kBlock % kScalesALoad;
+    return {K::kBlockwise ? float2{rows[0], rows[8]} : float2{},
+            K::kTileScales ? float2{tiles[0], tiles[kScalesALoad]} : float2{},
+            reinterpret_cast<const float2*>(shared_.b_scales[stage]) + lane % 4};
+  }
+
+  template <int kHalf>
+  __device__ __forceinline__ void promote(float (&part)[kBlock / 2], const Scales& scales,
+                                          Sums& sums) const {
+    pin(part);
+    const float tile = kHalf ? scales.tiles.y : scales.tiles.x;
+#pragma unroll
+    for (int i = 0; i < kBlock / 2; ++i) {
+      const int place = kHalf * kBlock / 2 + i;
+      if constexpr (K::kBlockwise) {
+        const float2 pair = K::kColumnScales ? scales.columns[place / 4 * 4] : float2{tile, tile};
+        const float row = i & 2 ? scales.rows.y : scales.rows.x;
+        sums[place] = fmaf(part[i], row * (i & 1 ? pair.y : pair.x), sums[place]);
+      } else {
+        sums[place] += part[i];
+      }
+    }
   }
 
   const Problem& problem_;
   Shared<K>& shared_;
   int warp_;
-  Ring<K::kStages> ring_;
+  Ring ring_;
 };
 
 template <typename K>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     grouped_gemm_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<K>*>(memory);
-  // The shuffle shows the compiler that a warp agrees on this.
+  // Shuffles show the compiler that a warp agrees on a value, and stop it from deriving it anew.
+  const unsigned start = __shfl_sync(kWholeWarp, shared_address(memory), 0);
+  auto& shared = *static_cast<Shared<K>*>(__cvta_shared_to_generic(start));
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  if (threadIdx.x < K::kStages) {
+  if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].reset(1);
     shared.freed[threadIdx.x].reset(kClusterBlocks * kMultiplyingWarps);
   }
@@ -277,15 +314,6 @@ void run(Queue queue, const Problem& problem) {
          sizeof(Shared<K>), problem);
 }
 
-template <DType kA, Pass kPass, bool kBlockwise>
-void run_variant(Queue queue, Problem problem) {
-  const char* text = getenv("VARIANT");
-  problem.variant = text ? atoi(text) : 0;
-  constexpr bool kTight = kBlockwise && kPass == Pass::kWeightGrad;
-  if (problem.variant & 2) return run<Kind<kA, kPass, kBlockwise, 3, 4>>(queue, problem);
-  run<Kind<kA, kPass, kBlockwise, 4, kTight ? 1 : 2>>(queue, problem);
-}
-
 template <Pass kPass>
 void run(Queue queue, const Problem& problem, bool blockwise) {
   constexpr Pass kFp8Pass = kPass == Pass::kInputGrad ? Pass::kForward : kPass;
@@ -293,13 +321,13 @@ void run(Queue queue, const Problem& problem, bool blockwise) {
     constexpr bool kBlockwise = decltype(by_block)::value;
     switch (problem.a_stored.dtype) {
       case DType::kE4M3:
-        return run_variant<DType::kE4M3, kFp8Pass, kBlockwise>(queue, problem);
+        return run<Kind<DType::kE4M3, kFp8Pass, kBlockwise>>(queue, problem);
       case DType::kE5M2:
-        return run_variant<DType::kE5M2, kFp8Pass, kBlockwise>(queue, problem);
+        return run<Kind<DType::kE5M2, kFp8Pass, kBlockwise>>(queue, problem);
       case DType::kBFloat16:
-        return run_variant<DType::kBFloat16, kPass, false>(queue, problem);
+        return run<Kind<DType::kBFloat16, kPass, false>>(queue, problem);
       case DType::kFloat16:
-        return run_variant<DType::kFloat16, kPass, false>(queue, problem);
+        return run<Kind<DType::kFloat16, kPass, false>>(queue, problem);
       default:
         throw std::invalid_argument("the grouped GEMM reads FP8, BF16 or FP16");
     }

@@ -92,10 +92,6 @@ __device__ __forceinline__ void load(void* to, const void* from, unsigned bytes,
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch(Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::BOX(box));
-}
-
 __device__ __forceinline__ void store(Box box, const void* from, bool accumulate) {
   if (accumulate) {
     asm volatile(
@@ -138,9 +134,14 @@ struct Operand {
       : descriptor(shared_address(start) % (1 << 18) / 16 |
                    uint64_t{kTransposed ? 64 * 128 / 16 : 1} << 16 | uint64_t{8 * 128 / 16} << 32 |
                    uint64_t{1} << 62) {}
+  __device__ Operand plus(unsigned bytes) const {
+    Operand moved = *this;  // the address lies in the low word, and never carries
+    moved.descriptor = (descriptor >> 32 << 32) | (unsigned(descriptor) + bytes / 16);
+    return moved;
+  }
   // One instruction takes a quarter of the sum that a stage holds.
   __device__ uint64_t quarter(int index) const {
-    return descriptor + index * (kTransposed ? 16 * 128 : 32) / 16;
+    return plus(index * (kTransposed ? 16 * 128 : 32)).descriptor;
   }
 };
 

@@ -23,10 +23,6 @@ class OutputWriter {
     if (!kWeightGrad || lane() != 0) return;
     if (work.group != acquired_) acquire(map(work));
     acquired_ = work.group;
-    if (problem_.accumulate && problem_.variant & 1 && first_row_ < work.rows) {
-      for (int col = 0; col < kTileCols; col += 32)
-        prefetch({map(work), work.col + col, work.row + first_row_});
-    }
   }
 
   __device__ __forceinline__ void write(const Work& work, Sums& sums) {

@@ -21,7 +21,6 @@ struct Problem {
   int b_rows_a_group, b_cols_a_group;  // one of them steps through stacked FP8 weights
   Address bias;
   bool accumulate;
-  int variant;
 };
 
 struct Work {
