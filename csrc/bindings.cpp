@@ -22,7 +22,7 @@ FROM_TUPLE(Sink, Address, Address, Address, Address, Address, Address, Address, 
 FROM_TUPLE(Norm, Address, Address, Address, Address, bool);
 FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
 FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
-FROM_TUPLE(Rotation, Address, int, bool, bool);
+FROM_TUPLE(Rotation, Address, int, bool, bool, float);
 FROM_TUPLE(GemmOperand, DType, int64_t, int64_t, bool, Granularity);
 FROM_TUPLE(GemmData, Address, Address, Address, Address, Address, Address);
 

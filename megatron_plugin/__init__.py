@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 
     from megatron_plugin.options import Options
 
-__all__ = ["Options", "enable", "get_gpt_layer_spec"]
+    hybrid_stack_spec: Any
+
+__all__ = ["Options", "enable", "get_gpt_layer_spec", "hybrid_stack_spec"]
 
 
 def enable(options: Options | None = None) -> None:
@@ -54,6 +56,12 @@ def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
 
 
 def __getattr__(name: str) -> Any:
+    """`hybrid_stack_spec`, for a `HybridModel`, is made when asked for, and that calls `enable`."""
+    if name == "hybrid_stack_spec":
+        enable()
+        from megatron_plugin.hybrid_spec import stack_spec
+
+        return stack_spec()
     if name != "Options":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from megatron_plugin.options import Options

@@ -10,8 +10,10 @@ from megatron.core import tensor_parallel
 
 from megatron_plugin import (
     apex_functions,
+    attention_hooks,
     fp8_parameters,
     graphs,
+    model_hooks,
     moe_hooks,
     offload,
     options,
@@ -22,9 +24,7 @@ from megatron_plugin import (
 )
 from megatron_plugin.checkpoints import hooks as checkpoint_hooks
 from megatron_plugin.modules import overlap
-from megatron_plugin.modules.attention import apply_rope
 from megatron_plugin.modules.embedding import FusedEmbedding, fuses_if_tied_too
-from megatron_plugin.modules.head import attach_head, head_of
 from megatron_plugin.modules.layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, Original, around, by, do_nothing
@@ -78,18 +78,6 @@ def _begin_step(original: Original, model: Any) -> None:
     original(model)
     announce_step(model, options.selected().async_amax_reduction)
     offload.begin_step(model)
-
-
-def _build_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-    original(model, *args, **kwargs)
-    settings.check_model(model)
-    attach_head(model)
-
-
-def _postprocess(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("labels") is not None and kwargs.get("output_processor") is None:
-        kwargs["output_processor"] = head_of(model)
-    return original(model, *args, **kwargs)
 
 
 def _checkpoint(
@@ -153,8 +141,15 @@ HOOKS = (
         around(_check_optimizer),
         _REFUSAL,
     ),
-    Hook("core.transformer.transformer_config:is_te_min_version", by(_any_version), _TE_VERSION),
-    Hook("training.arguments:is_te_min_version", by(_any_version), _TE_VERSION),
+    *(
+        Hook(f"{module}:is_te_min_version", by(_any_version), _TE_VERSION)
+        for module in (
+            "core.transformer.transformer_config",
+            "core.transformer.attention",
+            "core.models.bert.bert_model",
+            "training.arguments",
+        )
+    ),
     Hook(
         "core.fp8_utils:get_fp8_context",
         by(settings.fp8_context),
@@ -171,10 +166,13 @@ HOOKS = (
         by(_select_overlap_file),
         "it would set up TE's buffers; ours are registered at first use",
     ),
-    Hook(
-        "core.transformer.transformer_block:TransformerBlock.__init__",
-        around(overlap.build_block),
-        "all ranks must start MPI together, and all build a block",
+    *(
+        Hook(
+            f"{block}.__init__",
+            around(overlap.build_block),
+            "all ranks must start MPI together, and all build a block",
+        )
+        for block in patching.BLOCKS
     ),
     Hook(
         "training.determinism:ARG_VALUES_REQUIRED_FOR_DETERMINISM",
@@ -185,21 +183,6 @@ HOOKS = (
         "core.extensions.transformer_engine:te_checkpoint",
         by(_checkpoint),
         "scales hold still within a step, so Megatron's own recompute is exact under FP8",
-    ),
-    Hook(
-        "core.models.common.embeddings.rope_utils:fused_apply_rotary_pos_emb",
-        by(apply_rope),
-        "`apply_rope_fusion` is on by default, and wants TE's kernel",
-    ),
-    Hook(
-        "core.models.gpt.gpt_model:GPTModel.__init__",
-        around(_build_model),
-        "the output head is outside the layer spec",
-    ),
-    Hook(
-        "core.models.gpt.gpt_model:GPTModel._postprocess",
-        around(_postprocess),
-        "the output head runs as the model's `output_processor`",
     ),
     Hook(
         "core.tensor_parallel.layers:ColumnParallelLinear._forward_impl",
@@ -276,8 +259,10 @@ HOOKS = (
         "warming up must not enter the amax history",
         everywhere=True,
     ),
+    *attention_hooks.HOOKS,
     *checkpoint_hooks.HOOKS,
     *fp8_parameters.HOOKS,
+    *model_hooks.HOOKS,
     *moe_hooks.HOOKS,
     *offload.HOOKS,
 )

@@ -11,7 +11,7 @@ from megatron.core.utils import unwrap_model
 
 from megatron_plugin import options
 from megatron_plugin.notices import notice
-from megatron_plugin.patching import Hook, Original, around, by, do_nothing
+from megatron_plugin.patching import BLOCKS, Hook, Original, around, by, do_nothing
 from te_backend import ActivationOffload
 from te_backend.offload.plan import Plan, fixed_plan
 from te_backend.offload.pool import PoolFull
@@ -43,7 +43,7 @@ def problems(config: Any) -> Iterator[str]:
 
 
 class BlockOffload(ActivationOffload):
-    """Of one `TransformerBlock`: a pipeline stage, or one of its virtual stages."""
+    """Of one block of layers: a pipeline stage, or one of its virtual stages."""
 
     def __init__(self, block: Any) -> None:
         config, chosen, count = block.config, options.selected(), len(block.layers)
@@ -134,7 +134,7 @@ def _build_block(original: Original, block: Any, *args: Any, **kwargs: Any) -> N
     original(block, *args, **kwargs)
     config, block.activation_offload = block.config, None
     config._cpu_offloading_context = None  # Megatron's own linear layers would look into it
-    if not _is_on(config):
+    if not _is_on(config) or getattr(block, "is_mtp_layer", False):
         return
     asks_for_none = not (config.cpu_offloading_num_layers or options.selected().offload_auto)
     if config.cpu_offloading and (asks_for_none or not config.cpu_offloading_activations):
@@ -176,10 +176,8 @@ _INTERFACE = (
 _OURS = "one offload serves both of Megatron's kinds, and full recompute too"
 
 HOOKS = (
-    Hook(
-        "core.transformer.transformer_block:TransformerBlock.__init__", around(_build_block), _OURS
-    ),
-    Hook("core.transformer.transformer_block:TransformerBlock.forward", around(_forward), _OURS),
+    *(Hook(f"{block}.__init__", around(_build_block), _OURS) for block in BLOCKS),
+    *(Hook(f"{block}.forward", around(_forward), _OURS) for block in BLOCKS),
     Hook(
         "core.transformer.transformer_block:get_cpu_offload_context",
         by(lambda *_: (contextlib.nullcontext(), None)),

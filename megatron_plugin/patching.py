@@ -11,6 +11,11 @@ from megatron_plugin.startup import for_each_megatron_module
 type Original = Callable[..., Any]
 type Replacer = Callable[[Any], Any]
 
+BLOCKS = (  # the classes that hold a pipeline stage's layers
+    "core.transformer.transformer_block:TransformerBlock",
+    "core.models.hybrid.hybrid_block:HybridStack",
+)
+
 
 class Hook(NamedTuple):
     """Replaces `module:name` or `module:Class.name`, under `megatron.`, by `replace(original)`.

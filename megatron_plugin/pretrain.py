@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.enums import ModelType
-from megatron.core.utils import get_attr_wrapped_model, get_batch_on_this_tp_rank
 from megatron.training import get_args, get_timers, pretrain
 from megatron.training.argument_utils import (
     gpt_data_config_from_args,
@@ -22,7 +21,7 @@ from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
-BATCH_KEYS = ("tokens", "labels", "loss_mask", "position_ids")
+from megatron_plugin import batches
 
 
 def configure() -> Any:
@@ -31,8 +30,8 @@ def configure() -> Any:
     if os.environ.setdefault("WORLD_SIZE", "1") == "1":
         os.environ.setdefault("RANK", "0")
     args = parse_and_validate_args()
-    if args.hybrid_layer_pattern:
-        raise ValueError("--hybrid-layer-pattern is not supported: this command trains GPT models")
+    if args.sft:
+        raise ValueError("this command does not read --sft data; run a script with TE_BACKEND=1")
     if args.transformer_impl == "transformer_engine":
         args.create_attention_mask_in_dataloader = False  # causal attention never reads it
     if not torch.cuda.is_available():
@@ -40,13 +39,15 @@ def configure() -> Any:
     data = gpt_data_config_from_args(args)
     _check_data(args, data.dataset)
     job = pretrain_cfg_container_from_args(args, data_cfg=data)
+    if args.dataloader_inter_document_masking and args.micro_batch_size > 1:
+        job.model.transformer.variable_seq_lengths = True  # stages pass a microbatch as one row
     set_run_config(job)
     return job
 
 
 def run(job: Any) -> None:
     def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
-        return build_gpt_datasets(sample_counts, vp_stage)
+        return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=batches.reads_data)
 
     datasets.is_distributed = True  # type: ignore[attr-defined]
     # Started without a launcher, the job is one rank, which needs no socket to meet itself.
@@ -80,40 +81,12 @@ def _forward_step(
 ) -> tuple[Tensor, Callable[..., Any]]:
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()
-    batch = _next_batch(data, model)
+    batch, packed = batches.next_batch(data, model)
     timer.stop()
     output = model(
-        batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"]
+        *(batch["tokens"], batch["position_ids"], batch["attention_mask"]),
+        labels=batch["labels"],
+        loss_mask=batch["loss_mask"],
+        packed_seq_params=packed,
     )
     return output, partial(loss_function, batch["loss_mask"], model=model)
-
-
-def _next_batch(data: Iterator[dict[str, Tensor]] | None, model: Any) -> dict[str, Any]:
-    """On the first and last stage, one tensor-parallel rank reads for its whole group."""
-    args = get_args()
-    first, last = (get_attr_wrapped_model(model, name) for name in ("pre_process", "post_process"))
-    batch: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "attention_mask"))
-    if not (first or last):
-        return batch
-    group = parallel_state.get_tensor_model_parallel_group()
-    if group.rank() == 0:
-        assert data is not None
-        batch.update({key: value.cuda(non_blocking=True) for key, value in next(data).items()})
-    if group.size() == 1:
-        return batch
-    return get_batch_on_this_tp_rank(
-        batch,
-        has_cu_seqlens=False,
-        dynamic_cp=False,
-        create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
-        broadcast_src_rank=parallel_state.get_tensor_model_parallel_src_rank(),
-        broadcast_group=group,
-        cp_size=1,
-        tp_rank=group.rank(),
-        micro_batch_size=args.micro_batch_size,
-        seq_length=args.seq_length,
-        mtp_on_this_rank=False,
-        pipeline_model_parallel_size=args.pipeline_model_parallel_size,
-        is_pipeline_first_stage=first,
-        is_pipeline_last_stage=last,
-    )

@@ -11,6 +11,7 @@ from megatron.core.fp8_utils import is_first_last_bf16_layer
 from megatron_plugin import fp8_parameters, offload, options
 from te_backend import BlockwiseScaling, DelayedScaling, Linear, TensorwiseScaling
 from te_backend.fp8.recipes import Recipe
+from te_backend.layers.attention import EXCHANGES
 from te_backend.parallel.bootstrap import BACKENDS
 
 OUR_NAME = "transformer_engine"  # the value of `transformer_impl` that selects this backend
@@ -38,18 +39,19 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "batch_invariant_mode": (False,),
     "use_te_activation_func": (False,),
     "use_grouped_gemm_for_dense_mlp": (False,),
-    "context_parallel_size": (1,),
-    "window_size": (None,),
-    "softmax_type": ("vanilla",),
+    "attention_cp_layout": ("zigzag",),
+    "dynamic_context_parallel": (False,),
     "attn_logit_softcapping": (None,),
     "qk_clip": (False,),
     "log_max_attention_logit": (False,),
     "flash_attention_version": (None, 2),
     "flash_decode": (False,),
     "fused_single_qkv_rope": (False,),
-    "multi_latent_attention": (False,),
+    "mla_down_proj_fusion": (False,),
+    "cache_mla_latents": (False,),
+    "use_fused_mla_q_uproj": (False,),
+    "use_fused_mla_kv_rope_quant": (False,),
     "experimental_attention_variant": (None,),
-    "mtp_num_layers": (None, 0),
     "moe_single_grouped_weight": (False,),
     "moe_single_grouped_bias": (False,),
     "moe_mlp_glu_interleave_size": (None,),
@@ -60,12 +62,10 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
 
-# Flags that ask for attention within documents, or for parameters held in ways that are untested.
+# Flags that ask for a mask that causal attention never reads, or for what is untested.
 REFUSED_FLAGS = (
     "reset_attention_mask",
-    "dataloader_inter_document_masking",
     "sequence_packing_scheduler",
-    "sft",
     "use_megatron_fsdp",
     "use_torch_fsdp2",
 )
@@ -79,6 +79,11 @@ def check_flags(args: Any) -> None:
             raise ValueError(
                 f"te-backend does not support --{name.replace('_', '-')}; leave it out"
             )
+    if args.dataloader_inter_document_masking and args.context_parallel_size > 1:
+        raise ValueError(
+            "--dataloader-inter-document-masking does not pad documents into the equal chunks that "
+            "context parallelism needs; leave one of the two out"
+        )
     if args.fp8_param_gather and args.stream_ckpt_dequant:
         raise ValueError(
             "te-backend does not support --fp8-param-gather with --stream-ckpt-dequant; "
@@ -93,7 +98,8 @@ def check_optimizer(config: Any) -> None:
 
 
 def check_model(model: Any) -> None:
-    modules = list(model.decoder.layers.modules())[1:]
+    blocks = [getattr(model, name, None) for name in ("encoder", "decoder")]
+    modules = [m for block in filter(None, blocks) for m in list(block.layers.modules())[1:]]
     if model.config.fp8 and modules and not any(isinstance(module, Linear) for module in modules):
         raise ValueError(
             "fp8 is set, but these are Megatron's local layers, which ignore it; leave "
@@ -105,7 +111,7 @@ def check_config(config: Any) -> None:
     problems = [
         f"{name}={getattr(config, name)!r} (set it to {' or '.join(map(repr, allowed))})"
         for name, allowed in NEUTRAL_VALUES.items()
-        if getattr(config, name) not in allowed
+        if getattr(config, name, allowed[0]) not in allowed  # some are MLA's alone
         and (config.num_moe_experts or not name.startswith("moe_"))
     ]
     recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
@@ -113,6 +119,13 @@ def check_config(config: Any) -> None:
         problems.append(f"fp8_recipe={recipe!r} (choose one of {', '.join(RECIPES)})")
     if config.cuda_graph_impl != "none" and not torch.cuda.is_available():
         problems.append("CUDA graphs without a GPU (set cuda_graph_impl to 'none')")
+    exchanges = (
+        config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
+    )
+    if config.context_parallel_size > 1 and not {*exchanges} <= {None, *EXCHANGES}:
+        problems.append(
+            f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
+        )
     problems += offload.problems(config)
     if config.fp8_param:
         problems += fp8_parameters.problems(config)

@@ -7,6 +7,7 @@ Three calls that could only raise here work for all, since every training script
 """
 
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -158,9 +159,22 @@ def _as_if_moved(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _without_triton(
+    original: Callable[..., None], layer: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    config = copy.copy(config)
+    config.apply_rope_fusion = False
+    original(layer, config, *args, **kwargs)
+
+
 _TYPE_NAMES = "it sorts parameters by names such as 'torch.cuda.FloatTensor'"
 
 HOOKS = (
+    Hook(
+        "core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
+        around(_without_triton),
+        "its fused RoPE is Megatron's own Triton kernel",
+    ),
     Hook(
         "core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
         by(_as_if_moved),

@@ -1,5 +1,6 @@
 """FP8 layers for torch. `megatron_plugin` puts them into Megatron."""
 
+from te_backend.attention.packing import Packing
 from te_backend.fp8.recipes import BlockwiseScaling, DelayedScaling, TensorwiseScaling
 from te_backend.layers.attention import Attention
 from te_backend.layers.grouped import GroupedLinear, GroupedMLP
@@ -24,6 +25,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "NormLinear",
+    "Packing",
     "RMSNorm",
     "RowParallelLinear",
     "TensorwiseScaling",

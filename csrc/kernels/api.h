@@ -70,6 +70,7 @@ struct Rotation {
   Address angles;  // FP32 [sequence, width], or null for no rotation
   int width;
   bool interleaved, inverse;
+  float magnitude;
 };
 
 void cast(Queue queue, Matrix shape, Address input, Sink sink);

@@ -99,7 +99,7 @@ struct RotatedHeads {
     for (int i = 0; i < N; ++i) {
       float sine, cosine;
       sine_cosine(angles.at[i], sine, cosine);
-      own.at[i] = fmaf(own.at[i], cosine, at.sign * partner.at[i] * sine);
+      own.at[i] = fmaf(own.at[i], cosine, at.sign * partner.at[i] * sine) * rotation.magnitude;
     }
     results[0] = narrow<T>(own);
   }

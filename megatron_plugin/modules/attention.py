@@ -1,23 +1,25 @@
-"""Core attention and fused RoPE for a Megatron spec."""
+"""Core attention for a Megatron spec."""
 
+import contextlib
 from typing import Any
 
-from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
-from torch import Tensor
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.utils import (
+    ensure_metadata_has_dp_cp_group,
+    is_layer_window_attention,
+    make_sharded_tensors_for_checkpoint,
+)
+from torch import Tensor, nn
 
 import te_backend
+from megatron_plugin.modules.base import parameter_settings
 from megatron_plugin.notices import notice
-from megatron_plugin.settings import check_config
-from te_backend.layers.attention import Kernel
-from te_backend.layers.functions import RopeFunction
-from te_backend.ops.rope import Rotation
+from megatron_plugin.packed import packings_of
+from te_backend.attention.choice import Choice
+from te_backend.layers.attention_layouts import Exchange, Paddings
 
-KERNELS: dict[str, tuple[Kernel, ...]] = {
-    "flash": ("flash",),
-    "fused": ("cudnn",),
-    "unfused": (),
-    "local": (),
-}
+KERNELS = {"flash": ("flash",), "fused": ("cudnn",), "unfused": (), "local": ()}
 
 
 class CoreAttention(te_backend.Attention):
@@ -29,62 +31,111 @@ class CoreAttention(te_backend.Attention):
         attention_type: str,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
-        cp_comm_type: str | None = None,
+        k_channels: int | None = None,
+        v_channels: int | None = None,
+        cp_comm_type: Exchange | None = None,
         pg_collection: Any = None,
     ) -> None:
-        check_config(config)
+        where = parameter_settings(config)
+        group = None
+        if config.context_parallel_size > 1:
+            group = (
+                pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
+            )
+        slides = is_layer_window_attention(
+            config.window_size, config.window_attn_skip_freq, layer_number
+        )
         super().__init__(
             causal="causal" in attn_mask_type.name,
             dropout=config.attention_dropout if attention_dropout is None else attention_dropout,
             scale=softmax_scale,
             deterministic=config.deterministic_mode,
+            window=tuple(config.window_size) if slides else (-1, -1),
+            group=group,
+            exchange=cp_comm_type if group and cp_comm_type else "p2p",
         )
         self.config, self.attn_mask_type = config, attn_mask_type
-        backend = getattr(config.attention_backend, "name", config.attention_backend)
-        self._kernels = KERNELS.get(backend, self._kernels)
+        self.tp_group, self._is_cross = (
+            getattr(pg_collection, "tp", None),
+            attention_type == "cross",
+        )
+        self._kernels = KERNELS.get(
+            getattr(config.attention_backend, "name", config.attention_backend)
+        )
+        offset = None
+        if config.softmax_type == "learnable":
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            offset = nn.Parameter(torch.zeros(heads, device=where["device"], dtype=where["dtype"]))
+            tensor_parallel.set_tensor_model_parallel_attributes(offset, True, 0, 1)
+        self.softmax_offset = offset
 
     def forward(  # type: ignore[override]
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attention_mask: Tensor | None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None,
         attn_mask_type: Any = None,
         attention_bias: Tensor | None = None,
         packed_seq_params: Any = None,
     ) -> Tensor:
-        """As in TE, the mask types `causal` and `no_mask` do not read `attention_mask`."""
-        mask_type = (attn_mask_type or self.attn_mask_type).name
-        if attention_bias is not None or packed_seq_params is not None:
-            name = "packed_seq_params" if attention_bias is None else "attention_bias"
-            raise ValueError(f"te-backend's attention does not support {name}; leave it out")
-        if mask_type == "causal_bottom_right" or (
-            attention_mask is not None and mask_type not in ("causal", "no_mask")
-        ):
-            raise ValueError(
-                f"te-backend's attention does not support attn_mask_type={mask_type}; "
-                "use causal or no_mask"
-            )
-        causal = "causal" in mask_type
+        """As in TE, only the padding and arbitrary types read `attention_mask`."""
+        kind = (attn_mask_type or self.attn_mask_type).name
+        packings, lacks_batch = packings_of(packed_seq_params, self._is_cross), query.dim() == 3
+        if packings and lacks_batch:
+            query, key, value = (x[:, None] for x in (query, key, value))
+        mask, paddings = None, None
+        if not packings and (kind == "arbitrary" or "padding" in kind):
+            mask, paddings = self._read_mask(attention_mask, kind, len(query) == len(key))
+        # With a cache Megatron passes no_mask, which is right for one new token, but not for more.
+        has_cache = not self._is_cross and len(query) < len(key)
+        causal = "causal" in kind or (self.causal and has_cache)
+        top_left = self._is_cross and kind in ("causal", "padding_causal")
+        problem = self._problem(query, causal, not top_left, mask, attention_bias)
+        sinks: Tensor | None = self.softmax_offset
+        if self.config.softmax_type == "off-by-one":
+            sinks = query.new_zeros(query.shape[2])
         # With sequence parallelism, Megatron has already switched to this rank's own generator.
-        if self.training and self.dropout and not self.config.sequence_parallel:
-            with get_cuda_rng_tracker().fork():
-                return self._attend(query, key, value, causal)
-        return self._attend(query, key, value, causal)
+        forks = problem.dropout and not self.config.sequence_parallel
+        with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
+            output = self._attend(query, key, value, problem, packings, paddings, sinks)
+        return output[:, 0] if lacks_batch else output
 
-    def _report(self, kernel: Kernel, repeatable: bool) -> None:
-        if not self._kernels or kernel == self._kernels[0]:
-            notice(f"attention runs on the {kernel} kernel")
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        return make_sharded_tensors_for_checkpoint(
+            *(self.state_dict(keep_vars=True), prefix, {"softmax_offset": 0}, sharded_offsets),
+            tp_group=self.tp_group,
+            dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
+        )
+
+    def _read_mask(
+        self, given: Any, kind: str, is_square: bool
+    ) -> tuple[Tensor | None, Paddings | None]:
+        """A padding mask is [batch, 1, 1, sequence], or for cross-attention a pair of those."""
+        if isinstance(given, tuple | list):
+            of_queries, of_keys = (mask.flatten(1) for mask in given)
+            return None, (of_queries, of_keys)
+        if given is None or kind == "arbitrary" or given.shape[1:3] != (1, 1):
+            return given, None
+        padding = given.flatten(1)
+        return None, (padding if is_square and not self._is_cross else None, padding)
+
+    def _report(self, choice: Choice) -> None:
+        super()._report(choice)
+        if choice.passed_over and torch.cuda.is_available():
+            reasons = ", and ".join(choice.passed_over)
+            notice(f"attention fell back to the {choice.kernel} kernel, because {reasons}")
         else:
-            why = "is not deterministic" if repeatable else "does not take this dtype or shape"
-            notice(f"attention fell back to the {kernel} kernel, because {self._kernels[0]} {why}")
+            notice(f"attention runs on the {choice.kernel} kernel")
+
+    def _exchange_for(self, problem: Any) -> Exchange:
+        exchange = super()._exchange_for(problem)
+        if exchange != self.exchange:
+            notice(f"layers with a window take {exchange} for cp_comm_type={self.exchange}")
+        return exchange
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)  # TE's attention stores one
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def apply_rope(
-    t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
-) -> Tensor:
-    return RopeFunction.apply(Rotation(freqs.float().contiguous(), interleaved), t)

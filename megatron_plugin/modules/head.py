@@ -1,4 +1,4 @@
-"""The output layer and the loss of a `GPTModel`, as one autograd node."""
+"""The output layer and the loss of a `GPTModel` or `HybridModel`, as one autograd node."""
 
 from typing import Any
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from megatron_plugin.modules.base import can_skip
 from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
 from megatron_plugin.modules.mlp import MLP, can_fuse_now
+from megatron_plugin.modules.rope import layer_rotation
 from te_backend.layers import blocks
-from te_backend.ops.rope import Rotation
 
-SHORT_PATH_ARGUMENTS = ("attention_mask", "rotary_pos_emb", "padding_mask")
+SHORT_PATH_ARGUMENTS = ("attention_mask", "rotary_pos_emb", "padding_mask", "packed_seq_params")
 PASSING_CHILDREN = ("input_layernorm", "pre_cross_attn_layernorm", "cross_attention")
 
 
@@ -35,17 +35,22 @@ class TransformerLayer(transformer_layer.TransformerLayer):
             return super().forward(hidden_states, *args, **kwargs)
         config, attention = self.config, self.self_attention
 
-        angles = kwargs.get("rotary_pos_emb")
+        angles, packed = kwargs.get("rotary_pos_emb"), kwargs.get("packed_seq_params")
         if config.no_rope_freq and config.no_rope_freq[self.layer_number - 1]:
             angles = None
-        rotation = None if angles is None else Rotation(angles, config.rotary_interleaved)
+        rotation = (
+            None if angles is None else layer_rotation(attention, hidden_states, angles, packed)
+        )
         ensure_params_ready(attention.linear_qkv._parameters.values())
         assert self._heads is not None
         *qkv, residual = blocks.project_qkv(
             attention.linear_qkv, hidden_states, self._heads, rotation
         )
         context = attention.core_attention(
-            *qkv, kwargs.get("attention_mask"), attn_mask_type=attention.attn_mask_type
+            *qkv,
+            kwargs.get("attention_mask"),
+            attn_mask_type=attention.attn_mask_type,
+            packed_seq_params=packed,
         )
         branch, bias = attention.linear_proj(context)
 
@@ -53,7 +58,10 @@ class TransformerLayer(transformer_layer.TransformerLayer):
             return self.mlp.fused(residual, branch), None
         add = self.self_attn_bda(self.training, config.bias_dropout_fusion)
         hidden_states = add((branch, bias), residual, self.hidden_dropout)
-        return self._forward_mlp(hidden_states, padding_mask=kwargs.get("padding_mask")), None
+        padding = kwargs.get("padding_mask")
+        return self._forward_mlp(
+            hidden_states, padding_mask=padding, packed_seq_params=packed
+        ), None
 
     def _ordinary_heads(self) -> blocks.Heads | None:
         """The shape of plain self-attention, or None if the config asks for more than that."""
@@ -63,7 +71,6 @@ class TransformerLayer(transformer_layer.TransformerLayer):
             or attention.q_layernorm is not None
             or attention.k_layernorm is not None
             or attention.checkpoint_core_attention
-            or attention._yarn_concentration_factor != 1
             or config.num_query_groups < attention.world_size
             or config.attention_output_gate
             or config.mrope_section is not None

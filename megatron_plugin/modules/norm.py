@@ -8,7 +8,7 @@ import te_backend
 from megatron_plugin.modules.base import EmptyExtraState, parameter_settings
 
 
-class _MegatronNorm(EmptyExtraState):
+class _MegatronNorm(nn.Module):
     weight: nn.Parameter
     casts_input: bool
 
@@ -16,19 +16,30 @@ class _MegatronNorm(EmptyExtraState):
         return super().forward(x.to(self.weight.dtype) if self.casts_input else x)
 
 
-class LayerNorm(_MegatronNorm, te_backend.LayerNorm):
+class BareLayerNorm(_MegatronNorm, te_backend.LayerNorm):
     pass
 
 
-class RMSNorm(_MegatronNorm, te_backend.RMSNorm):
+class BareRMSNorm(_MegatronNorm, te_backend.RMSNorm):
     pass
 
 
-def build_norm(config: Any, hidden_size: int, eps: float = 1e-5) -> LayerNorm | RMSNorm:
-    kinds: dict[str, type[LayerNorm | RMSNorm]] = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
-    if config.normalization not in kinds:
+class LayerNorm(EmptyExtraState, BareLayerNorm):
+    pass
+
+
+class RMSNorm(EmptyExtraState, BareRMSNorm):
+    pass
+
+
+KINDS = {"LayerNorm": (BareLayerNorm, LayerNorm), "RMSNorm": (BareRMSNorm, RMSNorm)}
+
+
+def build_norm(config: Any, hidden_size: int, eps: float = 1e-5, extra_state: bool = True) -> Any:
+    """Where Megatron's own norm stands even under TE, checkpoints have no `_extra_state`."""
+    if config.normalization not in KINDS:
         raise ValueError(f"normalization is {config.normalization!r}; choose LayerNorm or RMSNorm")
-    norm = kinds[config.normalization](
+    norm = KINDS[config.normalization][extra_state](
         hidden_size,
         eps,
         zero_centered=config.layernorm_zero_centered_gamma,

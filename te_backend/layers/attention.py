@@ -1,30 +1,32 @@
-"""Scaled dot-product attention with grouped queries, on cuDNN where it can be."""
+"""Scaled dot-product attention: its masks and layouts, and its split across ranks."""
 
-from typing import Literal
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from te_backend.attention import checks, cudnn
+from te_backend.attention.choice import Choice
+from te_backend.attention.packing import Packing
+from te_backend.attention.problem import Problem
+from te_backend.layers import attention_layouts as layouts
+from te_backend.layers.attention_layouts import Exchange, Packings, Paddings
 from te_backend.layers.shapes import autocast
-from te_backend.ops.checks import check_beside, check_float
+from te_backend.parallel.collectives import group_size
 
-type Kernel = Literal["cudnn", "flash", "efficient", "math"]
-
-BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
-}
+EXCHANGES = ("p2p", "all_gather", "a2a")
+TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
 class Attention(nn.Module):
     """Attention from [sequence, batch, heads, width] tensors to [sequence, batch, heads * width].
 
-    Keys and values may have fewer heads than queries; each then serves a group of queries.
+    Keys and values may have fewer heads than queries; each then serves a group of queries. Values
+    may have a width of their own. A query that sees no key gives zeros. After a call, `kernel`
+    names what ran: "cudnn", "flash" or "tiled".
 
     Args:
         causal: Lets position i see keys 0 to i only.
@@ -32,6 +34,13 @@ class Attention(nn.Module):
         scale: Multiplies the scores; 1 / sqrt(width) by default.
         deterministic: Gives the same bits on every run, with a slower kernel. torch's own flag
             has the same effect.
+        window: How many keys a query sees before its own, and after it; -1 is all.
+        bottom_right: Where there are more keys than queries, as with a cache, the last key is the
+            last query's own. Otherwise the first is the first's.
+        group: Ranks that share each sequence, in Megatron's layout: of 2n chunks, rank r passes
+            chunks r and 2n - 1 - r.
+        exchange: How they meet: "p2p" passes keys round a ring, "all_gather" gathers them, and
+            "a2a" trades tokens for heads. A window takes the first of these that can serve it.
     """
 
     def __init__(
@@ -41,126 +50,146 @@ class Attention(nn.Module):
         dropout: float = 0.0,
         scale: float | None = None,
         deterministic: bool = False,
+        window: tuple[int, int] = (-1, -1),
+        bottom_right: bool = False,
+        group: dist.ProcessGroup | None = None,
+        exchange: Exchange = "p2p",
     ) -> None:
         super().__init__()
         if not 0 <= dropout < 1:
             raise ValueError(f"the attention dropout is {dropout}; choose 0 or more, and below 1")
+        if len(window) != 2 or not all(isinstance(side, int) and side >= -1 for side in window):
+            raise ValueError(f"the window is {window}; give two counts of keys, or -1 for all")
+        if exchange not in EXCHANGES:
+            raise ValueError(f"the exchange is {exchange!r}; choose one of {', '.join(EXCHANGES)}")
         self.causal, self.dropout, self.scale = causal, dropout, scale
-        self.deterministic = deterministic
-        self._kernels: tuple[Kernel, ...] = ("cudnn", "flash", "efficient")  # best first
+        self.deterministic, self.window, self.bottom_right = deterministic, window, bottom_right
+        self.group, self.exchange = group, exchange
+        self.kernel: str | None = None
+        self._kernels: tuple[str, ...] | None = None
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self._attend(query, key, value, self.causal)
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        packing: Packing | Packings | None = None,
+        padding: Tensor | Paddings | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            packing: Where the sequences lie, in a batch of one. A pair is for queries and keys.
+            padding: [batch, sequence] booleans, true for tokens to leave out; or such a pair.
+            mask: Booleans that broadcast to [batch, heads, queries, keys]; true hides a key.
+            bias: Is added to the scaled scores, and broadcasts likewise.
+            sinks: For each head, the score of one more key, whose value is zero.
+        """
+        problem = self._problem(query, self.causal, self.bottom_right, mask, bias)
+        return self._attend(query, key, value, problem, packing, padding, sinks)
 
     def extra_repr(self) -> str:
-        return f"causal={self.causal}, dropout={self.dropout}"
+        return f"causal={self.causal}, dropout={self.dropout}, window={self.window}"
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
-        query, key, value = autocast(query, key, value)
-        _check(query, key, value)
-        q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        dropout = self.dropout if self.training else 0.0
-        if q.is_cuda:
-            output = self._attend_on_gpu(q, k, v, causal, dropout)
-        else:
-            output = self._sdpa(q.float(), k.float(), v.float(), causal, dropout).to(q.dtype)
-        return output.permute(2, 0, 1, 3).flatten(2)
+    def _problem(
+        self, q: Tensor, causal: bool, bottom_right: bool, mask: Tensor | None, bias: Tensor | None
+    ) -> Problem:
+        left, right = (None if side < 0 else side for side in self.window)
+        return Problem(
+            q.shape[-1] ** -0.5 if self.scale is None else self.scale,
+            *(left, 0 if causal else right, bottom_right, None, mask, bias),
+            self.dropout if self.training else 0.0,
+            self.deterministic or torch.are_deterministic_algorithms_enabled(),
+            self.training or torch.is_grad_enabled(),  # so that a recompute picks the same kernel
+            self._kernels,
+        )
 
-    def _attend_on_gpu(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        problem: Problem,
+        packing: Packing | Packings | None,
+        padding: Tensor | Paddings | None,
+        sinks: Tensor | None,
     ) -> Tensor:
-        repeatable = self.deterministic or torch.are_deterministic_algorithms_enabled()
-        if torch.compiler.is_compiling():  # tracing cannot ask, so torch picks from the list
-            names = [name for name in self._kernels if not (repeatable and name == "cudnn")]
-            names = [] if self.deterministic and not _torch_is_deterministic() else names
-            with sdpa_kernel([BACKENDS[name] for name in (*names, "math")], set_priority=True):
-                return self._sdpa(q, k, v, causal, dropout)
+        q, k, v = autocast(q, k, v)
+        checks.check_heads(q, k, v)
+        if packing is padding is sinks is None and group_size(self.group) == 1:
+            if torch.compiler.is_compiling():
+                if cudnn.is_plain(q, k, problem):
+                    return _traced(q, k, v, problem).flatten(2)
+            elif (output := cudnn.through_torch(q, k, v, problem)) is not None:
+                self._report(Choice("cudnn"))
+                return output.flatten(2)
+        return self._attend_any(q, k, v, problem, _pair(packing), _pair(padding), sinks)
 
-        kernel = _choose(self._kernels, q, k, v, causal, dropout, repeatable)
-        self._report(kernel, repeatable)
-        if kernel == "cudnn":  # called outright, since steering torch's choice is slow
-            differentiated = torch.is_grad_enabled()
-            return torch._scaled_dot_product_cudnn_attention(
-                q, k, v, None, differentiated, dropout, causal, scale=self.scale
-            )[0]
-        if kernel == "efficient":
-            k, v = _expand_groups(q, k, v)
-        with sdpa_kernel(BACKENDS[kernel]):
-            output = self._sdpa(q, k, v, causal, dropout)
-        if repeatable and kernel != "math" and output.grad_fn is not None:
-            _run_deterministically(output.grad_fn)
-        return output
+    @torch.compiler.disable
+    def _attend_any(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        problem: Problem,
+        packings: Packings | None,
+        paddings: Paddings | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        problem = checks.with_checked_extras(q, k, problem, packings, paddings, sinks)
+        if self.group is not None and self.group.size() > 1:
+            checks.check_shared(problem, paddings)
+            exchange = self._exchange_for(problem)
+            output, choice = layouts.across(self.group, exchange, q, k, v, problem, packings, sinks)
+        elif paddings:
+            output, choice = layouts.padded(q, k, v, problem, paddings, sinks)
+        else:
+            output, choice = layouts.here(q, k, v, problem, packings, sinks)
+        self._report(choice)
+        return output.flatten(2)
 
-    def _report(self, kernel: Kernel, repeatable: bool) -> None:
-        """For subclasses that tell the user which kernel runs."""
+    def _exchange_for(self, problem: Problem) -> Exchange:
+        if not problem.is_banded or (problem.left, problem.right) == (None, 0):
+            return self.exchange
+        return "all_gather" if problem.right == 0 and self.exchange != "a2a" else "a2a"
 
-    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
-        return F.scaled_dot_product_attention(
-            q, k, v, None, dropout, causal, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
-
-
-def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
-    check_float("the query", query)
-    check_beside("the key", key, query)
-    check_beside("the value", value, query)
-    if not (
-        query.dim() == key.dim() == value.dim() == 4
-        and key.shape[:3] == value.shape[:3]
-        and (query.shape[1], query.shape[3]) == (key.shape[1], key.shape[3])
-        and key.shape[2] > 0
-        and query.shape[2] % key.shape[2] == 0
-    ):
-        raise ValueError(
-            f"attention got a query {tuple(query.shape)}, a key {tuple(key.shape)} and a value "
-            f"{tuple(value.shape)}; pass [sequence, batch, heads, width] tensors, with a whole "
-            "number of query heads for each key and value head"
-        )
+    def _report(self, choice: Choice) -> None:
+        if self.kernel != choice.kernel:
+            self.kernel = choice.kernel
 
 
-def _choose(
-    kernels: tuple[Kernel, ...],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool,
-    dropout: float,
-    repeatable: bool,
-) -> Kernel:
-    problem = cuda.SDPAParams(q, k, v, None, dropout, causal, q.shape[1] != k.shape[1])
-    if "cudnn" in kernels and not repeatable and cuda.can_use_cudnn_attention(problem):
-        return "cudnn"
-    # torch pads other widths, which hides the kernel's node from `_run_deterministically`.
-    reachable = not repeatable or q.shape[3] % 8 == 0
-    if "flash" in kernels and reachable and cuda.can_use_flash_attention(problem):
-        return "flash"
-    if "efficient" in kernels:
-        problem = cuda.SDPAParams(q, *_expand_groups(q, k, v), None, dropout, causal, False)
-        if cuda.can_use_efficient_attention(problem):
-            return "efficient"
-    return "math"
+def _pair(value: Any) -> tuple[Any, Any] | None:
+    if isinstance(value, tuple | list):
+        first, second = value
+        return first, second
+    return None if value is None else (value, value)
 
 
-def _expand_groups(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    repeats = q.shape[1] // k.shape[1]
-    k, v = (x.unsqueeze(2).expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
-    return k, v
-
-
-def _torch_is_deterministic() -> bool:
-    return (
+def _traced(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
+    """Tracing cannot ask the kernels, so torch picks from a list."""
+    names = TORCH_KERNELS if problem.kernels is None else problem.kernels
+    backends = [TORCH_KERNELS[n] for n in names if not (problem.deterministic and n == "cudnn")]
+    backends.append(SDPBackend.EFFICIENT_ATTENTION)
+    torch_keeps_order = (
         torch.are_deterministic_algorithms_enabled()
         and not torch.is_deterministic_algorithms_warn_only_enabled()
     )
-
-
-def _run_deterministically(node: torch.autograd.graph.Node) -> None:
-    """torch's backward kernels take their order from its global flag, so set that around them."""
-    modes: list[int] = []
-
-    def enter(_: object) -> None:
-        modes.append(torch.get_deterministic_debug_mode())
-        torch.set_deterministic_debug_mode("error")
-
-    node.register_prehook(enter)
-    node.register_hook(lambda *_: torch.set_deterministic_debug_mode(modes.pop()))
+    if problem.deterministic and not torch_keeps_order:
+        backends = []
+    query, key, value = ((x if x.is_cuda else x.float()).permute(1, 2, 0, 3) for x in (q, k, v))
+    causal, grouped = problem.right == 0, q.shape[2] != k.shape[2]
+    with sdpa_kernel([*backends, SDPBackend.MATH], set_priority=True):
+        output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            None,
+            problem.dropout,
+            causal,
+            scale=problem.scale,
+            enable_gqa=grouped,
+        )
+    return output.permute(2, 0, 1, 3).to(q.dtype)

@@ -15,11 +15,12 @@ class Rotation(NamedTuple):
     """`angles` is FP32 [positions, ..., features], and holds each pair's angle at both members.
 
     Pairs are neighbours if `interleaved`, and half of `features` apart otherwise. Features of a
-    head beyond those pass through.
+    head beyond those pass through. YaRN scales the turned ones by a `magnitude`.
     """
 
     angles: Tensor
     interleaved: bool = False
+    magnitude: float = 1.0
 
 
 def gather_heads(
@@ -44,10 +45,16 @@ def gather_heads(
     rows, cols = sequence * batch, groups * (per_group + len(parts) - 1) * width
     readable = [_readable(part) for part in parts]
     heads = [(part.data_ptr(), step, *part.stride()[2:4]) for part, step in readable]
-    turn = (0, 0, False, False)
+    turn = (0, 0, False, False, 1.0)
     if rotation is not None:
         angles = rotation.angles
-        turn = (angles.data_ptr(), angles.shape[-1], rotation.interleaved, inverse)
+        turn = (
+            angles.data_ptr(),
+            angles.shape[-1],
+            rotation.interleaved,
+            inverse,
+            rotation.magnitude,
+        )
     operand, sink = allocate(queries, rows, cols, request)
     kernels().gather_heads(
         queue(queries),
@@ -107,7 +114,7 @@ def _rotate(x: Tensor, rotation: Rotation, inverse: bool) -> Tensor:
         first, second = turned.chunk(2, dim=-1)
         partner = torch.cat([-second, first], dim=-1)
     turned = turned * angles.cos() + partner * (-angles if inverse else angles).sin()
-    return torch.cat([turned.to(x.dtype), x[..., features:]], dim=-1)
+    return torch.cat([(turned * rotation.magnitude).to(x.dtype), x[..., features:]], dim=-1)
 
 
 def _reference(

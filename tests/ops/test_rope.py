@@ -19,7 +19,7 @@ def make_rotation(positions, features, interleaved, device):
     """Starts far out, where a sine needs a careful range reduction."""
     pairs = torch.outer(torch.arange(positions) + 120_000.0, 1e-4 ** torch.rand(features // 2))
     angles = pairs.repeat_interleave(2, 1) if interleaved else pairs.repeat(1, 2)
-    return Rotation(angles.view(positions, 1, 1, features).to(device), interleaved)
+    return Rotation(angles.view(positions, 1, 1, features).to(device), interleaved, 1.2)
 
 
 def rotate(x, rotation):
@@ -28,7 +28,7 @@ def rotate(x, rotation):
     index = torch.arange(half)
     real, imaginary = (2 * index, 2 * index + 1) if rotation.interleaved else (index, index + half)
     turn = (1j * rotation.angles[: len(x), ..., real].double()).exp()
-    turned = torch.complex(x[..., real], x[..., imaginary]) * turn
+    turned = torch.complex(x[..., real], x[..., imaginary]) * turn * rotation.magnitude
     output = x.clone()
     output[..., real], output[..., imaginary] = turned.real, turned.imag
     return output

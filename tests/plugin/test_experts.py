@@ -14,10 +14,13 @@ from support.models import (
     Trainer,
     assert_same_training,
     batch,
+    load,
     local_spec,
     make_model,
+    save,
     start_megatron,
     token_losses,
+    train,
 )
 from support.numerics import error
 from support.ranks import run_ranks
@@ -26,30 +29,6 @@ ROUTED = dict(num_moe_experts=4, moe_ffn_hidden_size=48, moe_token_dispatcher_ty
 MOE = dict(LLAMA, **ROUTED)
 FUSIONS = dict(moe_permute_fusion=True, moe_router_fusion=True)
 SHARED = dict(moe_shared_expert_intermediate_size=32)
-
-
-def save(model, folder):
-    from megatron.core import dist_checkpointing
-
-    folder.mkdir(exist_ok=True)
-    dist_checkpointing.save(model.sharded_state_dict(), str(folder))
-    return model
-
-
-def load(model, folder):
-    from megatron.core import dist_checkpointing
-
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
-    return model
-
-
-def train(model, **ddp):
-    """The losses of the third step, and each step's gradient norm."""
-    trainer, norms = Trainer(model, **ddp), []
-    for _ in range(3):
-        found = trainer.gradients()
-        norms.append(float(trainer.optimizer.step()[1]))
-    return found, torch.tensor(norms)
 
 
 def quick_gelu():

@@ -12,6 +12,8 @@ from support.models import (
     GPT,
     LLAMA,
     PRECISIONS,
+    STOCK,
+    YARN,
     Trainer,
     assert_same_training,
     batch,
@@ -26,12 +28,6 @@ from te_backend import BlockwiseScaling, DelayedScaling, Linear
 
 pytestmark = pytest.mark.usefixtures("megatron")
 every_precision = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
-STOCK = dict(
-    transformer_impl="local",
-    apply_rope_fusion=False,
-    gradient_accumulation_fusion=False,
-    cross_entropy_loss_fusion=False,
-)
 
 
 def squared_relu():
@@ -53,6 +49,11 @@ SHAPES = {
     "interleaved": lambda: dict(LLAMA, rotary_interleaved=True, no_rope_freq=2),
     "qk-norm": lambda: dict(LLAMA, qk_layernorm=True),
     "moe": lambda: dict(LLAMA, num_moe_experts=4, moe_layer_freq=2, moe_grouped_gemm=False),
+    "window": lambda: dict(LLAMA, window_size=(5, 0), window_attn_skip_freq=2),
+    "off-by-one": lambda: dict(softmax_type="off-by-one"),
+    "partial-rope": lambda: dict(LLAMA, keywords=dict(rotary_percent=0.5)),
+    "scaled-rope": lambda: dict(LLAMA, keywords=dict(rope_scaling=True, rotary_base=500_000)),
+    "yarn": lambda: dict(LLAMA, **YARN),
     "gpu-init": lambda: dict(use_cpu_initialization=False),
 }
 

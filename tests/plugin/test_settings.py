@@ -3,8 +3,7 @@ import importlib
 from types import ModuleType
 
 import pytest
-import torch
-from support.models import DEVICE, local_spec, make_config, make_model, start_megatron
+from support.models import local_spec, make_config, make_model, start_megatron
 
 import megatron_plugin
 from megatron_plugin import Options, notices, options
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
         (dict(qk_clip=True, flash_decode=True), "qk_clip=True.*flash_decode"),
         (dict(fp8="e4m3", fp8_recipe="blockwise", fp8_param=True), "fp8_param with fp8_recipe"),
         (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
-        (dict(window_size=(8, 0)), "window_size"),
+        (dict(attn_logit_softcapping=30.0), "attn_logit_softcapping"),
         (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
     ],
 )
@@ -50,23 +49,12 @@ def test_a_setting_changed_later_is_refused_too():
 
 
 def test_refusals_name_real_fields_and_spare_the_local_backend():
+    from megatron.core.transformer import MLATransformerConfig
+
     from megatron_plugin.settings import NEUTRAL_VALUES
 
-    config = make_config(transformer_impl="local", window_size=(8, 0))
-    assert set(NEUTRAL_VALUES) <= {field.name for field in dataclasses.fields(config)}
-
-
-def test_attention_refuses_what_it_would_get_wrong():
-    from megatron.core.transformer.enums import AttnMaskType
-
-    attention = make_model().decoder.layers[0].self_attention.core_attention
-    x = torch.zeros(4, 1, 4, 16, device=DEVICE)
-    with pytest.raises(ValueError, match="attn_mask_type=padding"):
-        attention(x, x, x, x > 0, AttnMaskType.padding)
-    with pytest.raises(ValueError, match="attention_bias"):
-        attention(x, x, x, None, attention_bias=x)
-    with pytest.raises(ValueError, match="packed_seq_params"):
-        attention(x, x, x, None, packed_seq_params=object())
+    assert make_config(transformer_impl="local", attn_logit_softcapping=30.0)
+    assert set(NEUTRAL_VALUES) <= {field.name for field in dataclasses.fields(MLATransformerConfig)}
 
 
 def test_an_opt_in_that_cannot_apply_is_refused():

@@ -16,6 +16,30 @@ LLAMA = dict(
     apply_rope_fusion=True,
 )
 GPT = {}
+MLA = dict(
+    LLAMA,
+    multi_latent_attention=True,
+    num_query_groups=4,
+    q_lora_rank=32,
+    kv_lora_rank=32,
+    qk_head_dim=16,
+    qk_pos_emb_head_dim=16,
+    v_head_dim=16,
+    qk_layernorm=True,
+    rotary_scaling_factor=4,
+    original_max_position_embeddings=8,
+    mscale_all_dim=0.5,
+)
+YARN = dict(
+    keywords=dict(position_embedding_type="yarn"),
+    yarn_rotary_scaling_factor=8.0,
+    yarn_original_max_position_embeddings=8,
+    yarn_beta_fast=32.0,
+    yarn_beta_slow=1.0,
+    yarn_mscale=1.0,
+    yarn_mscale_all_dim=0.0,
+    yarn_correction_range_round_to_int=True,
+)
 FP8 = {
     name: dict(fp8="e4m3" if name == "blockwise" else "hybrid", fp8_recipe=name)
     for name in ("delayed", "tensorwise", "blockwise")
@@ -24,15 +48,28 @@ PRECISIONS = {"bf16": {}, **FP8}
 FP32 = dict(bf16=False, params_dtype=torch.float32, pipeline_dtype=torch.float32)
 
 
-def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, graphs=False, **options):
+STOCK = dict(
+    transformer_impl="local",
+    apply_rope_fusion=False,
+    gradient_accumulation_fusion=False,
+    cross_entropy_loss_fusion=False,
+)
+
+
+def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, cp=1, graphs=False, **options):
     megatron_plugin.enable(megatron_plugin.Options(**options))
     from megatron.core import parallel_state
 
-    sizes = (tp, pp, vp, ep, etp)
+    sizes = (tp, pp, vp, ep, etp, cp)
     if getattr(start_megatron, "sizes", None) != sizes:
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
-            tp, pp, vp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+            tp,
+            pp,
+            vp,
+            context_parallel_size=cp,
+            expert_model_parallel_size=ep,
+            expert_tensor_parallel_size=etp,
         )
         start_megatron.sizes = sizes
     start_megatron.graphs = graphs
@@ -40,7 +77,7 @@ def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, graphs=False, **options)
 
 def make_config(**fields):
     from megatron.core import parallel_state
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
     defaults = dict(
         num_layers=2,
@@ -59,31 +96,51 @@ def make_config(**fields):
         cross_entropy_fusion_impl="te",
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
+        context_parallel_size=parallel_state.get_context_parallel_world_size(),
         expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
         expert_tensor_parallel_size=parallel_state.get_expert_tensor_parallel_world_size(),
     )
-    return TransformerConfig(**{**defaults, **fields})
+    yarn = {name: fields.pop(name) for name in list(fields) if name.startswith("yarn_")}
+    kind = MLATransformerConfig if fields.get("multi_latent_attention") else TransformerConfig
+    config = kind(**{**defaults, **fields})
+    vars(config).update(yarn)  # Megatron reads these, but has no fields for them
+    return config
 
 
-def make_model(spec=None, tied=False, **fields):
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
+def seeded_config(**fields):
     from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
     config = make_config(**fields)
     torch.manual_seed(1)
     graphs = start_megatron.graphs
     model_parallel_cuda_manual_seed(1, use_cudagraphable_rng=graphs, force_reset_rng=True)
-    model = GPTModel(
-        config,
-        (spec or megatron_plugin.get_gpt_layer_spec)(config),
-        VOCABULARY,
-        SEQUENCE,
+    return config
+
+
+def make_model(spec=None, tied=False, pattern=None, keywords=None, **fields):
+    """A `GPTModel`, or with a `pattern` a `HybridModel`. `keywords` are the model's own."""
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
+
+    config = seeded_config(**fields)
+    keywords = dict(
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=tied,
         position_embedding_type="rope" if config.gated_linear_unit else "learned_absolute",
-    )
+    ) | (keywords or {})
+    if pattern:
+        from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+        spec = spec or megatron_plugin.hybrid_stack_spec
+        model = HybridModel(config, spec, VOCABULARY, SEQUENCE, pattern, **keywords)
+    else:
+        spec = (spec or megatron_plugin.get_gpt_layer_spec)(config)
+        if config.mtp_num_layers:
+            is_ours = config.transformer_impl != "local"
+            keywords["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, is_ours)
+        model = GPTModel(config, spec, VOCABULARY, SEQUENCE, **keywords)
     return model.to(DEVICE, config.params_dtype)
 
 
@@ -91,6 +148,21 @@ def local_spec(config):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
     return get_gpt_decoder_block_spec(config, use_transformer_engine=False)
+
+
+def save(model, folder):
+    from megatron.core import dist_checkpointing
+
+    folder.mkdir(exist_ok=True)
+    dist_checkpointing.save(model.sharded_state_dict(), str(folder))
+    return model
+
+
+def load(model, folder):
+    from megatron.core import dist_checkpointing
+
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    return model
 
 
 def batch(seed, rows=2):
@@ -106,7 +178,7 @@ def token_losses(model, tokens):
 
 
 class Trainer:
-    def __init__(self, model, microbatches=2, **ddp_settings):
+    def __init__(self, model, microbatches=2, forward=token_losses, **ddp_settings):
         from megatron.core import distributed, optimizer
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
@@ -128,12 +200,14 @@ class Trainer:
             [self.ddp],
         )
         self.schedule = get_forward_backward_func()
-        self.steps = 0
+        self.forward, self.steps = forward, 0
 
     def forward_backward(self, seeds, forward_only=False):
+        shares = self.model.config.context_parallel_size  # the schedule multiplies by it
+
         def forward_step(data, model):
-            losses = token_losses(model, next(data)["tokens"])
-            return losses, lambda losses: (losses.mean(), {"losses": losses.detach()})
+            losses = self.forward(model, next(data)["tokens"])
+            return losses, lambda losses: (losses.mean() / shares, {"losses": losses.detach()})
 
         reports = self.schedule(
             forward_step_func=forward_step,
@@ -167,6 +241,15 @@ class Trainer:
 
     def main_grads(self):
         return {name: p.main_grad.cpu().clone() for name, p in self.model.named_parameters()}
+
+
+def train(model, **settings):
+    """The losses of the third step, and each step's gradient norm."""
+    trainer, norms = Trainer(model, **settings), []
+    for _ in range(3):
+        found = trainer.gradients()
+        norms.append(float(trainer.optimizer.step()[1]))
+    return found, torch.tensor(norms)
 
 
 def assert_same_training(first, second, steps=3):

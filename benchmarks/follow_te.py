@@ -1,0 +1,89 @@
+#!/usr/bin/env python3
+"""Trains models on real text from one checkpoint, with te-backend and with Transformer Engine.
+
+Usage: follow_te.py CURVES.json FLAGS_FILE [FLAGS_FILE ...] [Megatron flags]
+
+Needs both installed. The runs share one GPU. The text is Python's standard library.
+"""
+
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent / "examples"))
+import demo  # noqa: E402
+
+PROGRAMS = {
+    "te_backend": """
+import sys
+sys.modules["transformer_engine"] = None
+import megatron_plugin
+megatron_plugin.enable()
+""",
+    "te": f"""
+import sys
+sys.path.insert(0, {str(HERE)!r})
+import step
+step.provide_apex_wgrad()
+import megatron.core.datasets.utils
+megatron.core.datasets.utils.compile_helpers = lambda: None  # the wheel has them built
+""",
+}
+TRAIN = "from megatron_plugin import pretrain; pretrain.run(pretrain.configure())"
+FIRST_STEPS = 10
+
+
+def train(backend: str, flags: list[str], data: Path) -> list[float]:
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-c", PROGRAMS[backend] + TRAIN, *flags, "--split", "98,2,0"]
+        command += ["--data-path", str(data), "--data-cache-path", cache]
+        job = subprocess.run(command, capture_output=True, text=True)
+    if job.returncode:
+        print(f"{backend} failed on {' '.join(flags)}:\n{job.stderr[-3000:]}", file=sys.stderr)
+    return [float(step[-1]) for step in demo.STEP.findall(job.stdout)]
+
+
+def both(path: Path, extra: list[str], data: Path) -> dict[str, list[float]]:
+    flags = [word for word in path.read_text().split() if word != "--mock-data"] + extra
+    with tempfile.TemporaryDirectory() as start, ThreadPoolExecutor() as pool:
+        once = f"--train-iters 1 --save-interval 1 --save {start} --no-save-optim --no-save-rng"
+        train("te_backend", flags + once.split(), data)
+        flags += ["--load", start, "--finetune", "--exit-on-missing-checkpoint"]
+        curves = pool.map(lambda backend: train(backend, flags, data), PROGRAMS)
+        return dict(zip(PROGRAMS, curves, strict=True))
+
+
+def main() -> None:
+    paths = [Path(word) for word in itertools.takewhile(lambda w: w[0] != "-", sys.argv[1:])]
+    if len(paths) < 2:
+        sys.exit(__doc__)
+    (output, *models), extra = paths, sys.argv[1 + len(paths) :]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        data = Path(folder, "text")
+        demo.write_dataset(demo.standard_library(), data)
+        found = pool.map(lambda path: both(path, extra, data), models)
+        curves = {path.stem: pair for path, pair in zip(models, found, strict=True)}
+    output.write_text(json.dumps(curves))
+    print(f"| Model | First loss | Largest gap in {FIRST_STEPS} steps | Last tenth | TE's | Gap |")
+    print("|---" * 6 + "|")
+    for name, pair in curves.items():
+        ours, theirs = pair.values()
+        if not ours or len(ours) != len(theirs):
+            print(f"| {name} | failed |")
+            continue
+        gap = max(abs(a / b - 1) for a, b in zip(ours[:FIRST_STEPS], theirs, strict=False))
+        end, their_end = (statistics.mean(side[-len(side) // 10 :]) for side in (ours, theirs))
+        print(
+            f"| {name} | {ours[0]:.3f} | {gap:.3%} | {end:.4f} | {their_end:.4f} "
+            f"| {end / their_end - 1:+.2%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

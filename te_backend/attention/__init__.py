@@ -1,0 +1,1 @@
+"""Attention kernels behind one interface, and the table that picks among them."""

@@ -1,0 +1,171 @@
+"""cuDNN's fused attention, the fastest on Hopper."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+
+from te_backend.attention.cudnn_graphs import BY_KEY, Form, Layout, graph_for
+from te_backend.attention.packing import Spans
+from te_backend.attention.problem import (
+    Attended,
+    Grads,
+    Kernel,
+    Problem,
+    needs_tensor_cores,
+    readable,
+)
+
+HIDDEN = -60_000.0  # a bias that hides a key; with -inf, a wholly hidden tile would give NaN
+
+
+def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor | None:
+    """The output, if torch's own binding takes the problem. It costs the host half as much."""
+    if not (is_plain(q, k, problem) and q.is_cuda) or _policy(q, k, problem):
+        return None
+    if problem.kernels is not None and "cudnn" not in problem.kernels:
+        return None
+    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+    dropout, causal = problem.dropout, problem.right == 0
+    question = cuda.SDPAParams(q, k, v, None, dropout, causal, q.shape[1] != k.shape[1])
+    if not cuda.can_use_cudnn_attention(question):
+        return None
+    return torch._scaled_dot_product_cudnn_attention(
+        q, k, v, None, torch.is_grad_enabled(), dropout, causal, scale=problem.scale
+    )[0].permute(2, 0, 1, 3)
+
+
+def is_plain(q: Tensor, k: Tensor, problem: Problem) -> bool:
+    """Whether torch's `scaled_dot_product_attention` says the same without a mask."""
+    return (
+        problem.spans is problem.mask is problem.bias is problem.left is None
+        and problem.right in (None, 0)
+        and not _at_bottom_right(q, k, problem)
+    )
+
+
+def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
+    if reason := needs_tensor_cores(q, k) or _policy(q, k, problem):
+        return reason
+    if problem.spans and (problem.mask is not None or problem.bias is not None):
+        return "takes no mask or bias for packed sequences"
+    layout = _layout(readable(q), readable(k), readable(v), problem)
+    if layout.bias and layout.bias_grad and layout.bias[:2] != (1, q.shape[2]):
+        return "learns only a bias that is the same for the whole batch, and not for all heads"
+    graphs = (graph_for(layout, back) for back in (False, True)[: 1 + problem.differentiated])
+    return next((graph for graph in graphs if isinstance(graph, str)), None)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
+    length, batch, heads, _ = q.shape
+    shape = (length, batch, heads, v.shape[3])
+    if problem.spans:
+        output, lse = q.new_zeros(shape), q.new_full(shape[:3], -torch.inf, dtype=torch.float32)
+    else:
+        output = q.new_empty(shape)
+        lse = q.new_empty(batch, heads, length, dtype=torch.float32).permute(2, 0, 1)
+    random = torch.randint(2**62, (1,), device=q.device) if problem.dropout else None
+    _run(False, q, k, v, problem, random, output=output, lse=lse)
+    return Attended(output, lse, random)
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
+) -> Grads:
+    dq, dk, dv = ((x.new_zeros if problem.spans else x.new_empty)(x.shape) for x in (q, k, v))
+    tensors = {
+        "output": readable(result.output.contiguous()),
+        "grad": readable(grad.contiguous()),
+        "lse": (result.lse if problem.spans else result.lse.permute(1, 2, 0)).contiguous(),
+    }
+    dbias, bias = None, problem.bias
+    if bias is not None and bias.requires_grad:
+        tensors["dbias"] = dbias = q.new_zeros(1, q.shape[2], len(q), len(k))
+    _run(True, q, k, v, problem, result.state, dq=dq, dk=dk, dv=dv, **tensors)
+    return dq, dk, dv, None if dbias is None or bias is None else dbias.sum_to_size(bias.shape)
+
+
+def _policy(q: Tensor, k: Tensor, problem: Problem) -> str | None:
+    if problem.deterministic:
+        return "is not deterministic in linear memory"
+    if not problem.differentiated and len(q) < len(k):
+        return "would plan anew for each length of a growing cache"
+    return None
+
+
+def _at_bottom_right(q: Tensor, k: Tensor, problem: Problem) -> bool:
+    return problem.bottom_right and problem.is_banded and not problem.is_square(q, k)
+
+
+def _run(
+    back: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    random: Tensor | None,
+    **tensors: Tensor,
+) -> None:
+    q, k, v = map(readable, (q, k, v))
+    layout = _layout(q, k, v, problem)
+    tensors |= {"q": q, "k": k, "v": v}
+    if problem.spans:
+        count = layout.inputs[0].shape[0]
+        for name, x in list(tensors.items()):
+            tensors[f"{name}_offsets"] = _offsets(problem.spans[name in BY_KEY], count, x.stride(0))
+        tensors["q_lengths"], tensors["k_lengths"] = (_lengths(s, count) for s in problem.spans)
+    if layout.bias:
+        bias = q.new_empty(layout.bias)
+        bias[:] = 0 if problem.bias is None else problem.bias.clamp(min=HIDDEN)
+        tensors["bias"] = bias if problem.mask is None else bias.masked_fill_(problem.mask, HIDDEN)
+    if random is not None:
+        tensors |= {"seed": random, "offset": torch.zeros_like(random)}
+    graph = graph_for(layout, back)
+    if isinstance(graph, str):
+        raise RuntimeError(f"cuDNN ran this attention forward, but in backward {graph}")
+    graph.run(tensors)
+
+
+def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Layout:
+    queries, keys = problem.spans or (None, None)
+    added = [x.shape for x in (problem.mask, problem.bias) if x is not None]
+    return Layout(
+        q.get_device(),
+        q.dtype,
+        (_form(q, queries), _form(k, keys), _form(v, keys)),
+        (_bucket(len(q), 128), _bucket(len(k), 128)) if problem.spans else None,
+        (problem.left, problem.right, _at_bottom_right(q, k, problem)),
+        problem.scale,
+        problem.dropout,
+        tuple(torch.broadcast_shapes(*added, (len(q), len(k)))) if added else None,
+        problem.bias is not None and problem.bias.requires_grad,
+    )
+
+
+def _form(x: Tensor, spans: Spans | None) -> Form:
+    (length, batch, heads, width), (token, row, head, _) = x.shape, x.stride()
+    if spans:
+        length, batch = _bucket(spans.longest, 128), _bucket(len(spans.starts), 8)
+        row = length * token
+    return Form((batch, heads, length, width), (row, head, token, 1))
+
+
+def _bucket(size: int, least: int) -> int:
+    """A graph takes long to build, so one serves all packed batches of about its size."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def _offsets(spans: Spans, count: int, stride: int) -> Tensor:
+    def make() -> Tensor:
+        missing = count + 1 - len(spans.starts)
+        return F.pad(spans.starts, (0, missing), value=spans.tokens) * stride
+
+    return spans.remember(("offsets", count, stride), make)
+
+
+def _lengths(spans: Spans, count: int) -> Tensor:
+    missing = count - len(spans.starts)
+    return spans.remember(("lengths", count), lambda: F.pad(spans.lengths.int(), (0, missing)))
+
+
+KERNEL = Kernel(objection, forward, backward)

@@ -1,0 +1,174 @@
+"""Builds and runs cuDNN's attention graphs through nvidia-cudnn-frontend."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_backend.ops.extension import queue
+
+BY_KEY = ("k", "v", "dk", "dv")
+DATA_TYPES = {
+    torch.bfloat16: "BFLOAT16",
+    torch.float16: "HALF",
+    torch.float32: "FLOAT",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+}
+
+
+class Form(NamedTuple):
+    """A tensor as cuDNN sees it: [batch, heads, sequence, width]."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """All that a graph depends on."""
+
+    device: int
+    dtype: torch.dtype
+    inputs: tuple[Form, Form, Form]
+    tokens: tuple[int, int] | None  # the most queries and keys in all, if they are packed
+    band: tuple[int | None, int | None, bool]
+    scale: float
+    dropout: float
+    bias: tuple[int, ...] | None
+    bias_grad: bool
+
+
+class Graph:
+    """One direction of one layout. Tensors go by name. Packed ones also need `NAME_offsets`."""
+
+    def __init__(self, layout: Layout, backward: bool) -> None:
+        cudnn = frontend()
+        self._layout, self._uids = layout, dict[str, int]()
+        self._graph = graph = cudnn.pygraph(
+            io_data_type=_data_type(layout.dtype),
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+            handle=_handle(layout.device),
+        )
+        (self._add_backward if backward else self._add_forward)()
+        graph.build([cudnn.heur_mode.A])
+        self._workspace_bytes = graph.get_workspace_size()
+
+    def run(self, tensors: dict[str, Tensor]) -> None:
+        q, handle = tensors["q"], _handle(self._layout.device)
+        workspace = q.new_empty(self._workspace_bytes, dtype=torch.uint8)
+        addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
+        frontend().set_stream(handle, queue(q)[1])
+        with torch.cuda.device(q.device):
+            self._graph.execute(addresses, workspace.data_ptr(), handle)
+
+    def _add_forward(self) -> None:
+        output, lse = self._graph.sdpa(*self._qkv(), generate_stats=True, **self._settings())
+        self._describe(output.set_output(True), "output", self._output_form())
+        self._describe(lse.set_output(True), "lse", self._lse_form(), torch.float32)
+
+    def _add_backward(self) -> None:
+        layout, settings = self._layout, self._settings()
+        if layout.tokens:
+            settings["max_total_seq_len_q"], settings["max_total_seq_len_kv"] = layout.tokens
+        if layout.bias and layout.bias_grad:
+            settings["dBias"] = self._plain("dbias", layout.bias, layout.dtype)
+        grads = self._graph.sdpa_backward(
+            *self._qkv(),
+            *(self._input(name, self._output_form()) for name in ("output", "grad")),
+            self._input("lse", self._lse_form(), torch.float32),
+            **settings,
+        )
+        for name, grad, form in zip(("dq", "dk", "dv"), grads, layout.inputs, strict=True):
+            self._describe(grad.set_output(True), name, self._dense(form.shape))
+
+    def _qkv(self) -> list[Any]:
+        return [self._input(*named) for named in zip("qkv", self._layout.inputs, strict=True)]
+
+    def _settings(self) -> dict[str, Any]:
+        layout, alignments = self._layout, frontend().diagonal_alignment
+        left, right, bottom_right = layout.band
+        settings = {
+            "attn_scale": layout.scale,
+            "diagonal_band_left_bound": None if left is None else left + 1,  # counts the diagonal
+            "diagonal_band_right_bound": right,
+            "diagonal_alignment": alignments.BOTTOM_RIGHT if bottom_right else alignments.TOP_LEFT,
+        }
+        if layout.tokens:
+            shape = (layout.inputs[0].shape[0], 1, 1, 1)
+            settings["use_padding_mask"] = True
+            settings["seq_len_q"] = self._plain("q_lengths", shape, torch.int32)
+            settings["seq_len_kv"] = self._plain("k_lengths", shape, torch.int32)
+        if layout.bias:
+            settings["bias"] = self._plain("bias", layout.bias, layout.dtype)
+        if layout.dropout:
+            random = (self._plain(name, (1, 1, 1, 1), torch.int64) for name in ("seed", "offset"))
+            settings["dropout"] = (layout.dropout, *random)
+        return settings
+
+    def _output_form(self) -> Form:
+        q, _, v = self._layout.inputs
+        return self._dense((*q.shape[:3], v.shape[3]))
+
+    def _lse_form(self) -> Form:
+        _, heads, length, _ = shape = (*self._layout.inputs[0].shape[:3], 1)
+        packed = self._layout.tokens
+        return self._dense(shape) if packed else Form(shape, (heads * length, length, 1, 1))
+
+    def _dense(self, shape: tuple[int, ...]) -> Form:
+        """Of a contiguous [sequence, batch, heads, width]."""
+        batch, heads, length, width = shape
+        token = heads * width
+        if self._layout.tokens:
+            return Form(shape, (length * token, width, token, 1))
+        return Form(shape, (token, width, batch * token, 1))
+
+    def _plain(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        strides = torch.empty(shape, device="meta").stride()
+        uid = self._uid(name)
+        return self._graph.tensor(list(shape), list(strides), _data_type(dtype), uid=uid)
+
+    def _input(self, name: str, form: Form, dtype: torch.dtype | None = None) -> Any:
+        tensor = self._graph.tensor(dim=list(form.shape), stride=list(form.strides))
+        return self._describe(tensor, name, form, dtype)
+
+    def _describe(
+        self, tensor: Any, name: str, form: Form, dtype: torch.dtype | None = None
+    ) -> Any:
+        tensor.set_dim(list(form.shape)).set_stride(list(form.strides)).set_uid(self._uid(name))
+        tensor.set_data_type(_data_type(dtype or self._layout.dtype))
+        if self._layout.tokens:
+            shape = (form.shape[0] + 1, 1, 1, 1)
+            tensor.set_ragged_offset(self._plain(f"{name}_offsets", shape, torch.int64))
+        return tensor
+
+    def _uid(self, name: str) -> int:
+        return self._uids.setdefault(name, len(self._uids) + 1)
+
+
+@functools.lru_cache(maxsize=256)
+def graph_for(layout: Layout, backward: bool) -> Graph | str:
+    """The graph, or why cuDNN has none."""
+    try:
+        with torch.cuda.device(layout.device):
+            return Graph(layout, backward)
+    except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+        return f"refuses it ({str(error).strip().partition(chr(10))[0][:200]})"
+
+
+@functools.cache
+def frontend() -> Any:
+    import cudnn  # loads libcudnn, which a job on the CPU never needs
+
+    return cudnn
+
+
+def _data_type(dtype: torch.dtype) -> Any:
+    return getattr(frontend().data_type, DATA_TYPES[dtype])
+
+
+@functools.cache
+def _handle(device: int) -> int:
+    with torch.cuda.device(device):
+        return frontend().create_handle()

@@ -1,0 +1,100 @@
+"""Brings packed, padded and shared sequences into the form that the kernels take."""
+
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_backend.attention.choice import Choice
+from te_backend.attention.packing import Packing, Reorder, inverse, without_padding
+from te_backend.attention.problem import Problem
+from te_backend.layers.attention_function import attention
+from te_backend.parallel import context
+from te_backend.parallel.zigzag import Zigzag
+
+type Packings = tuple[Packing, Packing]  # of queries, and of keys
+type Paddings = tuple[Tensor | None, Tensor | None]
+type Exchange = Literal["p2p", "all_gather", "a2a"]
+
+LOCAL = context.Local()
+
+
+def here(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    packings: Packings | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Choice]:
+    if packings:
+        queries = packings[0].spans(len(q))[0]
+        keys = queries if _is_one(packings, q, k) else packings[1].spans(len(k))[0]
+        problem = problem._replace(spans=(queries, keys))
+    return attention(q, k, v, problem, sinks, LOCAL)
+
+
+def padded(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, paddings: Paddings, sinks: Tensor | None
+) -> tuple[Tensor, Choice]:
+    """The real tokens are packed, wherever the padding lies. Beside a mask or a bias, which have
+    every position, padding is one more mask."""
+    of_queries, of_keys = (
+        x.new_zeros(x.shape[1], len(x), dtype=torch.bool) if padding is None else padding
+        for x, padding in zip((q, k), paddings, strict=True)
+    )
+    if problem.mask is not None or problem.bias is not None:
+        mask = of_queries[:, None, :, None] | of_keys[:, None, None]
+        mask = mask if problem.mask is None else mask | problem.mask
+        q, k, v = (
+            x.masked_fill(padding.t()[..., None, None], 0)
+            for x, padding in ((q, of_queries), (k, of_keys), (v, of_keys))
+        )
+        return attention(q, k, v, problem._replace(mask=mask), sinks, LOCAL)
+
+    order, queries = without_padding(of_queries)
+    key_order, keys = (order, queries) if of_keys is of_queries else without_padding(of_keys)
+    back = inverse(order)
+    key_back = back if key_order is order else inverse(key_order)
+    packed_q = Reorder.apply(q.flatten(0, 1)[:, None], order, back)
+    k, v = (Reorder.apply(x.flatten(0, 1)[:, None], key_order, key_back) for x in (k, v))
+    problem = problem._replace(spans=(queries, keys))
+    output, choice = attention(packed_q, k, v, problem, sinks, LOCAL)
+    return Reorder.apply(output, back, order).view(*q.shape[:3], v.shape[3]), choice
+
+
+def across(
+    group: dist.ProcessGroup,
+    exchange: Exchange,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    packings: Packings | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Choice]:
+    ranks, (of_queries, of_keys) = group.size(), packings or (None, None)
+    queries = Zigzag.of(q, ranks, of_queries)
+    keys = queries if _is_one(packings, q, k) else Zigzag.of(k, ranks, of_keys)
+    if problem.is_banded and keys is not queries:
+        raise ValueError("across ranks, a causal mask or a window needs the queries' own keys")
+    if exchange != "a2a":
+        route = (context.Ring if exchange == "p2p" else context.AllGather)(group, queries, keys)
+        return attention(q, k, v, problem, sinks, route)
+
+    if q.shape[2] % ranks:
+        raise ValueError(
+            f"the a2a exchange, which a window that is not causal needs too, cannot divide "
+            f"{q.shape[2]} heads among {ranks} ranks"
+        )
+    k, v = (context.to_heads(context.enough_heads(x, ranks), keys, group) for x in (k, v))
+    if queries.spans and keys.spans:
+        problem = problem._replace(spans=(queries.spans, keys.spans))
+    sinks = None if sinks is None else sinks.chunk(ranks)[group.rank()]
+    output, choice = attention(context.to_heads(q, queries, group), k, v, problem, sinks, LOCAL)
+    return context.to_tokens(output, queries, group), choice
+
+
+def _is_one(packings: Packings | None, q: Tensor, k: Tensor) -> bool:
+    return len(q) == len(k) and (packings is None or packings[0] is packings[1])
