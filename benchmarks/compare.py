@@ -15,7 +15,8 @@ import multiprocessing
 import sys
 from pathlib import Path
 
-WORKLOADS = ("llama8b-layers", "llama1b", "gpt124m")
+DENSE = ("llama8b-layers", "llama1b", "gpt124m")
+WORKLOADS = (*DENSE, "moe-layers")
 RECIPES = ("tensorwise", "delayed", "blockwise", "bf16")
 MEMORY = ("saved_gib", "peak_gib")
 OPT_INS = {
@@ -32,9 +33,16 @@ OPT_INS = {
 def jobs():
     """(backend, opt-ins, workload, rows)"""
     plain = [recipe + mode for recipe in RECIPES for mode in ("", "+graph")]
-    for workload in WORKLOADS:
+    for workload in DENSE:
         yield "te", "", workload, [*plain, *(f"{recipe}+fuser+graph" for recipe in RECIPES)]
         yield "te_backend", "", workload, plain
+    yield (
+        "te",
+        "",
+        "moe-layers",
+        list(RECIPES),
+    )  # its experts read counts back, so no graph holds them
+    yield "te_backend", "", "moe-layers", plain
     yield "te_backend", "all", "llama8b-layers", ["tensorwise"]
     for name in OPT_INS:
         yield "te_backend", name, "llama1b", [f"{recipe}+graph" for recipe in RECIPES[:3]]

@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from compare import RECIPES, WORKLOADS, pick, read_rows
+from compare import DENSE, RECIPES, pick, read_rows
 
 
 def speed(rows: list[dict], path: Path) -> None:
-    figure, panels = plt.subplots(1, len(WORKLOADS), figsize=(11, 3.2), layout="constrained")
-    for panel, workload in zip(panels, WORKLOADS, strict=True):
+    figure, panels = plt.subplots(1, len(DENSE), figsize=(11, 3.2), layout="constrained")
+    for panel, workload in zip(panels, DENSE, strict=True):
         for shift, backend, label, color in (
             (-0.2, "te", "Transformer Engine", "#999999"),
             (0.2, "te_backend", "te-backend", "#1f6fb2"),

@@ -11,7 +11,7 @@ def main() -> None:
         prog="te-backend", description="FP8 training for Megatron-core without Transformer Engine."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("pretrain", help="train a GPT model; takes Megatron's own flags")
+    commands.add_parser("pretrain", help="train a GPT or hybrid model on Megatron's flags")
     commands.add_parser("check", help="test and time kernels, overlap and training on every rank")
     if parser.parse_args(sys.argv[1:2]).command == "check":
         from megatron_plugin.check import command
