@@ -1,0 +1,1 @@
+"""Statistics and interventions under Megatron: their settings, hooks and log."""
