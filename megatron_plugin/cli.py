@@ -13,10 +13,16 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("pretrain", help="train a GPT or hybrid model on Megatron's flags")
     commands.add_parser("check", help="test and time kernels, overlap and training on every rank")
-    if parser.parse_args(sys.argv[1:2]).command == "check":
-        from megatron_plugin.check import command
+    commands.add_parser("report", help="rank the layers in a statistics log, and draw a page")
+    chosen = parser.parse_args(sys.argv[1:2]).command
+    if chosen == "check":
+        from megatron_plugin.check import command as check
 
-        command.main(sys.argv[2:])
+        check.main(sys.argv[2:])
+    elif chosen == "report":
+        from megatron_plugin.report import command as report
+
+        report.main(sys.argv[2:])
     else:
         _pretrain()
 
