@@ -23,6 +23,7 @@ FROM_TUPLE(Norm, Address, Address, Address, Address, bool);
 FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
 FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
 FROM_TUPLE(Rotation, Address, int, bool, bool, float);
+FROM_TUPLE(Compared, Address, Address, int, int, Granularity, bool, bool);
 FROM_TUPLE(GemmOperand, DType, int64_t, int64_t, bool, Granularity);
 FROM_TUPLE(GemmData, Address, Address, Address, Address, Address, Address);
 
@@ -36,6 +37,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("sum_rows", &sum_rows);
   module.def("sum_parts", &sum_parts);
   module.def("update_scales", &update_scales);
+  module.def("tally", &tally);
   module.def("norm_forward", &norm_forward);
   module.def("norm_rebuild", &norm_rebuild);
   module.def("norm_backward", &norm_backward);

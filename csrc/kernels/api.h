@@ -73,6 +73,14 @@ struct Rotation {
   float magnitude;
 };
 
+// The FP8 form that `tally` holds a matrix against, if `data` is not null.
+struct Compared {
+  Address data, scales;
+  int pitch, scales_pitch;
+  Granularity granularity;
+  bool e5m2, transposed;
+};
+
 void cast(Queue queue, Matrix shape, Address input, Sink sink);
 // Casts equal matrices as one. `table` holds their addresses, and `whole` says that all are
 // aligned.
@@ -85,6 +93,9 @@ void sum_parts(Queue queue, Matrix shape, Address own, Address others, int count
                int output_stride);
 void update_scales(Queue queue, int slots, int history_length, Address recorded, Address history,
                    Address expected, float headroom, bool most_recent);
+// Adds to FP64 `totals`. `moment` dates any value that is not finite.
+void tally(Queue queue, Matrix shape, Address input, Groups groups, Compared fp8, double moment,
+           Address totals);
 
 void norm_forward(Queue queue, Matrix shape, Address input, Address addend, Address sum, Norm norm,
                   float epsilon, Sink sink);
