@@ -7,13 +7,19 @@ from megatron_plugin import packed
 from megatron_plugin.modules import linear, rope
 from megatron_plugin.modules.attention import CoreAttention
 from megatron_plugin.modules.norm import build_norm
-from megatron_plugin.patching import Hook, Original, around, by
+from megatron_plugin.patching import BLOCKS, Hook, Original, around, by
 
 
 def _keep_value_width(original: Original, layer: Any, query: Any, value: Any, packed: Any) -> Any:
     return original(
         layer, query, value, None if type(layer.core_attention) is CoreAttention else packed
     )
+
+
+def _read_lengths_anew(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
+    if (params := kwargs.get("packed_seq_params")) is not None:
+        packed.forget(params)
+    return original(block, *args, **kwargs)
 
 
 def _keep_input(layer: Any) -> None:
@@ -37,6 +43,10 @@ HOOKS = (
         "core.utils:tex",
         by(SimpleNamespace(thd_get_partitioned_indices=packed.partitioned_indices)),
         "TE's extension divides packed sequences among context-parallel ranks",
+    ),
+    *(
+        Hook(f"{block}.forward", around(_read_lengths_anew), "its layers share a batch's lengths")
+        for block in BLOCKS
     ),
     Hook(f"{_MLA}:TELinear", by(linear.Linear), _BY_NAME),
     Hook(f"{_MLA}:TEColumnParallelLinear", by(linear.ColumnParallelLinear), _BY_NAME),

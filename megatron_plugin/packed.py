@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from te_backend import Packing
+from te_backend.attention.packing import require
 from te_backend.parallel.zigzag import Zigzag
 
 
@@ -21,9 +22,24 @@ def packings_of(params: Any, is_cross: bool) -> tuple[Packing, Packing] | None:
             "cu_seqlens_q, or leave it out and pass a padding mask"
         )
     queries = packing(params.cu_seqlens_q, params.max_seqlen_q, params.cu_seqlens_q_padded)
-    if not is_cross:
-        return queries, queries
-    return queries, packing(params.cu_seqlens_kv, params.max_seqlen_kv, params.cu_seqlens_kv_padded)
+    of_queries, of_keys = params.cu_seqlens_q, params.cu_seqlens_kv
+    if is_cross:
+        return queries, packing(of_keys, params.max_seqlen_kv, params.cu_seqlens_kv_padded)
+    if of_keys is not None and of_keys is not of_queries:
+        queries.remember(("keys", id(of_keys)), lambda: _check_same(of_queries, of_keys))
+    return queries, queries
+
+
+def _check_same(of_queries: Tensor, of_keys: Tensor) -> None:
+    same = (of_queries == of_keys).all() if of_queries.shape == of_keys.shape else torch.tensor(0)
+    require(same, "in self-attention, cu_seqlens_kv must equal cu_seqlens_q")
+
+
+def forget(params: Any) -> None:
+    """A collective or numpy can refill a tensor without a trace, so each pass reads it anew."""
+    for value in vars(params).values():
+        if isinstance(value, Tensor):
+            vars(value).pop("_packings", None)
 
 
 def packing(sums: Tensor, longest: int | None = None, slots: Tensor | None = None) -> Packing:

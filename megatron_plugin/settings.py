@@ -20,6 +20,7 @@ RECIPES = {
     "tensorwise": TensorwiseScaling,
     "blockwise": BlockwiseScaling,
 }
+SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 
 # Settings that only TE's modules or kernels act on, each with the values that ask nothing of them.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -125,6 +126,10 @@ def check_config(config: Any) -> None:
     if config.context_parallel_size > 1 and not {*exchanges} <= {None, *EXCHANGES}:
         problems.append(
             f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
+        )
+    if config.softmax_type not in SOFTMAXES:
+        problems.append(
+            f"softmax_type={config.softmax_type!r} (choose from {', '.join(SOFTMAXES)})"
         )
     problems += offload.problems(config)
     if config.fp8_param:

@@ -1,5 +1,6 @@
 """Rotary embeddings under `apply_rope_fusion`."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -30,13 +31,12 @@ def with_our_kernel(original: Original) -> Original:
         is_mla = (
             given.get("mla_rotary_interleaved", False) is None and config.multi_latent_attention
         )
-        if (
-            not config.apply_rope_fusion
-            or is_mla
-            or any(map(given.get, NO_KERNEL))
-            or freqs.shape[1] > 1
-        ):
+        if not config.apply_rope_fusion or is_mla or any(map(given.get, NO_KERNEL)):
             return original(t, freqs, *args, **kwargs)
+        if freqs.shape[1] > 1:  # the kernel has one table for the whole batch
+            given["config"] = copy.copy(config)
+            given["config"].apply_rope_fusion = False
+            return original(**given)
         if slots is not None:
             group = given.get("cp_group") or parallel_state.get_context_parallel_group()
             freqs = _packed_angles(freqs, len(t), slots, given.get("max_seqlen"), group)

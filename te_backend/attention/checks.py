@@ -39,8 +39,15 @@ def with_checked_extras(
     if packings and (paddings or batch != 1):
         raise ValueError("packed sequences come in a batch of one, and without `padding`")
     for packing in packings or ():
+        if not isinstance(packing, Packing):
+            raise TypeError(f"the packing is a {type(packing).__name__}; pass Packing(cu_seqlens)")
         if packing.device != q.device:
             raise ValueError(f"cu_seqlens is on {packing.device}, but the query on {q.device}")
+    if packings and packings[0].count != packings[1].count:
+        raise ValueError(
+            f"the queries are packed as {packings[0].count} sequences and the keys as "
+            f"{packings[1].count}; give both as many"
+        )
     for x, padding in zip((q, k), paddings or (), strict=False):
         if padding is not None:
             _check("the padding", padding, (batch, len(x)), q, torch.bool)

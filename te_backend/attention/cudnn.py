@@ -49,9 +49,15 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return reason
     if problem.spans and (problem.mask is not None or problem.bias is not None):
         return "takes no mask or bias for packed sequences"
+    if problem.spans and (q.shape[3] % 16 or v.shape[3] % 16):
+        return "needs room for every sequence at the longest length, unless widths divide by 16"
+    if problem.bias is not None and problem.bias.dtype != q.dtype:
+        return f"would round the bias to {q.dtype}"
     layout = _layout(readable(q), readable(k), readable(v), problem)
     if layout.bias and layout.bias_grad and layout.bias[:2] != (1, q.shape[2]):
-        return "learns only a bias that is the same for the whole batch, and not for all heads"
+        return (
+            "learns a bias only for each head, with the same padding and mask for the whole batch"
+        )
     graphs = (graph_for(layout, back) for back in (False, True)[: 1 + problem.differentiated])
     return next((graph for graph in graphs if isinstance(graph, str)), None)
 

@@ -154,6 +154,8 @@ def graph_for(layout: Layout, backward: bool) -> Graph | str:
         with torch.cuda.device(layout.device):
             return Graph(layout, backward)
     except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):  # it may pass, and must not be cached
+            raise
         return f"refuses it ({str(error).strip().partition(chr(10))[0][:200]})"
 
 

@@ -70,6 +70,7 @@ class Packing(Remembers):
                 f"cu_seqlens has shape {tuple(cu_seqlens.shape)} and its slots "
                 f"{tuple(slots.shape)}; give both one entry more than there are sequences"
             )
+        self.count = len(cu_seqlens) - 1
         self._sums, self._slots, self._longest = cu_seqlens.detach(), slots.detach(), max_seqlen
 
     def spans(self, tokens: int, chunks: int = 1) -> tuple[Spans, Tensor]:
@@ -88,11 +89,18 @@ class Packing(Remembers):
             f"({longest}) and the size of each slot"
             + (f"; slots must be multiples of {chunks}" if chunks > 1 else "")
         )
-        if bounds.is_cuda:
-            torch._assert_async(is_sound, message)
-        elif not is_sound:
-            raise ValueError(f"{message}, but they are {self._sums.tolist()} in {bounds.tolist()}")
+        if not bounds.is_cuda:
+            message += f", but they are {self._sums.tolist()} in {bounds.tolist()}"
+        require(is_sound, message)
         return Spans(bounds[:-1], lengths, longest, tokens), slots
+
+
+def require(holds: Tensor, message: str) -> None:
+    """On a GPU, an assertion that reads nothing back."""
+    if holds.is_cuda:
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise ValueError(message)
 
 
 def without_padding(padding: Tensor) -> tuple[Tensor, Spans]:

@@ -50,13 +50,16 @@ class Problem(NamedTuple):
         """[sequence, batch, heads], broadcast: true where a query sees no key. None if only
         padding can be blind."""
         may_run_out = self.spans or (self.is_banded and len(q) > len(k))
-        if self.mask is None and (self.is_square(q, k) or not may_run_out):
+        mask = self.mask
+        if self.bias is not None:
+            mask = self.bias.isneginf() if mask is None else mask | self.bias.isneginf()
+        if mask is None and (self.is_square(q, k) or not may_run_out):
             return None
         low, high = self.key_range(q, k)
-        if self.mask is None:
+        if mask is None:
             return (low >= high)[:, None, None]
         columns = torch.arange(len(k), device=q.device)
-        hidden = self.mask | (columns < low[:, None]) | (columns >= high[:, None])
+        hidden = mask | (columns < low[:, None]) | (columns >= high[:, None])
         return hidden.all(-1).permute(2, 0, 1)
 
 

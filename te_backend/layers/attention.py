@@ -1,5 +1,6 @@
 """Scaled dot-product attention: its masks and layouts, and its split across ranks."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ class Attention(nn.Module):
     """Attention from [sequence, batch, heads, width] tensors to [sequence, batch, heads * width].
 
     Keys and values may have fewer heads than queries; each then serves a group of queries. Values
-    may have a width of their own. A query that sees no key gives zeros. After a call, `kernel`
-    names what ran: "cudnn", "flash" or "tiled".
+    may have a width of their own. A query that sees no key gives zeros. After an eager call,
+    `kernel` names what ran: "cudnn", "flash" or "tiled".
 
     Args:
         causal: Lets position i see keys 0 to i only.
@@ -60,6 +61,8 @@ class Attention(nn.Module):
             raise ValueError(f"the attention dropout is {dropout}; choose 0 or more, and below 1")
         if len(window) != 2 or not all(isinstance(side, int) and side >= -1 for side in window):
             raise ValueError(f"the window is {window}; give two counts of keys, or -1 for all")
+        if scale is not None and not math.isfinite(scale):
+            raise ValueError(f"the attention scale is {scale}; give a finite number, or None")
         if exchange not in EXCHANGES:
             raise ValueError(f"the exchange is {exchange!r}; choose one of {', '.join(EXCHANGES)}")
         self.causal, self.dropout, self.scale = causal, dropout, scale
@@ -99,7 +102,7 @@ class Attention(nn.Module):
     ) -> Problem:
         left, right = (None if side < 0 else side for side in self.window)
         return Problem(
-            q.shape[-1] ** -0.5 if self.scale is None else self.scale,
+            q.shape[-1] ** -0.5 if self.scale is None else float(self.scale),
             *(left, 0 if causal else right, bottom_right, None, mask, bias),
             self.dropout if self.training else 0.0,
             self.deterministic or torch.are_deterministic_algorithms_enabled(),
@@ -121,7 +124,7 @@ class Attention(nn.Module):
         checks.check_heads(q, k, v)
         if packing is padding is sinks is None and group_size(self.group) == 1:
             if torch.compiler.is_compiling():
-                if cudnn.is_plain(q, k, problem):
+                if cudnn.is_plain(q, k, problem) and _traceable(problem):
                     return _traced(q, k, v, problem).flatten(2)
             elif (output := cudnn.through_torch(q, k, v, problem)) is not None:
                 self._report(Choice("cudnn"))
@@ -168,17 +171,19 @@ def _pair(value: Any) -> tuple[Any, Any] | None:
     return None if value is None else (value, value)
 
 
+def _traceable(problem: Problem) -> bool:
+    """torch's fused kernels keep their order only under its own flag."""
+    return not problem.deterministic or (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+
+
 def _traced(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
     """Tracing cannot ask the kernels, so torch picks from a list."""
     names = TORCH_KERNELS if problem.kernels is None else problem.kernels
     backends = [TORCH_KERNELS[n] for n in names if not (problem.deterministic and n == "cudnn")]
     backends.append(SDPBackend.EFFICIENT_ATTENTION)
-    torch_keeps_order = (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
-    if problem.deterministic and not torch_keeps_order:
-        backends = []
     query, key, value = ((x if x.is_cuda else x.float()).permute(1, 2, 0, 3) for x in (q, k, v))
     causal, grouped = problem.right == 0, q.shape[2] != k.shape[2]
     with sdpa_kernel([*backends, SDPBackend.MATH], set_priority=True):

@@ -39,13 +39,20 @@ def padded(
     q: Tensor, k: Tensor, v: Tensor, problem: Problem, paddings: Paddings, sinks: Tensor | None
 ) -> tuple[Tensor, Choice]:
     """The real tokens are packed, wherever the padding lies. Beside a mask or a bias, which have
-    every position, padding is one more mask."""
+    every position, padding is one more mask. So it is where packing would part a query from its
+    own key: under a band from the top left, with paddings that may differ."""
     of_queries, of_keys = (
         x.new_zeros(x.shape[1], len(x), dtype=torch.bool) if padding is None else padding
         for x, padding in zip((q, k), paddings, strict=True)
     )
-    if problem.mask is not None or problem.bias is not None:
+    is_shared = of_keys is of_queries
+    by_position = problem.is_banded and not (problem.bottom_right or is_shared)
+    if by_position or problem.mask is not None or problem.bias is not None:
         mask = of_queries[:, None, :, None] | of_keys[:, None, None]
+        only_causal = is_shared and (problem.left, problem.right) == (None, 0)
+        if problem.is_banded and not (by_position or only_causal):
+            mask |= _outside_band(of_queries, of_keys, problem)
+            problem = problem._replace(left=None, right=None)
         mask = mask if problem.mask is None else mask | problem.mask
         q, k, v = (
             x.masked_fill(padding.t()[..., None, None], 0)
@@ -54,7 +61,7 @@ def padded(
         return attention(q, k, v, problem._replace(mask=mask), sinks, LOCAL)
 
     order, queries = without_padding(of_queries)
-    key_order, keys = (order, queries) if of_keys is of_queries else without_padding(of_keys)
+    key_order, keys = (order, queries) if is_shared else without_padding(of_keys)
     back = inverse(order)
     key_back = back if key_order is order else inverse(key_order)
     packed_q = Reorder.apply(q.flatten(0, 1)[:, None], order, back)
@@ -94,6 +101,14 @@ def across(
     sinks = None if sinks is None else sinks.chunk(ranks)[group.rank()]
     output, choice = attention(context.to_heads(q, queries, group), k, v, problem, sinks, LOCAL)
     return context.to_tokens(output, queries, group), choice
+
+
+def _outside_band(of_queries: Tensor, of_keys: Tensor, problem: Problem) -> Tensor:
+    """The band as a mask. It counts real tokens, from the last."""
+    queries, keys = ((~p).cumsum(1) - (~p).sum(1, keepdim=True) for p in (of_queries, of_keys))
+    own, keys = queries[:, None, :, None], keys[:, None, None]
+    left, right = (torch.inf if side is None else side for side in (problem.left, problem.right))
+    return (keys < own - left) | (keys > own + right)
 
 
 def _is_one(packings: Packings | None, q: Tensor, k: Tensor) -> bool:

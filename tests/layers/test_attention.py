@@ -30,10 +30,10 @@ def layer_on(kernel, **settings):
 
 
 def qkv(length=77, keys=None, groups=2, width=64, value_width=None, batch=2, **where):
-    """Keys and values are views of one tensor, as a projection leaves them."""
+    """Views of wider tensors, as a projection leaves them."""
     sizes = [width, value_width or width]
     both = torch.randn(length if keys is None else keys, batch, groups, sum(sizes), **where)
-    return [torch.randn(length, batch, 4, width, **where), *both.split(sizes, 3)]
+    return [torch.randn(length, batch, 6, width, **where)[:, :, :4], *both.split(sizes, 3)]
 
 
 def assert_close(function, reference, inputs, spoil=None):
@@ -212,6 +212,39 @@ def test_bias_beside_padding(kernel):
     )
 
 
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, dict(window=(3, 0)), dict(bottom_right=True), dict(causal=False, window=(2, 5))],
+)
+def test_a_zero_bias_leaves_padding_its_meaning(device, settings, shared):
+    inputs, layer = qkv(20, device=device), Attention(**settings)
+    hidden = torch.rand(2, 20, device=device) < 0.3
+    run = functools.partial(layer, *inputs, padding=hidden if shared else (None, hidden))
+    assert error(run(bias=torch.zeros(20, 20, device=device)), run()) < 1e-6
+
+
+def test_padded_keys_alone_show_no_query_its_future(device):
+    inputs = qkv(12, device=device, dtype=BF16)
+    hidden = (torch.arange(12, device=device) < 4).expand(2, -1)
+    assert_close(
+        functools.partial(Attention(), padding=(None, hidden)),
+        functools.partial(exact, mask=hidden[:, None, None]),
+        inputs,
+    )
+
+
+def test_a_bias_keeps_its_precision_and_can_hide_every_key(kernel):
+    inputs, layer = qkv(77, **where(kernel)), layer_on(kernel, scale=1)
+    inputs[0] /= 8
+    slope = 0.3 * torch.arange(77, device=inputs[0].device).expand(77, -1) + 200
+    hiding = torch.zeros(77, 77, **where(kernel))
+    hiding[5] = hiding[:, 3] = -torch.inf
+    for bias in (slope, hiding):
+        reference = functools.partial(exact, scale=1, bias=bias.double())
+        assert_close(functools.partial(layer, bias=bias), reference, inputs)
+
+
 def test_sinks(kernel):
     layer = layer_on(kernel, window=(20, 0))
     assert_close(
@@ -353,7 +386,12 @@ def test_bad_input_is_refused():
         Attention()(q, k, v)
     with pytest.raises(TypeError, match="the key is"):
         Attention()(q, q.half(), q)
-    for settings in (dict(dropout=1.0), dict(window=(-2, 0)), dict(exchange="ring")):
+    for settings in (
+        dict(dropout=1.0),
+        dict(window=(-2, 0)),
+        dict(exchange="ring"),
+        dict(scale=torch.nan),
+    ):
         with pytest.raises(ValueError, match=next(iter(settings))):
             Attention(**settings)
     for extras, message in (
@@ -365,6 +403,11 @@ def test_bad_input_is_refused():
     ):
         with pytest.raises(ValueError, match=message):
             Attention()(q, q, q, **extras)
+    one, two = (Packing(sums(lengths, "cpu")) for lengths in ([77], [70, 7]))
+    with pytest.raises(ValueError, match="give both as many"):
+        Attention()(*qkv(batch=1), packing=(one, two))
+    with pytest.raises(TypeError, match=r"pass Packing\("):
+        Attention()(*qkv(batch=1), packing=sums([77], "cpu"))
     with pytest.raises(TypeError, match="the mask is"):
         Attention()(q, q, q, mask=torch.zeros(77, 77))
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.attention import share
+from support.attention import share, sums
 from support.jobs import losses, pretrain
 from support.models import (
     DEVICE,
@@ -18,6 +18,7 @@ from support.models import (
     assert_same_training,
     batch,
     load,
+    make_config,
     make_model,
     save,
     start_megatron,
@@ -186,3 +187,38 @@ def test_documents_reach_every_pipeline_stage(tmp_path):
     split = f"--pipeline-model-parallel-size 3 --load {tmp_path} --ckpt-step 3"
     three = losses(pretrain(f"{flags} {split}", ranks=3))
     assert three == pytest.approx({step: one[step] for step in (4, 5, 6)}, rel=1e-4)
+
+
+def test_lengths_that_were_refilled_without_a_trace_are_read_anew(megatron):
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    def run(lengths):
+        params = PackedSeqParams("thd", lengths, lengths, None, None, SEQUENCE, SEQUENCE)
+        return model(tokens, None, None, packed_seq_params=params)
+
+    model, tokens = make_model(**LLAMA, **SHARP), batch(0, rows=1)[:, :-1]
+    reused, later = sums([12, 20], DEVICE), sums([25, 7], DEVICE)
+    first = run(reused)
+    reused.data.copy_(later)
+    assert torch.equal(run(reused), run(later)) and not torch.equal(run(reused), first)
+
+
+def test_settings_that_would_be_ignored_are_refused(megatron):
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    from megatron_plugin.packed import packings_of
+
+    with pytest.raises(ValueError, match="softmax_type='off_by_one'"):
+        make_model(softmax_type="off_by_one")
+    with pytest.raises(ValueError, match="cu_seqlens_kv must equal"):
+        packings_of(PackedSeqParams("thd", sums([2, 10], "cpu"), sums([6, 6], "cpu")), False)
+
+
+def test_angles_that_differ_across_the_batch(megatron):
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+
+    x, angles = (torch.randn(8, 2, heads, 16, device=DEVICE) for heads in (4, 1))
+    fused, plain = (
+        apply_rotary_pos_emb(x, angles, make_config(apply_rope_fusion=on)) for on in (True, False)
+    )
+    assert torch.equal(fused, plain)
