@@ -4,20 +4,24 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import batched
 
 import numpy as np
-from matplotlib import colormaps, style
+from matplotlib import style
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from megatron_plugin.report.series import TENSORS, Run, Series
 
 COLUMNS = 100  # few enough that each is some pixels wide
 WIDTH, ROW = 8.4, 0.15  # inches
-# Powers of ten. They are fixed where a figure has a meaning of its own, so a healthy run is pale.
+# Powers of ten. They are fixed where a figure has a meaning of its own, so a healthy run is blue.
 RANGES = {"relative_error%": (0, 2), "underflows%": (-1, 2)}
-COLORS = colormaps["YlOrRd"].with_extremes(bad="#e9ecef")
+SHADES = [(0, "#e6f0f9"), (0.35, "#bcd7ee"), (0.5, "#fed976"), (0.75, "#f03b20"), (1, "#67001f")]
+COLORS = LinearSegmentedColormap.from_list("alarm", SHADES)
 INK, FAINT, BLUE, RED = "#1f2933", "#c5ccd3", "#2563a8", "#bd0026"
 STYLE = {
     "svg.fonttype": "none",  # names stay text
@@ -26,6 +30,7 @@ STYLE = {
     "font.size": 8,
     "text.color": INK,
     "axes.edgecolor": FAINT,
+    "axes.labelcolor": INK,
     "axes.titlesize": 9,
     "axes.titleweight": "bold",
     "axes.formatter.useoffset": False,
@@ -49,6 +54,10 @@ def heat_maps(run: Run, statistic: str) -> str:
     logged = [(layer, tensor) for layer, tensor, name in run.series if name == statistic]
     layers = list(dict.fromkeys(layer for layer, _ in logged))
     tensors = sorted({tensor for _, tensor in logged}, key=TENSORS.index)
+    return "\n".join(_row_of_maps(run, statistic, layers, some) for some in batched(tensors, 3))
+
+
+def _row_of_maps(run: Run, statistic: str, layers: list[str], tensors: tuple[str, ...]) -> str:
     figure, panels = _panels(1, len(tensors), ROW * max(len(layers), 4), gap=0.06)
     for axes, tensor in zip(panels[0], tensors, strict=True):
         rows = [run.series.get((layer, tensor, statistic)) for layer in layers]
@@ -69,16 +78,21 @@ def _heat_map(
     low, high = limits or _decades(cells)
     powers = np.log10(np.maximum(cells, np.finfo(float).tiny))
     image = axes.imshow(powers, COLORS, vmin=low, vmax=high, aspect="auto", interpolation="none")
-    ticks = np.unique(np.linspace(0, len(starts), 5, endpoint=False).astype(int))
+    axes.hlines(np.arange(1, len(rows)) - 0.5, *axes.get_xlim(), color="white", linewidth=0.5)
+    ticks = np.unique(np.linspace(0, len(starts), 4, endpoint=False).astype(int))
     axes.set_xticks(ticks, [str(step) for step in starts[ticks]])
     axes.set(xlabel="step", yticks=[])
 
+    _color_key(axes, image, title, range(low, high + 1, (high - low + 2) // 3))
+
+
+def _color_key(axes: Axes, image: AxesImage, title: str, powers: range) -> None:
+    """Above the map, which may be many screens tall."""
     inch = axes.figure.dpi / axes.bbox.height  # as a share of the map's height
     key = axes.inset_axes((0.1, 1 + 0.26 * inch, 0.8, 0.08 * inch))
     key.set_title(title)
     bar = axes.figure.colorbar(image, key, orientation="horizontal")
-    marks = range(low, high + 1, (high - low + 2) // 3)
-    bar.set_ticks(marks, labels=[f"{float(f'1e{power}'):g}" for power in marks])
+    bar.set_ticks(powers, labels=[f"{float(f'1e{power}'):g}" for power in powers])
 
 
 @_styled()
@@ -86,7 +100,7 @@ def scale_histories(run: Run, worst_steps: dict[str, int]) -> str:
     """A row for each of these layers, and a column for each tensor."""
     scaled = {tensor for layer in worst_steps for tensor in TENSORS if scales(run, layer, tensor)}
     tensors = sorted(scaled, key=TENSORS.index)
-    figure, panels = _panels(len(worst_steps), len(tensors), 1.35 * len(worst_steps), gap=0.16)
+    figure, panels = _panels(len(worst_steps), len(tensors), 1.15 * len(worst_steps), gap=0.2)
     for row, (layer, step) in zip(panels, worst_steps.items(), strict=True):
         row[0].text(-0.16, 0.5, layer, transform=row[0].transAxes, ha="right", va="center")
         for axes, tensor in zip(row, tensors, strict=True):
@@ -104,7 +118,7 @@ def scales(run: Run, layer: str, tensor: str) -> list[Series]:
 
 def _scale_history(axes: Axes, bounds: list[Series], worst_step: int) -> None:
     if not bounds:
-        axes.set(xticks=[], yticks=[], facecolor=COLORS.get_bad())
+        axes.set(xticks=[], yticks=[], frame_on=False)
         return
     starts = _column_starts(bounds)
     least = np.fmin.reduce([_binned(series, starts, np.fmin) for series in bounds])
@@ -143,7 +157,7 @@ def _decades(cells: np.ndarray) -> tuple[int, int]:
 def _panels(rows: int, columns: int, height: float, gap: float) -> tuple[Figure, np.ndarray]:
     """They fill the figure. Saving adds room for the labels, however long those are."""
     figure = Figure((WIDTH, height))
-    figure.subplots_adjust(0, 0, 1, 1, wspace=gap, hspace=0.35)
+    figure.subplots_adjust(0, 0, 1, 1, wspace=gap, hspace=0.45)
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from megatron_plugin.report import page, reading
+from megatron_plugin.report import reading
 from megatron_plugin.report.summary import summarize
 
 
@@ -33,6 +33,9 @@ def main(arguments: list[str]) -> None:
 
     summary = summarize(run)
     print(summary.text(), flush=True)  # first, so that a read-only folder gives this much
+
+    from megatron_plugin.report import page  # matplotlib is slow to import
+
     try:
         _replace(output.resolve(), page.render(run, summary, flags.folder.resolve().name, warnings))
     except OSError as error:

@@ -9,15 +9,14 @@ from megatron_plugin.report.summary import TEXT_COLUMNS, WORST, Summary
 
 SCALE_HISTORIES = 5
 MAPS = {
-    "relative_error%": (
-        "Error",
-        "relative_error%, the mean of |q - x| / |x|. A healthy tensor has about 2.2 in E4M3, "
-        "and 4.5 in E5M2.",
+    "relative_error%": ("Error", "relative_error%: about 2.2 is healthy in E4M3, and 4.5 in E5M2."),
+    "mse": ("Error", "mse: the mean of (q - x)²."),
+    "underflows%": ("Underflow", "underflows%: the elements that quantizing turned to zero."),
+    "dynamic_range": (
+        "Dynamic range",
+        "dynamic_range: log₂ of the largest over the least above 0.",
     ),
-    "mse": ("Error", "mse, the mean of (q - x)²."),
-    "underflows%": ("Underflow", "underflows%, the elements that quantizing turned to zero."),
-    "dynamic_range": ("Dynamic range", "log₂ of the largest magnitude over the least but zero."),
-    "amax": ("Largest magnitude", "amax."),
+    "amax": ("Largest magnitude", "amax: the greatest |x|."),
 }
 CSS = """
 body { max-width: 1120px; margin: 32px auto; padding: 0 24px; color: #1f2933; background: white;
@@ -70,7 +69,7 @@ def _sections(run: Run, summary: Summary) -> Iterator[str]:
     yield _section("What to try", verdict, snippet and _tag("pre", snippet))
     for statistic in filter(MAPS.__contains__, summary.statistics):
         title, meaning = MAPS[statistic]
-        note = f"{meaning} A cell shows the worst of its steps, and is grey if none was logged."
+        note = f"{meaning} A cell is the worst of its steps, or white if none was logged."
         yield _section(title, note, charts.heat_maps(run, statistic))
     if worst_steps := _worst_with_scales(run, summary):
         note = (

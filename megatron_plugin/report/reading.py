@@ -83,7 +83,7 @@ class _Reader:
         decode, damaged = json.JSONDecoder(parse_constant=_refuse).decode, []
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             if (recipes := _header(path, file.readline())) is None:
-                self.warn(f"skipped {path}, which does not begin as a statistics log does")
+                self.warn(f"skipped {path.name}, which does not begin as a statistics log does")
                 return
             for name, recipe in recipes.items():
                 self.layers.setdefault(name, _Layer()).recipe = recipe
@@ -94,8 +94,8 @@ class _Reader:
                     if line.strip():
                         damaged.append(number)
         if damaged:
-            lines = "line" if len(damaged) == 1 else "lines"
-            self.warn(f"skipped {len(damaged)} damaged {lines} of {path}, from line {damaged[0]}")
+            lines = "1 damaged line" if len(damaged) == 1 else f"{len(damaged)} damaged lines"
+            self.warn(f"skipped {lines} of {path.name}, from line {damaged[0]}")
 
     def _add(self, record: dict[str, Any]) -> None:
         self.lines += 1

@@ -1,5 +1,6 @@
 """The findings in words and cells, which the terminal and the page both show."""
 
+import math
 from dataclasses import dataclass
 
 from megatron_plugin.report.advice import Advice, advise
@@ -61,6 +62,8 @@ def _row(run: Run, peak: Peak, statistics: list[str]) -> list[str]:
         series = run.series.get((peak.layer, peak.tensor, statistic))
         value = series.at(peak.step) if series else None
         cells.append("-" if value is None else format(value, ".2f" if "%" in statistic else ".3g"))
+    if statistics and math.isinf(peak.value):
+        cells[-len(statistics)] = "non-finite"
     return cells
 
 
