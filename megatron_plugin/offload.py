@@ -108,7 +108,7 @@ class BlockOffload(ActivationOffload):
         if layer.is_moe_layer:
             layer.mlp.register_forward_pre_hook(begin())
         if layer.is_moe_layer and not names.isdisjoint(("expert_fc1", "moe_act")):
-            # These alone make a fused block step aside, for the same bits and the same tensors.
+            # These alone make a fused block step aside, for the same bits.
             for expert in getattr(layer.mlp.experts, "local_experts", [layer.mlp.experts]):
                 expert.linear_fc1.register_forward_pre_hook(begin("expert_fc1"))
                 expert.linear_fc1.register_forward_hook(begin("moe_act"))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe.moe_utils import get_capacity
 from torch import Tensor
 
 from megatron_plugin.modules.base import can_skip
@@ -37,11 +38,14 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
         return tokens, probs
 
     def compute(self, experts: Any, tokens: Tensor, probs: Tensor) -> Tensor:
-        rows = len(tokens) * self.config.moe_router_topk
+        config, (_, count) = self.config, self.routing_map.shape
+        rows = len(tokens) * config.moe_router_topk
+        if config.moe_pad_expert_input_to_capacity:  # generation turns this on as it runs
+            rows = count * get_capacity(rows, count, config.moe_expert_capacity_factor)
         routing, counts = Routing.of_choices(self.routing_map, rows), self.routing_map.sum(0)
         weights = row_weights(probs, routing)
         if (
-            self.config.moe_permute_fusion
+            config.moe_permute_fusion
             and can_skip(experts, GroupedExperts)
             and experts.can_fuse()
             and not experts.weighs_input

@@ -32,6 +32,14 @@ class AmaxHistory:
         self.entries = self.recorded.new_zeros(slots, recipe.history_length)  # newest first
         self.has_recorded = False
         self.known_to_expect = False
+        self._waits = 0
+
+    def is_worth_reading(self) -> bool:
+        """Asked once a step. Ever more rarely true, since an expert may never get a token."""
+        if self.known_to_expect or not self.has_recorded:
+            return False
+        self._waits += 1
+        return self._waits.bit_count() == 1
 
     def scaling(self, current: Scaling, record: bool, must_measure: bool) -> Scaling:
         """`current` made delayed. It goes on measuring until the host knows of a history."""
@@ -58,6 +66,7 @@ class AmaxHistory:
         for tensor in (self.recorded, self.expected, self.entries):
             tensor.zero_()
         self.has_recorded = self.known_to_expect = False
+        self._waits = 0
 
     def state(self, slot: int) -> Tensor:
         """A copy of this step's amax, and then of the entries."""
@@ -121,8 +130,8 @@ class Pool:
         # The kernels pick the right amax by themselves. This read, which stops once every history
         # has an entry, only lets the host drop the measuring pass. Ranks that share a layer drop it
         # in the same step, whatever their other layers do.
-        waiting = [m.has_recorded and not m.known_to_expect for m in self.members]
-        if any(waiting) and not is_capturing(self.expected.device):
+        may_read = not is_capturing(self.expected.device)
+        if any(waiting := [may_read and m.is_worth_reading() for m in self.members]):
             amaxes = self.expected.cpu().split(self._slots)
             for member, amax in compress(zip(self.members, amaxes, strict=True), waiting):
                 member.known_to_expect, member.has_recorded = bool(amax.all()), False

@@ -34,6 +34,7 @@ class GroupedCall(LinearCall):
         return super().input_request(keep_transposed).within(self.groups)
 
     def grad_request(self, needs_input_grad: bool = True) -> Request:
+        self._weights.check_unchanged()
         return super().grad_request(needs_input_grad).within(self.groups)
 
     def rebuild_request(self) -> Request:

@@ -1,7 +1,7 @@
 """The autograd functions of experts.
 
 The MLP as one node and the MLP as three keep the same tensors for backward, and give the same bits.
-Neither keeps the activation's output.
+Neither keeps the activation's output. A node that permutes too keeps tokens in place of rows.
 """
 
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ def activate(
     origins: list[_Origin] = []
     output = _Activation.apply(origins, activation, groups, hidden, weights)
     if output.requires_grad:
-        output._origin = origins[0]
+        output._origin = origins[0]._replace(version=output._version)
     return output
 
 
@@ -149,7 +149,7 @@ class _Activation(torch.autograd.Function):
     ) -> Tensor:
         ctx.activation, ctx.request = activation, PLAIN.within(groups)
         output, kept = activation_forward(as_rows(hidden), activation, ctx.request, weights)
-        origins.append(_Origin(activation, kept, weights, groups, output.values._version))
+        origins.append(_Origin(activation, kept, weights, groups))
         save(ctx, kept, weights)
         return output.values
 

@@ -19,6 +19,12 @@ class Stack:
     def __init__(self, members: Sequence[Tensor], accumulate_main_grad: bool) -> None:
         self.members, self._accumulate = members, accumulate_main_grad
         self.tensor = _Stacked.apply(accumulate_main_grad, *members)
+        self._versions = _versions(members) if torch.is_grad_enabled() else None
+
+    def check_unchanged(self) -> None:
+        """autograd does not see the members being read, so it cannot notice."""
+        if self._versions != _versions(self.members):
+            raise RuntimeError("a parameter was modified in place between forward and backward")
 
     def gradient(self, write: Callable[[Sequence[Tensor], bool], None]) -> Tensor | None:
         """The gradient of `tensor`, or None once `write(outputs, accumulate)` has added it to each
@@ -29,6 +35,10 @@ class Stack:
         grad = self.tensor.new_empty(self.tensor.shape)
         write(grad.unbind(), False)
         return grad
+
+
+def _versions(members: Sequence[Tensor]) -> list[int]:
+    return [0 if member.is_inference() else member._version for member in members]
 
 
 def _main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | None:
@@ -46,7 +56,6 @@ class _Stacked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, accumulate: bool, *members: Tensor) -> Tensor:
         ctx.members, ctx.accumulate = members, accumulate
-        ctx.versions = [member._version for member in members]
         ctx.set_materialize_grads(False)
         first = members[0]
         if first.dim() == 1:
@@ -58,8 +67,6 @@ class _Stacked(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         members = ctx.members
-        if ctx.versions != [member._version for member in members]:
-            raise RuntimeError("a parameter was modified in place between forward and backward")
         if grad is not None:
             return None, *grad.unbind()
         if _main_grads(members, ctx.accumulate) is None:

@@ -1,6 +1,7 @@
 """GroupedLinear and GroupedMLP, against FP64 and against one plain layer for each group."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -271,3 +272,35 @@ def test_launches_do_not_grow_with_the_groups(recipe):
         return len(names)
 
     assert launches(2) == launches(300)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_inference_mode(device, hooked):
+    x = torch.randn(9, 32, device=device)
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
+        layer = GroupedMLP(2, 32, 48, device=device)
+        if hooked:
+            layer.linear_fc1.register_forward_hook(lambda *_: None)
+        found = layer(x, [4, 5])
+    plain = GroupedMLP(2, 32, 48, device=device, dtype=torch.bfloat16)
+    plain.load_state_dict(layer.state_dict())
+    assert torch.equal(found, plain(x.bfloat16(), [4, 5]))
+
+
+def test_a_frozen_weight_that_changes_before_backward_is_noticed(device):
+    layer = GroupedLinear(2, 16, 16, device=device).requires_grad_(False)
+    output = layer(torch.randn(9, 16, device=device, requires_grad=True), [4, 5])
+    layer.weight1.mul_(2)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        output.sum().backward()
+
+
+def test_an_expert_without_tokens_is_looked_at_ever_more_rarely(device):
+    layer = make(GroupedLinear, device, RECIPES["delayed"], 3, 16, 16)
+    x = torch.randn(9, 16, device=device).bfloat16()
+    reads = []
+    with mock.patch.object(torch.Tensor, "cpu", lambda x: reads.append(x) or x.to("cpu")):
+        for _ in range(33):
+            begin_step(layer)
+            layer(x, [4, 5, 0]).sum().backward()
+    assert len(reads) == 6

@@ -15,11 +15,14 @@ from te_backend.layers.grouped import fused_mlp
 from te_backend.layers.loss import linear_cross_entropy
 from te_backend.ops import gemm
 from te_backend.ops.activation import Activation, Function
-from te_backend.ops.cast import measure_amax
+from te_backend.ops.cast import cast, measure_amax
 from te_backend.ops.groups import Groups, raise_reported
+from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.permute import Routing
+from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.rope import Rotation
 from te_backend.ops.sum_parts import sum_parts
+from te_backend.ops.tally import empty_totals, tally
 
 
 def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
@@ -51,7 +54,10 @@ def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
 
 def experts(recipe, hidden, ffn, device):
     settings = dict(recipe=recipe, device=device, dtype=torch.bfloat16)
-    mlp = te_backend.GroupedMLP(4, hidden, ffn, bias=hidden % 2 == 1, **settings)
+    bias = hidden % 2 == 1
+    mlp = te_backend.GroupedMLP(4, hidden, ffn, bias, accumulate_main_grad=True, **settings)
+    for parameter in mlp.linear_fc1.parameters():  # the second layer's gradients are returned
+        parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
     x = torch.randn(140, hidden, device=device).bfloat16().requires_grad_()
     chosen = torch.rand(140, 4, device=device) < torch.tensor([0.02, 0, 1, 0.2], device=device)
     routing, weights = Routing.of_choices(chosen, 280), torch.rand(280, device=device)
@@ -91,6 +97,12 @@ def small_cases(device):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
         sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])
         measure_amax(own)
+    x = torch.randn(133, 141, device=device).bfloat16()
+    for groups in (None, Groups([1, 0, 130], len(x), x)):
+        for granularity in Granularity:
+            forms = cast(x, Request(False, True, True, False, Scaling(E4M3, granularity), groups))
+            for transposed in (False, True):
+                tally(x, empty_totals(1, x.device)[0], 0, forms[1 + transposed], transposed, groups)
     print("all cases ran")
 
 

@@ -121,6 +121,16 @@ def test_histories_pass_between_grouped_and_single_experts(megatron, tmp_path):
         assert torch.equal(again[key.format(f"linear_fc2.group{expert}")], wanted)
 
 
+def test_padding_that_generation_turns_on_changes_nothing(megatron):
+    from megatron.core.inference.utils import set_decode_expert_padding
+
+    model = make_model(**MOE, **FUSIONS, **FP32).eval()
+    with torch.inference_mode():
+        plain = token_losses(model, batch(0))
+        set_decode_expert_padding(model, True, capacity_factor=2.0)
+        assert error(token_losses(model, batch(0)), plain) < 1e-6
+
+
 def test_parameters_have_tes_names_and_order(megatron):
     experts = make_model(**GPT, **ROUTED).decoder.layers[0].mlp.experts
     assert [name for name, _ in experts.named_parameters()] == [
