@@ -1,6 +1,5 @@
 """The few lines that rank 0 prints about what is active, and what fell back."""
 
-import dataclasses
 import functools
 import os
 from typing import Any
@@ -33,6 +32,9 @@ def announce(config: Any) -> None:
         precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
         precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
     notice(f"linear layers compute in {precision}")
-    chosen = dataclasses.asdict(options.selected()).items()
-    if active := [f"{name}={value}" for name, value in chosen if value != options.DEFAULTS[name]]:
+    if active := [
+        f"{name}={len(value)} rule(s)" if isinstance(value, tuple) else f"{name}={value}"
+        for name, value in vars(options.selected()).items()
+        if value != options.DEFAULTS[name]
+    ]:
         notice(f"options: {', '.join(active)}")

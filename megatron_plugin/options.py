@@ -2,15 +2,17 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_plugin import yaml_file
+from megatron_plugin.watching import own_format, te_format
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Opt-ins that change numerics or trade time for memory, and settings of communication.
+    """Opt-ins that change numerics or trade time for memory, communication, and debugging.
 
     Attributes:
         fp8_output_head: Runs the output layer in the model's FP8 recipe.
@@ -25,6 +27,10 @@ class Options:
         offload_auto: Offloads as many activations as the measured link to the host can hide.
         offload_pinned_gib: The most pinned memory that a rank's offload may take. 0 stands for
             its GPU's share of half the machine's memory.
+        statistics: Rules for what to measure, as mappings with the keys of docs/debugging.md.
+        dumps: Rules for which tensors to write to files.
+        interventions: Rules for which GEMMs to run in another precision.
+        statistics_folder: Where the log and the dumps go.
     """
 
     fp8_output_head: bool = False
@@ -37,9 +43,16 @@ class Options:
     tp_comm_overlap_cfg: str | Path | None = None
     offload_auto: bool = False
     offload_pinned_gib: int = 0
+    statistics: Sequence[Any] = ()
+    dumps: Sequence[Any] = ()
+    interventions: Sequence[Any] = ()
+    statistics_folder: str | Path | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            if name in own_format.READERS:
+                object.__setattr__(self, name, own_format.from_values(name, value))
+                continue
             if name in LEAST:
                 valid = type(value) is int and value >= LEAST[name]
                 expected = f"a whole number, {LEAST[name]} or more"
@@ -53,7 +66,7 @@ class Options:
 
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 LEAST = {"loss_chunk_tokens": 0, "overlap_timeout_seconds": 1, "offload_pinned_gib": 0}
-PATHS = ("tp_comm_overlap_cfg",)
+PATHS = ("tp_comm_overlap_cfg", "statistics_folder")
 
 _selected: Options | None = None
 
@@ -73,10 +86,16 @@ def selected() -> Options:
 
 
 def read(path: Path) -> Options:
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {name: [] for name in own_format.READERS}
     for entry in yaml_file.read(path, "TE_BACKEND_CONFIG").entries("option"):
+        if entry.name not in DEFAULTS and te_format.is_section(entry):
+            for name, rule in te_format.rules_of(entry):
+                values[name].append(rule)
+            continue
         entry.check_name("option", DEFAULTS)
-        if entry.name in LEAST:
+        if entry.name in own_format.READERS:
+            values[entry.name] += own_format.rules_of(entry)
+        elif entry.name in LEAST:
             values[entry.name] = entry.number(LEAST[entry.name])
         else:
             values[entry.name] = entry.path() if entry.name in PATHS else entry.flag()

@@ -9,17 +9,12 @@ import torch
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 
 from megatron_plugin import fp8_parameters, offload, options
-from te_backend import BlockwiseScaling, DelayedScaling, Linear, TensorwiseScaling
-from te_backend.fp8.recipes import Recipe
+from te_backend import DelayedScaling, Linear
+from te_backend.fp8.recipes import RECIPES, Recipe
 from te_backend.layers.attention import EXCHANGES
 from te_backend.parallel.bootstrap import BACKENDS
 
 OUR_NAME = "transformer_engine"  # the value of `transformer_impl` that selects this backend
-RECIPES = {
-    "delayed": DelayedScaling,
-    "tensorwise": TensorwiseScaling,
-    "blockwise": BlockwiseScaling,
-}
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 
 # Settings that only TE's modules or kernels act on, each with the values that ask nothing of them.

@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn
 import yaml
 
 LARGEST_FILE = 1 << 20
+MOST_VALUES = 100_000  # in a setting that is read whole, with its aliases expanded
 FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -27,6 +28,11 @@ class Entry(NamedTuple):
 
     def refuse(self, advice: str) -> NoReturn:
         raise ValueError(f"{self.where}: {self.name} is {_text(self.node)!r}; {advice}")
+
+    def text(self) -> str:
+        if self.is_empty or not isinstance(self.node, yaml.ScalarNode):
+            self.refuse("give it one value")
+        return _text(self.node)
 
     def flag(self) -> bool:
         if _word(self.node) not in FLAGS:
@@ -48,12 +54,13 @@ class Entry(NamedTuple):
         return Path(self.source).parent / Path(_text(self.node)).expanduser()
 
     def choice(self, names: Collection[str]) -> str:
-        if _word(self.node) not in names:
+        spellings = {name.lower(): name for name in names}
+        if _word(self.node) not in spellings:
             self.refuse(f"did you mean {_nearest(_word(self.node), names)!r}?")
-        return _word(self.node)
+        return spellings[_word(self.node)]
 
     def check_name(self, noun: str, names: Collection[str]) -> None:
-        if self.name not in names:
+        if self.name not in map(str.lower, names):
             raise ValueError(
                 f"{self.where}: there is no {noun} {self.name!r}; "
                 f"did you mean {_nearest(self.name, names)!r}?"
@@ -80,6 +87,29 @@ class Entry(NamedTuple):
             found |= {name: entry for name, entry in own.items() if name not in found}
         return list(found.values())
 
+    def fields(self, noun: str, names: Collection[str]) -> dict[str, "Entry"]:
+        """A mapping's entries that have a value, by their names, which must be among `names`."""
+        entries = self.entries(noun)
+        for entry in entries:
+            entry.check_name(noun, names)
+        return {entry.name: entry for entry in entries if not entry.is_empty}
+
+    def items(self) -> list["Entry"]:
+        """Those of a list. Any other value stands for a list of one."""
+        if not isinstance(self.node, yaml.SequenceNode):
+            return [] if self.is_empty else [self]
+        return [self._replace(where=_where(self.source, n), node=n) for n in self.node.value]
+
+    def check_size(self) -> None:
+        pending = [self.node]
+        for _ in range(MOST_VALUES):
+            pending += _children(pending.pop())
+            if not pending:
+                return
+            if len(pending) > MOST_VALUES:
+                break
+        self.refuse(f"with its aliases expanded, keep it within {MOST_VALUES:,} values")
+
     def nodes(self) -> Iterator[yaml.Node]:
         """Every node in the value, once. An alias is the very node that its anchor marks."""
         pending, seen = [self.node], set()
@@ -87,10 +117,7 @@ class Entry(NamedTuple):
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 yield node
-                if isinstance(node, yaml.MappingNode):
-                    pending += [value for _, value in node.value]
-                elif isinstance(node, yaml.SequenceNode):
-                    pending += node.value
+                pending += _children(node)
 
 
 def read(path: Path, named_by: str) -> Entry:
@@ -103,7 +130,8 @@ def read(path: Path, named_by: str) -> Entry:
     except OSError as error:
         raise ValueError(f"{named_by} names {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
+        hint = "\nPut quotes around a pattern that begins with *." if "alias" in str(error) else ""
+        raise ValueError(f"{path} is not valid YAML: {error}{hint}") from None
     return Entry(str(path), str(path), named_by, root or _represent(None))
 
 
@@ -116,7 +144,15 @@ def _represent(value: object) -> yaml.Node:
     if hasattr(value, "items"):  # OmegaConf's mappings are no dicts
         pairs = [(_represent(key), _represent(item)) for key, item in value.items()]
         return yaml.MappingNode("tag:yaml.org,2002:map", pairs)
+    if isinstance(value, list | tuple):
+        return yaml.SequenceNode("tag:yaml.org,2002:seq", [_represent(item) for item in value])
     return yaml.ScalarNode(f"tag:yaml.org,2002:{'null' if value is None else 'str'}", str(value))
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [value for _, value in node.value]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
 def _where(source: str, node: yaml.Node) -> str:
@@ -132,4 +168,5 @@ def _word(node: yaml.Node) -> str:
 
 
 def _nearest(word: str, names: Collection[str]) -> str:
-    return difflib.get_close_matches(word, names, n=1, cutoff=0)[0]
+    spellings = {name.lower(): name for name in names}
+    return spellings[difflib.get_close_matches(word, spellings, n=1, cutoff=0)[0]]

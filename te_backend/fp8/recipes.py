@@ -70,6 +70,13 @@ class DelayedScaling(Recipe):
             raise ValueError(f"the FP8 margin is {self.margin}; keep it between -32 and 32")
 
 
+RECIPES: dict[str, type[Recipe]] = {
+    "delayed": DelayedScaling,
+    "tensorwise": TensorwiseScaling,
+    "blockwise": BlockwiseScaling,
+}
+
+
 def input_scaling(recipe: Recipe) -> Scaling:
     return Scaling(E4M3, recipe._activations)
 

@@ -9,7 +9,8 @@ The core never reads a plain activation of its own accord. It says which forms i
 core's `routes`, which may or may not overlap it with the GEMMs.
 """
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,8 @@ class LinearCore:
         if isinstance(recipe, DelayedScaling):
             self.histories = tuple(AmaxHistory(recipe, amax_group, groups or 1) for _ in range(2))
         self.announced_step: int | None = None
+        self.call_kind: type[LinearCall] = LinearCall
+        self.make_call: Callable[..., Any] = LinearCall  # statistics put in a subclass for a while
         self.handle = Handle(self)
         self.distribute(None, None, False)
         self.move(device)
@@ -142,19 +145,10 @@ class LinearCall:
         return self._whole_input_request(keep_transposed and self.fp8_wgrad)
 
     def forward(self, x: Operand) -> Tensor:
-        core = self.core
-        whole: Arriving = Arrived(x)
-        if self._gathers_input:
-            whole = core.routes.forward.gather(x.values, self._whole_input_request(False))
-        product = self._product(False, None if core.output_group else self.bias, fast=True)
-        if core.output_group:
-            output = core.routes.forward.sum(x.matrix(), product).wait()
-            if self.bias is not None:
-                output += self.bias
-        else:
-            output = whole.times(product)
-        self._input_scaling = whole.scaling()
-        return output
+        if not self._gathers_input:
+            return self._output(Arrived(x))
+        request = self._whole_input_request(False)
+        return self._output(self.core.routes.forward.gather(x.values, request))
 
     # Backward
 
@@ -208,11 +202,26 @@ class LinearCall:
 
     # The GEMMs themselves
 
+    def _output(self, x: Arriving) -> Tensor:
+        core = self.core
+        product = self._product(False, None if core.output_group else self.bias, fast=True)
+        if core.output_group:
+            output = core.routes.forward.sum(x.wait().matrix(), product).wait()
+            if self.bias is not None:
+                output += self.bias
+        else:
+            output = x.times(product)
+        self._input_scaling = x.scaling()
+        return output
+
     def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> Product:
-        core, weight = self.core, self.weight
-        forms = core.weight_cast.of(weight, transposed) if core.weight_cast else Operand(weight)
-        matrix = forms.matrix_t() if transposed else forms.matrix()
-        return Product(matrix, weight.dtype, bias, fast, core.deterministic)
+        matrix = self._weight_matrix(transposed)
+        return Product(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
+
+    def _weight_matrix(self, transposed: bool) -> Any:
+        cast, weight = self.core.weight_cast, self.weight
+        forms = cast.of(weight, transposed) if cast else Operand(weight)
+        return forms.matrix_t() if transposed else forms.matrix()
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         main_grad = main_grad_of(self.weight, self.accumulate_main_grad)

@@ -71,6 +71,7 @@ class GroupedLinear(CoreOwner):
             deterministic=deterministic,
             groups=num_groups,
         )
+        self.core.call_kind = self.core.make_call = GroupedCall
         self._keeps_input = False
         self.reset_parameters()
 
@@ -97,7 +98,8 @@ class GroupedLinear(CoreOwner):
         if groups.count != self.num_groups:
             raise ValueError(f"there are {groups.count} counts for {self.num_groups} groups")
         weights, biases = autocast(*self._weights()), self._biases()
-        return GroupedCall(self.core, weights, biases and autocast(*biases), self.training, groups)
+        parameters = weights, biases and autocast(*biases)
+        return self.core.make_call(self.core, *parameters, self.training, groups)
 
     def _weights(self) -> list[Any]:
         return self._named(self._weight_names)

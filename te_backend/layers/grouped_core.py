@@ -46,15 +46,17 @@ class GroupedCall(LinearCall):
         return self._biases.gradient(partial(sum_groups, grad.column_sums, self.groups))
 
     def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> Any:
-        weights: Any = self._weights.members
-        if self.core.weight_cast:
-            forms = self.core.weight_cast.of(weights, transposed)
-            weights = forms.transposed if transposed else forms.rowwise
-        _, rows, cols = self.weight.shape
+        weights, (_, rows, cols) = self._weight_matrix(transposed), self.weight.shape
         return GroupedProduct(
             *(weights, (rows, cols), transposed, self.groups, self.weight.dtype, bias),
             self.core.deterministic,
         )
+
+    def _weight_matrix(self, transposed: bool) -> Any:
+        if not self.core.weight_cast:
+            return self._weights.members
+        forms = self.core.weight_cast.of(self._weights.members, transposed)
+        return forms.transposed if transposed else forms.rowwise
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         operands = (grad.matrix_t(), x.matrix_t(), self.groups)

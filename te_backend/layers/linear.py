@@ -139,7 +139,7 @@ class Linear(CoreOwner):
         return self._compute(x, self.bias)
 
     def call(self) -> LinearCall:
-        return LinearCall(self.core, self.weight, self.bias, self.training)
+        return self.core.make_call(self.core, self.weight, self.bias, self.training)
 
     def extra_repr(self) -> str:
         bias, recipe = self.bias is not None, self.core.recipe
@@ -155,7 +155,7 @@ class Linear(CoreOwner):
             )
         if torch.compiler.is_compiling():
             return traced.linear(self.core, self.training, x, weight, bias, None)
-        call = LinearCall(self.core, weight, bias, self.training)
+        call = self.core.make_call(self.core, weight, bias, self.training)
         return LinearFunction.apply(call, self._keeps_input, x, weight, bias)
 
     def _shard_shape(self) -> tuple[int, int]:
@@ -281,5 +281,5 @@ class NormLinear(ColumnParallelLinear):
         norm = Norm(norm_weight, norm_bias, self.eps, self.zero_centered)
         if torch.compiler.is_compiling():
             return traced.linear(self.core, self.training, x, weight, bias, norm)
-        call = NormLinearCall(norm, LinearCall(self.core, weight, bias, self.training))
+        call = NormLinearCall(norm, self.core.make_call(self.core, weight, bias, self.training))
         return NormLinearFunction.apply(call, x, *call.parameters)

@@ -41,7 +41,7 @@ def linear_cross_entropy(
     """
     check_input(x, weight)
     _check_labels(x, labels)
-    call = LinearCall(core, weight, None, training)
+    call = core.make_call(core, weight, None, training)
     return _LinearCrossEntropy.apply(call, chunk_tokens, labels, group, x, weight)
 
 

@@ -40,8 +40,9 @@ def norm(x: Tensor, parameters: Norm) -> Tensor:
 
 def _call(handle: Tensor, weight: Tensor, bias: Tensor | None, flags: list[bool]) -> LinearCall:
     training, differentiated, needs_weight_grad, _ = flags
+    core = resolve(handle)
     with torch.set_grad_enabled(differentiated):
-        call = LinearCall(resolve(handle), weight, bias, training, needs_weight_grad)
+        call = core.make_call(core, weight, bias, training, needs_weight_grad)
     call.accumulate_main_grad = False  # a graph has to return its gradients
     return call
 

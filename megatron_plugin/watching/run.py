@@ -1,0 +1,127 @@
+"""The statistics of one training run: its start-up checks, its steps, and where results go."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_plugin.notices import notice
+from megatron_plugin.options import Options
+from megatron_plugin.watching.layers import depth_of
+from megatron_plugin.watching.log import Log
+from te_backend.stats.names import View
+from te_backend.stats.probe import Probe, rank_and_count
+from te_backend.stats.rules import Watch
+from te_backend.stats.treatments import FAKES, OFF, Treatments
+from te_backend.stats.watcher import Values, Watcher
+
+DEFAULT_FOLDER = "fp8-statistics"
+
+
+class Run:
+    """Making one is a collective of all ranks, and so is the end of a watched step."""
+
+    def __init__(self, probes: Sequence[Probe], options: Options) -> None:
+        layers, watches = _all_layers(probes), (*options.statistics, *options.dumps)
+        for rule in (*watches, *options.interventions):
+            rule.layers.check(layers)
+        for rule in options.statistics:
+            _check_recipes(rule, layers)
+        self._folder = Path(options.statistics_folder or DEFAULT_FOLDER).expanduser().absolute()
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._watcher = Watcher(probes, layers, watches, self._folder / "dumps", device)
+        forward = {name: own["fprop", "activation"] for name, own in layers.items()}
+        self._recipes = {name: OFF if how in FAKES else how for name, how in forward.items()}
+        self._rank, ranks = rank_and_count()
+        self._writes = self._rank == ranks - 1  # it has Megatron's own writers
+        self._log = Log(self._folder, self._recipes) if self._writes and watches else None
+        self._step, self._has_named = 0, False
+        if watches:
+            notice(f"statistics go to {self._folder}; see them with `te-backend report`")
+        if altered := sum(any(r.layers.include(n) for r in options.interventions) for n in layers):
+            notice(f"interventions apply to {altered} of {len(layers)} linear layers")
+
+    def begin_step(self, number: int | None = None) -> None:
+        self.end_step()
+        self._step = number or self._step + 1
+        self._watcher.begin_step(self._step)
+
+    def end_step(self) -> None:
+        if not self._watcher.is_watching:
+            return
+        self._watcher.reduce()
+        if self._writes:
+            self._write(self._watcher.values())
+            self.name_non_finite("value")
+        self._watcher.stop()
+
+    def abandon_step(self) -> None:
+        """After an error, when no collective can be counted on."""
+        self.name_own_non_finite()
+        self._watcher.stop()
+
+    def name_own_non_finite(self) -> None:
+        self.name_non_finite("value on this rank")
+
+    def name_non_finite(self, what: str) -> None:
+        if self._has_named or not self._watcher.is_watching:
+            return
+        if (found := self._watcher.first_non_finite()) is None:
+            return
+        self._has_named = True
+        print(
+            f"te-backend: the first non-finite {what} is in the {found.tensor} of {found.layer}: "
+            f"step {self._step}, microbatch {found.microbatch}, rank {found.rank}",
+            flush=True,
+        )
+        details = found._asdict()
+        record = {"step": self._step, "layer": details.pop("layer"), "first_non_finite": details}
+        (self._log or Log(self._folder, self._recipes)).write([record])
+
+    def _write(self, values: Values) -> None:
+        assert self._log is not None
+        self._log.write(
+            {"step": self._step, "layer": layer, **tensors} for layer, tensors in values.items()
+        )
+        board, wandb = _training_global("TENSORBOARD_WRITER"), _training_global("WANDB_WRITER")
+        if board or wandb:
+            scalars = {
+                f"fp8/{layer}/{tensor}/{name}": value
+                for layer, tensors in values.items()
+                for tensor, statistics in tensors.items()
+                for name, value in statistics.items()
+            }
+            for tag, value in scalars.items() if board else ():
+                board.add_scalar(tag, value, self._step)
+            if wandb:
+                wandb.log(scalars, self._step)
+
+
+def _all_layers(probes: Sequence[Probe]) -> dict[str, Treatments]:
+    own = {probe.name: probe.treatments for probe in probes}
+    gathered: list[Any] = [own] * rank_and_count()[1]
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, own)
+    layers = {name: treatments for part in gathered for name, treatments in part.items()}
+    return {name: layers[name] for name in sorted(layers, key=depth_of)}
+
+
+def _check_recipes(rule: Watch, layers: dict[str, Treatments]) -> None:
+    used = {how for name in filter(rule.layers.include, layers) for how in layers[name].values()}
+    for statistic in rule.statistics:
+        recipe = statistic.view.recipe if isinstance(statistic.view, View) else None
+        if recipe == "delayed" and recipe not in used:
+            raise ValueError(
+                f"{rule.layers.where}: {statistic.name} needs an amax history, and none of these "
+                "layers has delayed scaling; leave it out"
+            )
+        if statistic.is_quantized and not recipe and used == {OFF}:
+            notice(f"{rule.layers.where}: no FP8 runs there; try stats like tensorwise_mse")
+
+
+def _training_global(name: str) -> Any:
+    """None unless the job runs on `megatron.training`."""
+    return getattr(sys.modules.get("megatron.training.global_vars"), f"_GLOBAL_{name}", None)

@@ -1,0 +1,121 @@
+"""Reads the sections of Transformer Engine's debug file, as rules of our own."""
+
+import re
+from collections.abc import Iterator
+
+import yaml
+
+from megatron_plugin.watching import own_format
+from megatron_plugin.watching.own_format import Fields, choices, listed
+from megatron_plugin.yaml_file import Entry
+from te_backend.stats.names import TENSORS
+from te_backend.stats.rules import OPERANDS, Intervention, Layers, Pattern, Steps, Watch
+from te_backend.stats.treatments import OFF
+
+SECTION = ("enabled", "layers", "transformer_engine")
+SELECTORS = ("exact_layer_names", "layer_name_regex_pattern", "layer_numbers", "layer_types")
+GEMM_KEYS, TENSOR_KEYS = ("gemms", "gemms_struct"), ("tensors", "tensors_struct")
+LOG_KEYS = (*TENSOR_KEYS, "stats", "freq", "start_step", "end_step", "start_end_list")
+FEATURES = {  # each with its keys
+    "LogTensorStats": LOG_KEYS,
+    "LogFp8TensorStats": LOG_KEYS,
+    "DisableQuantizationGEMM": GEMM_KEYS,
+    "DisableQuantizationLayer": (),
+    "DisableFP8GEMM": GEMM_KEYS,
+    "DisableFP8Layer": (),
+    "FakeQuant": (*GEMM_KEYS, *TENSOR_KEYS, "quant_format"),
+    "PerTensorScaling": (*GEMM_KEYS, *TENSOR_KEYS),
+}
+FORMATS = {"FP8E4M3": "e4m3", "FP8E5M2": "e5m2"}
+MOST_LAYERS = 10_000
+
+
+def is_section(entry: Entry) -> bool:
+    is_mapping = isinstance(entry.node, yaml.MappingNode)
+    return is_mapping and any(child.name in SECTION for child in entry.entries("key"))
+
+
+def rules_of(section: Entry) -> Iterator[tuple[str, Watch | Intervention]]:
+    """Each rule, after the name of the option that it joins."""
+    section.check_size()
+    fields = section.fields("key", SECTION)
+    if not _required(section, fields, "enabled").flag():
+        return
+    layers = _layers(_required(section, fields, "layers"))
+    keys = {name.lower(): own for name, own in FEATURES.items()}
+    for feature in _required(section, fields, "transformer_engine").entries("feature"):
+        feature.check_name("feature", FEATURES)
+        own = keys[feature.name]
+        settings = feature.fields("key", ("enabled", *own))
+        if "enabled" in settings and not settings["enabled"].flag():
+            continue
+        for for_gemm in _expanded(feature, settings, "gemm", own):
+            for one in _expanded(feature, for_gemm, "tensor", own):
+                if own is LOG_KEYS:
+                    yield "statistics", _watch(feature, layers, one)
+                else:
+                    yield "interventions", _intervention(feature, layers, one)
+
+
+def _required(parent: Entry, fields: Fields, name: str) -> Entry:
+    if name not in fields:
+        raise ValueError(f"{parent.where}: {parent.name} needs `{name}`")
+    return fields[name]
+
+
+def _expanded(feature: Entry, fields: Fields, noun: str, keys: tuple[str, ...]) -> list[Fields]:
+    """Each item of a `NOUNs_struct` names its own noun, and overrides the keys around it."""
+    struct = f"{noun}s_struct"
+    if struct not in fields:
+        if struct in keys:
+            _required(feature, fields, f"{noun}s")
+        return [fields]
+    inner = [key for key in keys if key not in (*GEMM_KEYS, struct, f"{noun}s")]
+    items = [(item, item.fields("key", (noun, *inner))) for item in listed(fields[struct])]
+    return [{**fields, **own, f"{noun}s": _required(item, own, noun)} for item, own in items]
+
+
+def _layers(entry: Entry) -> Layers:
+    """As in TE, exact names outrank a pattern, and that outranks numbers and types."""
+    fields, conditions = entry.fields("key", SELECTORS), []
+    if names := fields.get("exact_layer_names"):
+        words = [item.text() for item in listed(names)]
+        conditions.append(tuple(Pattern(word, f"^{re.escape(word)}$") for word in words))
+    elif pattern := fields.get("layer_name_regex_pattern"):
+        try:
+            conditions.append((Pattern(pattern.text(), re.compile(pattern.text()).pattern),))
+        except (re.error, OverflowError, RecursionError) as error:
+            pattern.refuse(f"it is no regular expression: {error}")
+    elif not fields:
+        raise ValueError(f"{entry.where}: layers needs one of {', '.join(SELECTORS)}")
+    else:
+        if types := fields.get("layer_types"):
+            conditions.append(own_format.types_of(types))
+        numbers = fields.get("layer_numbers")
+        if numbers and all(item.text().lower() != "all" for item in listed(numbers)):
+            conditions.append(tuple(_numbered(*run) for run in own_format.ranges_of(numbers)))
+    return Layers(entry.where, tuple(conditions))
+
+
+def _numbered(first: int, last: int) -> Pattern:
+    numbers = "|".join(map(str, range(first, min(last, MOST_LAYERS) + 1)))
+    return Pattern(f"decoder.layers.{first}", rf"\.layers\.({numbers})\.")
+
+
+def _watch(feature: Entry, layers: Layers, fields: Fields) -> Watch:
+    every, start, end = (
+        fields[name].number(least) if name in fields else None
+        for name, least in (("freq", 1), ("start_step", 0), ("end_step", 0))
+    )
+    runs = fields.get("start_end_list")
+    ranges = own_format.ranges_of(runs) if runs and runs.items() else ((start or 0, end),)
+    tensors, names = choices(fields["tensors"], TENSORS, ()), _required(feature, fields, "stats")
+    return own_format.watch(layers, tensors, Steps(every or 1, ranges, first=0), names)
+
+
+def _intervention(feature: Entry, layers: Layers, fields: Fields) -> Intervention:
+    treatment = "tensorwise" if feature.name == "pertensorscaling" else OFF
+    if feature.name == "fakequant":
+        treatment = FORMATS[_required(feature, fields, "quant_format").choice(FORMATS)]
+    gemms = choices(fields.get("gemms"), OPERANDS, OPERANDS)
+    return own_format.intervention(layers, treatment, gemms, fields.get("tensors"))

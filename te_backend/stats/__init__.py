@@ -1,0 +1,1 @@
+"""Statistics of linear layers' tensors, and interventions in their GEMMs."""

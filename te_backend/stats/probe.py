@@ -1,0 +1,94 @@
+"""Measures the tensors of one layer, on this rank."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from te_backend.layers.core import LinearCore
+from te_backend.ops.cast import cast
+from te_backend.ops.groups import Groups
+from te_backend.ops.operand import Operand, Request, Scaling
+from te_backend.ops.quantized import Fp8Matrix
+from te_backend.ops.tally import Total, tally
+from te_backend.parallel.collectives import largest_amax
+from te_backend.parallel.shards import cast_shard
+from te_backend.stats.block_range import widest_range
+from te_backend.stats.names import Blocks, View, both_orientations
+from te_backend.stats.rules import Intervention
+from te_backend.stats.treatments import scaling_for, treatments_of
+
+type Dump = Callable[[Tensor, Fp8Matrix | None, Groups | None], None]
+
+
+@dataclasses.dataclass
+class Wanted:
+    """What a step asks of one tensor. `View()` is always among the `totals`."""
+
+    totals: dict[View | Blocks, Tensor] = dataclasses.field(default_factory=dict)
+    compared: set[View] = dataclasses.field(default_factory=set)
+    dump: Dump | None = None
+
+
+class Probe:
+    """`counted` names the tensors that this rank answers for; another rank has the same others."""
+
+    def __init__(
+        self,
+        name: str,
+        core: LinearCore,
+        counted: Collection[str],
+        interventions: Iterable[Intervention],
+    ) -> None:
+        self.name, self.core, self.counted = name, core, counted
+        self.treatments = treatments_of(name, core.recipe, interventions)
+        self.is_altered = self.treatments != treatments_of(name, core.recipe, ())
+        self.begin_step({})
+
+    def begin_step(self, wanted: dict[str, Wanted]) -> None:
+        self.wanted = {tensor: what for tensor, what in wanted.items() if tensor in self.counted}
+        self.passes = [0, 0]  # forward, and backward
+
+    def observe(
+        self,
+        tensor: str,
+        wanted: Wanted,
+        operand: Operand,
+        microbatch: int,
+        scaling: Scaling | None = None,
+        groups: Groups | None = None,
+        sharers: dist.ProcessGroup | None = None,
+    ) -> None:
+        """`scaling` is what training casts it with. `sharers` hold the rest of its rows."""
+        x = operand.values.detach()
+        rank, ranks = rank_and_count()
+
+        def form(view: View) -> Fp8Matrix | None:
+            ready = operand.transposed if view.columnwise else operand.rowwise
+            if ready is not None and not view.recipe:
+                return ready
+            used = scaling_for(view.recipe, tensor, self.core.recipe) if view.recipe else scaling
+            request = Request(False, not view.columnwise, view.columnwise, False, used, groups)
+            made = _cast(x, request, sharers) if used else operand
+            return made.transposed if view.columnwise else made.rowwise
+
+        for view, totals in wanted.totals.items():
+            if isinstance(view, View):
+                fp8 = form(view) if view in wanted.compared else None
+                tally(x, totals, microbatch * ranks + rank, fp8, view.columnwise, groups)
+            elif x.numel():
+                used = x if groups is None else x.where(groups.is_used()[:, None], 0)
+                totals[Total.MAX].clamp_(min=widest_range(used, view, both_orientations(tensor)))
+        if wanted.dump:
+            wanted.dump(x, form(View()) if groups is None else None, groups)
+
+
+def rank_and_count() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def _cast(x: Tensor, request: Request, sharers: dist.ProcessGroup | None) -> Operand:
+    if sharers is None:
+        return cast(x, request)
+    return cast_shard(x, request, lambda amax: largest_amax(amax, sharers).wait())
