@@ -52,7 +52,7 @@ class Graph:
             handle=_handle(layout.device),
         )
         (self._add_backward if backward else self._add_forward)()
-        graph.build([cudnn.heur_mode.A])
+        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         self._workspace_bytes = graph.get_workspace_size()
 
     def run(self, tensors: dict[str, Tensor]) -> None:

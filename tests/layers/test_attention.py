@@ -7,7 +7,8 @@ from support.attention import exact, exact_by_sequence, packed, poison, sums
 from support.numerics import DTYPES, ROUNDING, error, with_grads
 
 from te_backend import Attention, Packing
-from te_backend.attention import cudnn, tiled
+from te_backend.attention import cudnn, cudnn_graphs, tiled
+from te_backend.attention.problem import Problem
 
 BF16 = torch.bfloat16
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cudnn", "flash", "tiled")]
@@ -25,7 +26,8 @@ def where(kernel):
 
 def layer_on(kernel, **settings):
     layer = Attention(**settings)
-    layer._kernels = (kernel,)
+    layer._kernels, layer.choices, report = (kernel,), [], layer._report
+    layer._report = lambda choice: (layer.choices.append(choice), report(choice))
     return layer
 
 
@@ -53,7 +55,7 @@ def assert_close(function, reference, inputs, spoil=None):
 
 
 def assert_ran(layer, kernel, declined=()):
-    assert layer.kernel == ("tiled" if kernel in ("cpu", *declined) else kernel)
+    assert layer.kernel == ("tiled" if kernel in ("cpu", *declined) else kernel), layer.choices[-1]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -370,6 +372,27 @@ def test_memory_grows_linearly_to_128k_tokens(case):
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(2**17) < 4.2 * peak(2**15)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_torchs_cudnn_takes_what_the_frontend_makes(monkeypatch, backward):
+    """As far as that can be told without a GPU. Some pairs of their releases do not fit."""
+    frontend = cudnn_graphs.frontend()
+    lowered, real = [], frontend.pygraph
+
+    def without_plans(handle, **settings):
+        graph = mock.Mock(wraps=real(sm_version=90, handle=handle, **settings))
+        graph.build = lambda _: lowered.append((graph.validate(), graph.build_operation_graph()))
+        graph.get_workspace_size = lambda: 0
+        return graph
+
+    monkeypatch.setattr(frontend, "pygraph", without_plans)
+    monkeypatch.setattr(cudnn_graphs, "_handle", lambda device: 0)
+    spans, _ = Packing(sums([70, 7], "cpu")).spans(77)
+    for extras in (dict(left=9), dict(spans=(spans, spans)), dict(mask=torch.ones(1, 1, 1, 77))):
+        problem = Problem(0.125, right=0, **extras)
+        cudnn_graphs.Graph(cudnn._layout(*qkv(batch=1, dtype=BF16), problem), backward)
+    assert len(lowered) == 3
 
 
 def test_compiles_as_one_graph(device):
