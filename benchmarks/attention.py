@@ -70,9 +70,8 @@ def main() -> None:
     for name, case in CASES.items():
         layer, steps = both(*case)
         pairs = zip(*(step() for step in steps), strict=True)
-        gap = max(
-            ((a.flatten() - b.flatten()).float().norm() / b.float().norm()).item() for a, b in pairs
-        )
+        gaps = [(a.flatten() - b.flatten()).float().norm() / b.float().norm() for a, b in pairs]
+        gap = torch.stack(gaps).max().item()
         ours, theirs = milliseconds(steps, rounds=15, repeats=8)
         rows.append(dict(case=name, kernel=layer.kernel, te_ms=theirs, ms=ours, difference=gap))
         times = f"{theirs:.3f} | {ours:.3f} | {theirs / ours:.2f}x"

@@ -33,6 +33,9 @@ import step
 step.provide_apex_wgrad()
 import megatron.core.datasets.utils
 megatron.core.datasets.utils.compile_helpers = lambda: None  # the wheel has them built
+import megatron.training.initialize, megatron.training.kernel_warmup
+megatron.training.initialize._warmup_jit_function = lambda *_, **__: None  # these only compile
+megatron.training.kernel_warmup._warmup_training_kernels = lambda *_, **__: None
 """,
 }
 TRAIN = "from megatron_plugin import pretrain; pretrain.run(pretrain.configure())"

@@ -18,7 +18,7 @@ import torch
 
 import megatron_plugin
 
-WORKLOAD, ROUNDS, WARM_UP = "llama1b", 15, 3
+WORKLOAD, ROUNDS, WARM_UP = "llama1b", 9, 2
 
 
 def stepper(options: megatron_plugin.Options):

@@ -53,7 +53,7 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "needs room for every sequence at the longest length, unless widths divide by 16"
     if problem.bias is not None and problem.bias.dtype != q.dtype:
         return f"would round the bias to {q.dtype}"
-    layout = _layout(readable(q), readable(k), readable(v), problem)
+    layout = _layout(*_inputs(q, k, v, problem), problem)
     if layout.bias and layout.bias_grad and layout.bias[:2] != (1, q.shape[2]):
         return (
             "learns a bias only for each head, with the same padding and mask for the whole batch"
@@ -103,6 +103,14 @@ def _at_bottom_right(q: Tensor, k: Tensor, problem: Problem) -> bool:
     return problem.bottom_right and problem.is_banded and not problem.is_square(q, k)
 
 
+def _inputs(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """For packed sequences, cuDNN adds up the queries' gradient at the queries' own offsets,
+    whatever it is told. So the two must lie alike."""
+    if problem.spans and problem.differentiated:
+        q = q.contiguous()
+    return readable(q), readable(k), readable(v)
+
+
 def _run(
     back: bool,
     q: Tensor,
@@ -112,7 +120,7 @@ def _run(
     random: Tensor | None,
     **tensors: Tensor,
 ) -> None:
-    q, k, v = map(readable, (q, k, v))
+    q, k, v = _inputs(q, k, v, problem)
     layout = _layout(q, k, v, problem)
     tensors |= {"q": q, "k": k, "v": v}
     if problem.spans:
