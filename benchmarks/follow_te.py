@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,23 +43,27 @@ TRAIN = "from megatron_plugin import pretrain; pretrain.run(pretrain.configure()
 FIRST_STEPS = 10
 
 
-def train(backend: str, flags: list[str], data: Path) -> list[float]:
+def train(name: str, backend: str, flags: list[str], data: Path) -> list[float]:
+    began = time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-c", PROGRAMS[backend] + TRAIN, *flags, "--split", "98,2,0"]
         command += ["--data-path", str(data), "--data-cache-path", cache]
         job = subprocess.run(command, capture_output=True, text=True)
-    if job.returncode:
-        print(f"{backend} failed on {' '.join(flags)}:\n{job.stderr[-3000:]}", file=sys.stderr)
-    return [float(step[-1]) for step in demo.STEP.findall(job.stdout)]
+    losses = [float(step[-1]) for step in demo.STEP.findall(job.stdout)]
+    outcome = f"failed:\n{job.stderr[-3000:]}" if job.returncode else losses[:FIRST_STEPS]
+    print(
+        f"{name} on {backend}, after {time.monotonic() - began:.0f} s: {outcome}", file=sys.stderr
+    )
+    return losses
 
 
 def both(path: Path, extra: list[str], data: Path) -> dict[str, list[float]]:
     flags = [word for word in path.read_text().split() if word != "--mock-data"] + extra
     with tempfile.TemporaryDirectory() as start, ThreadPoolExecutor() as pool:
         once = f"--train-iters 1 --save-interval 1 --save {start} --no-save-optim --no-save-rng"
-        train("te_backend", flags + once.split(), data)
+        train(f"the start of {path.stem}", "te_backend", flags + once.split(), data)
         flags += ["--load", start, "--finetune", "--exit-on-missing-checkpoint"]
-        curves = pool.map(lambda backend: train(backend, flags, data), PROGRAMS)
+        curves = pool.map(lambda backend: train(path.stem, backend, flags, data), PROGRAMS)
         return dict(zip(PROGRAMS, curves, strict=True))
 
 

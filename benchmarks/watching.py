@@ -72,9 +72,11 @@ def main() -> None:
         other = stepper(
             megatron_plugin.Options(statistics=[{"every": 2}], statistics_folder=folder)
         )
-        # A plain step goes before each, so that both find the card as warm.
-        rounds = [(plain(), other(), plain(), other()) for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
-    first, unwatched, second, watched = map(statistics.median, zip(*rounds, strict=True))
+        # A watched step ends in a pause, and the next step is faster. So a plain step that does
+        # not count comes first, and two that do stand on either side of the unwatched one.
+        order = (plain, plain, other, plain, other)
+        rounds = [[run() for run in order] for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
+    _, first, unwatched, second, watched = map(statistics.median, zip(*rounds, strict=True))
     row = dict(plain_ms=[first, second], unwatched_ms=unwatched, watched_ms=watched)
     print(f"without statistics: {first:.2f} and {second:.2f} ms a microbatch")
     for name, ms in (("unwatched", unwatched), ("watched", watched)):
