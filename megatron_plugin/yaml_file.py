@@ -1,6 +1,7 @@
 """Reads settings as YAML nodes, not values, so that errors have lines and no alias is expanded."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
 
     def number(self, least: int) -> int:
         text = _text(self.node)
-        if not text.isdecimal() or int(text) < least:
+        if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text) or len(text) > 30 or int(text) < least:
             self.refuse(f"set it to a whole number, {least} or more")
         return int(text)
 

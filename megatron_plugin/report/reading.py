@@ -4,6 +4,7 @@ import json
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -78,6 +79,7 @@ class _Reader:
         self.layers: dict[str, _Layer] = {}
         self.non_finite: list[NonFinite] = []
         self.lines = 0
+        self._earlier: dict[int, list[NonFinite]] = {}  # by step, from the files before this one
 
     def add_file(self, path: Path) -> None:
         decode, damaged = json.JSONDecoder(parse_constant=_refuse).decode, []
@@ -87,6 +89,9 @@ class _Reader:
                 return
             for name, recipe in recipes.items():
                 self.layers.setdefault(name, _Layer()).recipe = recipe
+            for found in self.non_finite:
+                self._earlier.setdefault(found.step, []).append(found)
+            self.non_finite.clear()
             for number, line in enumerate(file, 2):
                 try:
                     self._add(decode(line))
@@ -105,6 +110,7 @@ class _Reader:
             self.non_finite.append(NonFinite(*(kind(fields[name]) for name, kind in types)))
         else:
             self.layers[record["layer"]].add(self.lines, record)
+            self._earlier.pop(record["step"], None)  # a later job has run this step again
 
     def finish(self) -> Run:
         recipes = {name: layer.recipe for name, layer in self.layers.items()}
@@ -113,7 +119,9 @@ class _Reader:
             for layer in recipes
             for tensor, statistic, history in self.layers.pop(layer).series()
         }
-        return Run(recipes, series, min(self.non_finite, default=None))
+        return Run(
+            recipes, series, min(chain(self.non_finite, *self._earlier.values()), default=None)
+        )
 
 
 def _header(path: Path, line: str) -> dict[str, str] | None:

@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 
 from megatron_plugin import options
 from megatron_plugin.patching import Hook, Original, around
-from megatron_plugin.watching.layers import counted_tensors, named_layers
+from megatron_plugin.watching.layers import named_layers, share_of
 from megatron_plugin.watching.run import Run
 from te_backend.stats.probe import Probe, rank_and_count
 from te_backend.stats.watcher import connect
@@ -45,7 +45,7 @@ def _build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
             "or leave out statistics and dumps"
         )
     probes = [
-        Probe(name, layer.core, counted_tensors(layer), chosen.interventions)
+        Probe(name, layer.core, share_of(layer), chosen.interventions)
         for name, layer in named_layers(model)
     ]
     for probe in probes:

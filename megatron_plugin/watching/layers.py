@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron.core import parallel_state
-from megatron.core.utils import get_pg_rank
+from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import nn
 
 from megatron_plugin.modules.grouped_linear import GroupedLinear
 from megatron_plugin.modules.head import Head
 from te_backend.layers.linear import CoreOwner
 from te_backend.stats.names import TENSORS
+from te_backend.stats.probe import Share
 
 BLOCKS = ("embedding", "encoder", "decoder", "mtp")  # in the order in which they run
 
@@ -38,7 +39,7 @@ def depth_of(name: str) -> tuple[int, int]:
     return BLOCKS.index(block) if block in BLOCKS else len(BLOCKS), number
 
 
-def counted_tensors(layer: Any) -> set[str]:
+def share_of(layer: Any) -> Share:
     """Where ranks hold copies of a tensor, the first answers for it."""
     core, split = layer.core, "column" if isinstance(layer, Head) else layer._split
     given_whole = isinstance(layer, Head | GroupedLinear) or layer.explicit_expert_comm
@@ -53,4 +54,6 @@ def counted_tensors(layer: Any) -> set[str]:
         replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
     if replica or (split is None and get_pg_rank(layer.tp_group)):
         copies.add("weight")
-    return {*TENSORS} - copies
+    leaves_sum = given_whole and split and get_pg_size(layer.tp_group) > 1
+    summed = "dgrad" if split == "column" else "output"
+    return Share(copies, {summed: layer.tp_group} if leaves_sum else {})

@@ -78,7 +78,9 @@ def watch(layers: Layers, tensors: Sequence[str], steps: Steps, names: Entry | N
             f"{layers.where}: only {', '.join(CAST_TENSORS)} are cast to FP8; "
             f"for {', '.join(tensors)}, choose stats such as amax and std"
         )
-    return Watch(layers, tuple(tensors), steps, tuple(filter(None, statistics)))
+    return Watch(
+        layers, tuple(tensors), _checked(steps, layers.where), tuple(filter(None, statistics))
+    )
 
 
 def intervention(
@@ -95,12 +97,17 @@ def intervention(
     return Intervention(layers, treatment, tuple(targets))
 
 
+def _checked(steps: Steps, where: str) -> Steps:
+    if not steps.include_any():
+        raise ValueError(f"{where}: this rule takes no step; the first one is number {steps.first}")
+    return steps
+
+
 def _statistic(item: Entry) -> Statistic:
     if isinstance(item.node, yaml.MappingNode):
         item.fields("statistic with settings", [BLOCK_RANGE])
-        sizes = {}
-        for entry in item.entries("statistic"):
-            sizes = entry.fields("setting", ("block_size", "dims"))
+        [entry] = item.entries("statistic") or item.refuse("name a statistic")
+        sizes = entry.fields("setting", ("block_size", "dims"))
         size = sizes["block_size"].number(1) if "block_size" in sizes else Blocks().size
         dims = int(sizes["dims"].choice(("1", "2"))) if "dims" in sizes else Blocks().dims
         return STATISTICS[BLOCK_RANGE]._replace(view=Blocks(size, dims))
@@ -109,10 +116,15 @@ def _statistic(item: Entry) -> Statistic:
     return STATISTICS[item.choice(STATISTICS)]
 
 
+def _fields(rule: Entry, keys: Collection[str]) -> Fields:
+    """Nothing may be left empty, since that would pass for everything."""
+    fields = rule.fields("key", keys)
+    for entry in (rule, *rule.entries("key")):
+        listed(entry)
+    return fields
+
+
 def _layers(rule: Entry, fields: Fields) -> Layers:
-    for entry in rule.entries("key"):
-        if entry.name in SELECTING:
-            listed(entry)  # an empty one must not pass for all layers
     conditions = [types_of(fields["types"])] if "types" in fields else []
     if "layers" in fields:
         globs = [item.text() for item in listed(fields["layers"])]
@@ -126,23 +138,23 @@ def _steps(fields: Fields) -> Steps:
 
 
 def _statistics(rule: Entry) -> Watch:
-    fields = rule.fields("key", (*SELECTING, *TIMING, "tensors", "stats"))
+    fields = _fields(rule, (*SELECTING, *TIMING, "tensors", "stats"))
     tensors = choices(fields.get("tensors"), TENSORS, CAST_TENSORS)
     return watch(_layers(rule, fields), tensors, _steps(fields), fields.get("stats"))
 
 
 def _dumps(rule: Entry) -> Watch:
-    fields = rule.fields("key", (*SELECTING, *TIMING, "tensors", "gemms"))
+    fields = _fields(rule, (*SELECTING, *TIMING, "tensors", "gemms"))
     if not fields.keys() & TIMING:
         raise ValueError(f"{rule.where}: dumps are large, so give `steps` or `every`")
     of_gemms = [t for gemm in choices(fields.get("gemms"), OPERANDS, ()) for t in OPERANDS[gemm]]
     tensors = choices(fields.get("tensors"), TENSORS, () if of_gemms else CAST_TENSORS)
     tensors = tuple(dict.fromkeys((*tensors, *of_gemms)))
-    return Watch(_layers(rule, fields), tensors, _steps(fields), dumps=True)
+    return Watch(_layers(rule, fields), tensors, _checked(_steps(fields), rule.where), dumps=True)
 
 
 def _interventions(rule: Entry) -> Intervention:
-    fields = rule.fields("key", (*SELECTING, "gemms", "tensors", "recipe", "fake_quantize"))
+    fields = _fields(rule, (*SELECTING, "gemms", "tensors", "recipe", "fake_quantize"))
     recipe, fake = fields.get("recipe"), fields.get("fake_quantize")
     if fake and not recipe:
         treatment = fake.choice(FAKES)

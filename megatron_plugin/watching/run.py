@@ -41,8 +41,9 @@ class Run:
         self._step, self._has_named = 0, False
         if watches:
             notice(f"statistics go to {self._folder}; see them with `te-backend report`")
-        if altered := sum(any(r.layers.include(n) for r in options.interventions) for n in layers):
-            notice(f"interventions apply to {altered} of {len(layers)} linear layers")
+        for rule in (*watches, *options.interventions):
+            first, *others = filter(rule.layers.include, layers)
+            notice(f"{rule.layers.where} takes {first}" + f" and {len(others)} more" * bool(others))
 
     def begin_step(self, number: int | None = None) -> None:
         self.end_step()

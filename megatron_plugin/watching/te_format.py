@@ -13,6 +13,7 @@ from te_backend.stats.rules import OPERANDS, Intervention, Layers, Pattern, Step
 from te_backend.stats.treatments import OFF
 
 SECTION = ("enabled", "layers", "transformer_engine")
+MARKS = ("enabled", "transformer_engine")  # no option has these
 SELECTORS = ("exact_layer_names", "layer_name_regex_pattern", "layer_numbers", "layer_types")
 GEMM_KEYS, TENSOR_KEYS = ("gemms", "gemms_struct"), ("tensors", "tensors_struct")
 LOG_KEYS = (*TENSOR_KEYS, "stats", "freq", "start_step", "end_step", "start_end_list")
@@ -32,7 +33,7 @@ MOST_LAYERS = 10_000
 
 def is_section(entry: Entry) -> bool:
     is_mapping = isinstance(entry.node, yaml.MappingNode)
-    return is_mapping and any(child.name in SECTION for child in entry.entries("key"))
+    return is_mapping and any(child.name in MARKS for child in entry.entries("key"))
 
 
 def rules_of(section: Entry) -> Iterator[tuple[str, Watch | Intervention]]:
@@ -43,7 +44,9 @@ def rules_of(section: Entry) -> Iterator[tuple[str, Watch | Intervention]]:
         return
     layers = _layers(_required(section, fields, "layers"))
     keys = {name.lower(): own for name, own in FEATURES.items()}
-    for feature in _required(section, fields, "transformer_engine").entries("feature"):
+    features = _required(section, fields, "transformer_engine").entries("feature")
+    # In TE, a tensor that is modified stays so, wherever FP8 is turned off.
+    for feature in sorted(features, key=lambda one: not one.name.startswith("disable")):
         feature.check_name("feature", FEATURES)
         own = keys[feature.name]
         settings = feature.fields("key", ("enabled", *own))
@@ -80,7 +83,7 @@ def _layers(entry: Entry) -> Layers:
     fields, conditions = entry.fields("key", SELECTORS), []
     if names := fields.get("exact_layer_names"):
         words = [item.text() for item in listed(names)]
-        conditions.append(tuple(Pattern(word, f"^{re.escape(word)}$") for word in words))
+        conditions.append(tuple(Pattern(word, f"^{re.escape(_our_name(word))}$") for word in words))
     elif pattern := fields.get("layer_name_regex_pattern"):
         try:
             conditions.append((Pattern(pattern.text(), re.compile(pattern.text()).pattern),))
@@ -97,12 +100,20 @@ def _layers(entry: Entry) -> Layers:
     return Layers(entry.where, tuple(conditions))
 
 
+def _our_name(name: str) -> str:
+    """The names that TE's inspection library gives begin with `model.`, and count from 1."""
+    own = re.sub(r"^model\.(module\.)*", "", name)
+    return own if own == name else re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) - 1), own)
+
+
 def _numbered(first: int, last: int) -> Pattern:
     numbers = "|".join(map(str, range(first, min(last, MOST_LAYERS) + 1)))
     return Pattern(f"decoder.layers.{first}", rf"\.layers\.({numbers})\.")
 
 
 def _watch(feature: Entry, layers: Layers, fields: Fields) -> Watch:
+    if "end_step" in fields and fields["end_step"].text() == "-1":  # never
+        fields = {name: entry for name, entry in fields.items() if name != "end_step"}
     every, start, end = (
         fields[name].number(least) if name in fields else None
         for name, least in (("freq", 1), ("start_step", 0), ("end_step", 0))

@@ -44,13 +44,14 @@ class Statistic(NamedTuple):
         return f"{self.name}_block_size_{self.view.size}_dims_{self.view.dims}{suffix}"
 
     def value(self, totals: Sequence[float]) -> float | None:
-        """None if the tensor was not seen, had no finite value, or was not cast."""
+        """None if the tensor was not seen, had no finite value, or was not cast from exact ones."""
         if self.measure == "non_finite":
             return totals[Total.NON_FINITE] if any(totals[: Total.NON_ZERO]) else None
         needed = Total.MAX_SCALE if self.is_quantized else Total.MAX
         if totals[needed] == -math.inf or totals[Total.MAX] == -math.inf:
             return None
-        return (QUANTIZED if self.is_quantized else PLAIN)[self.measure](totals)
+        value = (QUANTIZED if self.is_quantized else PLAIN)[self.measure](totals)
+        return None if math.isnan(value) else value
 
 
 def both_orientations(tensor: str) -> bool:

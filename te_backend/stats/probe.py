@@ -1,8 +1,10 @@
 """Measures the tensors of one layer, on this rank."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from te_backend.ops.groups import Groups
 from te_backend.ops.operand import Operand, Request, Scaling
 from te_backend.ops.quantized import Fp8Matrix
 from te_backend.ops.tally import Total, tally
-from te_backend.parallel.collectives import largest_amax
+from te_backend.parallel.collectives import largest_amax, sum_partial
 from te_backend.parallel.shards import cast_shard
 from te_backend.stats.block_range import widest_range
 from te_backend.stats.names import Blocks, View, both_orientations
@@ -29,25 +31,33 @@ class Wanted:
     totals: dict[View | Blocks, Tensor] = dataclasses.field(default_factory=dict)
     compared: set[View] = dataclasses.field(default_factory=set)
     dump: Dump | None = None
+    has_errors: bool = True  # a weight that is held in FP8 has no exact values
+
+
+class Share(NamedTuple):
+    """How a layer's tensors on this rank stand to those on others."""
+
+    copies: Collection[str]  # another rank has the same, and answers for them
+    terms: Mapping[str, dist.ProcessGroup]  # of a sum over that group, which comes after the layer
 
 
 class Probe:
-    """`counted` names the tensors that this rank answers for; another rank has the same others."""
-
     def __init__(
         self,
         name: str,
         core: LinearCore,
-        counted: Collection[str],
+        share: Share,
         interventions: Iterable[Intervention],
     ) -> None:
-        self.name, self.core, self.counted = name, core, counted
+        self.name, self.core, self._share = name, core, share
         self.treatments = treatments_of(name, core.recipe, interventions)
         self.is_altered = self.treatments != treatments_of(name, core.recipe, ())
         self.begin_step({})
 
     def begin_step(self, wanted: dict[str, Wanted]) -> None:
-        self.wanted = {tensor: what for tensor, what in wanted.items() if tensor in self.counted}
+        self.wanted = {
+            tensor: what for tensor, what in wanted.items() if tensor not in self._share.copies
+        }
         self.passes = [0, 0]  # forward, and backward
 
     def observe(
@@ -63,6 +73,10 @@ class Probe:
         """`scaling` is what training casts it with. `sharers` hold the rest of its rows."""
         x = operand.values.detach()
         rank, ranks = rank_and_count()
+        if group := self._share.terms.get(tensor):
+            x = sum_partial(x.clone(), group, scatter=False).wait()
+            if group.rank():
+                return
 
         def form(view: View) -> Fp8Matrix | None:
             ready = operand.transposed if view.columnwise else operand.rowwise
@@ -77,6 +91,8 @@ class Probe:
             if isinstance(view, View):
                 fp8 = form(view) if view in wanted.compared else None
                 tally(x, totals, microbatch * ranks + rank, fp8, view.columnwise, groups)
+                if not wanted.has_errors:
+                    totals[Total.UNDERFLOWS : Total.MAX] = torch.nan
             elif x.numel():
                 used = x if groups is None else x.where(groups.is_used()[:, None], 0)
                 totals[Total.MAX].clamp_(min=widest_range(used, view, both_orientations(tensor)))

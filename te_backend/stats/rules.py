@@ -61,6 +61,10 @@ class Steps(NamedTuple):
             start <= step and (end is None or step <= end) for start, end in self.ranges
         )
 
+    def include_any(self) -> bool:
+        runs = ((max(start, self.first), end) for start, end in self.ranges)
+        return any(end is None or start + -start % self.every <= end for start, end in runs)
+
 
 class Watch(NamedTuple):
     layers: Layers

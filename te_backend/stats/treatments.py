@@ -26,16 +26,18 @@ def treatments_of(name: str, recipe: Recipe | None, rules: Iterable[Intervention
     found = {(gemm, tensor): own for gemm, pair in OPERANDS.items() for tensor in pair}
     if recipe and not recipe.fp8_wgrad:
         found |= {("wgrad", tensor): OFF for tensor in OPERANDS["wgrad"]}
-    for rule in (rule for rule in rules if rule.layers.include(name)):
+    own_rules = [rule for rule in rules if rule.layers.include(name)]
+    for rule in own_rules:
         for gemm, _ in rule.targets if rule.treatment in FAKES else ():
             found |= {(gemm, t): OFF for t in OPERANDS[gemm] if found[gemm, t] not in FAKES}
         found |= dict.fromkeys(rule.targets, rule.treatment)
-        for gemm, (left, right) in OPERANDS.items():
-            if not any({found[gemm, left], found[gemm, right]} <= family for family in FAMILIES):
-                raise ValueError(
-                    f"{rule.layers.where}: in {name}, {gemm} cannot multiply a {left} that is "
-                    f"{found[gemm, left]} by a {right} that is {found[gemm, right]}; change both"
-                )
+    for gemm, (left, right) in OPERANDS.items():
+        if not any({found[gemm, left], found[gemm, right]} <= family for family in FAMILIES):
+            last = [rule for rule in own_rules if gemm in dict(rule.targets)][-1]
+            raise ValueError(
+                f"{last.layers.where}: in {name}, {gemm} cannot multiply its {left} "
+                f"({found[gemm, left]}) by its {right} ({found[gemm, right]}); change both"
+            )
     return found
 
 

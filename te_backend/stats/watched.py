@@ -79,7 +79,11 @@ class WatchedCall(LinearCall):
         return grad.scaling()
 
     def _plain_weights(self) -> list[Tensor]:
-        return [_plain(self.weight)]
+        weights = self._weights_as_stored()
+        return [w.detach().clone() if _is_held(w) else w.contiguous() for w in weights]
+
+    def _weights_as_stored(self) -> Sequence[Tensor]:
+        return [self.weight]
 
     def _own_weight_grads(self, grad: Operand, x: Operand) -> Sequence[Tensor]:
         operands, fast = (grad.matrix_t(), x.matrix_t()), self._fast_backward
@@ -89,6 +93,7 @@ class WatchedCall(LinearCall):
         if "weight" in self._wanted:
             treatment = self._probe.treatments["fprop", "weight"]
             scaling = scaling_for(treatment, "weight", self.core.recipe)
+            self._wanted["weight"].has_errors = not any(map(_is_held, self._weights_as_stored()))
             for weight in self._plain_weights():
                 self._show("weight", False, Operand(weight), scaling)
             del self._wanted["weight"]  # once a step
@@ -102,8 +107,8 @@ class WatchedCall(LinearCall):
 
 
 class WatchedGroupedCall(WatchedCall, GroupedCall):
-    def _plain_weights(self) -> list[Tensor]:
-        return [_plain(weight) for weight in self._weights.members]
+    def _weights_as_stored(self) -> Sequence[Tensor]:
+        return self._weights.members
 
     def _own_weight_grads(self, grad: Operand, x: Operand) -> Sequence[Tensor]:
         outputs = self.weight.new_empty(self.weight.shape, dtype=torch.float32).unbind()
@@ -112,8 +117,8 @@ class WatchedGroupedCall(WatchedCall, GroupedCall):
         return outputs
 
 
-def _plain(weight: Tensor) -> Tensor:
-    return weight.detach().clone() if isinstance(weight, HeldWeight) else weight.contiguous()
+def _is_held(weight: Tensor) -> bool:
+    return isinstance(weight, HeldWeight)
 
 
 def _recomputing() -> bool:

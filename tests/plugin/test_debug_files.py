@@ -21,6 +21,7 @@ watch_the_mlp:
       tensors_struct:
         - tensor: output
           freq: 2
+          end_step: -1
         - tensor: weight
           stats:
             - max_blockwise_dynamic_range: {block_size: 16, dims: 2}
@@ -30,7 +31,8 @@ watch_the_mlp:
       tensors: [gradient]
       stats: [fp8_delayed_scaling_overflows%, fp8_block_scaling_mse_columnwise]
       start_step: 2
-      end_step: 2
+      end_step: 1_000
+      freq: 2
 unused:
   enabled: False
   layers: {layer_types: [nothing]}
@@ -43,7 +45,7 @@ first:
     DisableQuantizationLayer: {enabled: True}
 second:
   enabled: True
-  layers: {exact_layer_names: [decoder.layers.1.mlp.linear_fc1]}
+  layers: {exact_layer_names: [model.module.decoder.layers.2.mlp.linear_fc1]}
   transformer_engine:
     DisableQuantizationGEMM: {enabled: True, gemms: [dgrad]}
     PerTensorScaling: {enabled: True, gemms: [fprop], tensors: [activation, gradient]}
@@ -60,6 +62,7 @@ third:
           tensors: [activation, weight]
         - gemm: dgrad
           tensors_struct: [{tensor: gradient, quant_format: FP8E4M3}]
+    DisableQuantizationGEMM: {gemms: [fprop]}
 """
 
 
@@ -125,6 +128,11 @@ MISTAKES = {
     "statistics: [{steps: [9-3]}]": "lower number first",
     "statistics: [{steps: [-3]}]": "ranges such as",
     "statistics: [{stats: [{max_blockwise_dynamic_range: {dims: 3}}]}]": "dims is '3'",
+    "statistics: [{every: 10, steps: [5, 11-19]}]": "takes no step",
+    "dumps: [{steps: 0}]": "the first one is number 1",
+    "statistics: [{stats: [{}]}]": "name a statistic",
+    "statistic: {layers: x, every: 2}": "did you mean 'statistics'",
+    "interventions:\n- gemms:\n  recipe: off": "gemms is ''; it is empty",
     "statistics: yes": "write 'key: value' lines",
     "statistics:\n- layers: *.fc1": "Put quotes around",
     f"statistics:\n  - &a0 x{ALIASES}": "aliases expanded",
@@ -141,7 +149,7 @@ MISTAKES = {
     section("DisableQuantizationGEMM: {gemms: [fprop], freq: 2}"): "no key 'freq'",
     section("", "{layer_name_regex_pattern: '('}"): "no regular expression",
     section("", "{}"): "needs one of",
-    "s: {layers: {layer_types: [fc1]}}": "needs `enabled`",
+    "s: {transformer_engine: {}}": "needs `enabled`",
 }
 
 

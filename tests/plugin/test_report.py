@@ -198,6 +198,15 @@ def test_underflows_and_overflows_add_up(tmp_path):
     assert summarize(read(tmp_path)).ranking[0] == ("both", "activation", 1, 6)
 
 
+def test_a_job_that_ran_the_step_again_clears_its_non_finite_value(tmp_path):
+    write(tmp_path, [record("a", {ERROR: 90}, step=5), non_finite("a", step=5, order=1)])
+    write(tmp_path, [non_finite("a", step=5, order=0, rank=1)])
+    write(tmp_path, [record("a", {ERROR: 2}, step=4)])
+    assert read(tmp_path).non_finite.rank == 1
+    write(tmp_path, [record("a", {ERROR: 2}, step=5)])
+    assert read(tmp_path).non_finite is None
+
+
 def test_the_earliest_non_finite_value_of_any_rank_comes_first(tmp_path):
     write(tmp_path, [record("a", {ERROR: 90}), non_finite("a", step=8, order=1)])
     write(tmp_path, [non_finite("c", step=7, order=5, rank=2)])

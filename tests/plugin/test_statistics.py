@@ -136,8 +136,16 @@ def in_fp32(folder, model, sizes):
 
 @pytest.mark.parametrize(
     ("model", "sizes"),
-    [(MOE, dict(ep=2)), (dict(MOE, moe_grouped_gemm=False), dict(ep=2)), (MLA, dict(tp=2))],
-    ids=["grouped", "sequential", "mla"],
+    [
+        (MOE, dict(ep=2)),
+        (dict(MOE, moe_grouped_gemm=False), dict(ep=2)),
+        (
+            dict(MOE, moe_shared_expert_intermediate_size=32, moe_shared_expert_overlap=True),
+            dict(tp=2, etp=2),
+        ),
+        (MLA, dict(tp=2)),
+    ],
+    ids=["grouped", "sequential", "split experts", "mla"],
 )
 def test_two_ranks_log_what_one_does(megatron, tmp_path, model, sizes):
     in_fp32(tmp_path, model, {})
@@ -234,12 +242,19 @@ def test_blocks_stay_fused_and_overlap_runs_while_statistics_are_on(tmp_path):
 
 def test_rules_choose_layers_tensors_and_steps(megatron, tmp_path):
     rules = (
-        dict(types="fc1", layers="decoder.layers.1.*", tensors="weight", stats="amax", every=2),
+        dict(
+            types="fc1",
+            layers="decoder.layers.1.*",
+            tensors="weight",
+            stats=["amax", "scale_inv_max", "mse"],
+            every=2,
+        ),
         dict(layers=FC2, tensors="dgrad", stats=["std"], steps=["2-3", 5]),
     )
     model = watched_model(tmp_path, *rules, **LLAMA, **FP8["tensorwise"], fp8_param=True)
     Trainer(model, use_distributed_optimizer=True, fp8_param_gather=True).train(5)
-    first, second = {(FC1, "weight", "amax")}, {(FC2, "dgrad", "std")}
+    first = {(FC1, "weight", name) for name in ("amax", "scale_inv_max")}  # it is held in FP8
+    second = {(FC2, "dgrad", "std")}
     found = [set(logged(tmp_path, step)) for step in range(1, 6)]
     assert found == [set(), first | second, second, first, second]
 
