@@ -114,10 +114,9 @@ def test_each_named_module_moves_its_own_tensors(megatron):
     assert moved("mlp_norm") == hidden
     assert moved("mlp_norm", activation_offload_fraction=0.3) == hidden // 2
     assert moved("attn_norm") == moved("qkv_linear") == hidden // 2  # the first is the model's too
-    # Q, K with V, and the output. The CPU attends to FP32 copies, and projects a fourth tensor.
-    on_cpu = not torch.cuda.is_available()
+    # Q, K with V, and the output, which is the projection's input too.
     assert moved("core_attn") >= 3 * hidden
-    assert moved("core_attn", "attn_proj") == moved("core_attn") + hidden * on_cpu
+    assert moved("core_attn", "attn_proj") == moved("core_attn")
 
 
 def test_auto_and_the_summary(megatron, capsys):
