@@ -4,16 +4,11 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
 
+from megatron_plugin.command_line import Parser
 from megatron_plugin.launch import adopt_launcher
 
 RECIPES = ("bf16", "delayed", "tensorwise", "blockwise")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        sys.exit(f"error: {message}; see te-backend check --help")
 
 
 def main(arguments: list[str]) -> None:
@@ -51,8 +46,8 @@ def _place() -> tuple[int, int]:
     return int(os.environ["RANK"]), size
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="te-backend check",
         description="Checks kernels, overlap and training on every rank, and times the overlap.",
         allow_abbrev=False,

@@ -1,18 +1,12 @@
 """The flags, the errors and the output."""
 
-import argparse
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
 
+from megatron_plugin.command_line import Parser
 from megatron_plugin.report import reading
 from megatron_plugin.report.summary import summarize
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        sys.exit(f"error: {message}; see te-backend report --help")
 
 
 def main(arguments: list[str]) -> None:
@@ -52,8 +46,8 @@ def _replace(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="te-backend report",
         description="Ranks the layers in a statistics log, suggests a cure, and draws a page.",
         allow_abbrev=False,

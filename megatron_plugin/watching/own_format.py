@@ -24,6 +24,7 @@ from te_backend.stats.treatments import FAKES, OFF
 type Fields = dict[str, Entry]
 
 SELECTING, TIMING = ("layers", "types"), ("every", "steps")
+DEFAULT_STATISTICS = tuple(STATISTICS[name] for name in QUANTIZED)
 
 
 def rules_of(option: Entry) -> list[Watch | Intervention]:
@@ -72,15 +73,13 @@ def ranges_of(entry: Entry) -> tuple[tuple[int, int], ...]:
 
 
 def watch(layers: Layers, tensors: Sequence[str], steps: Steps, names: Entry | None) -> Watch:
-    statistics = [*map(_statistic, listed(names))] if names else [*map(STATISTICS.get, QUANTIZED)]
-    if any(one and one.is_quantized for one in statistics) and not {*tensors} & {*CAST_TENSORS}:
+    statistics = tuple(map(_statistic, listed(names))) if names else DEFAULT_STATISTICS
+    if any(one.is_quantized for one in statistics) and not {*tensors} & {*CAST_TENSORS}:
         raise ValueError(
             f"{layers.where}: only {', '.join(CAST_TENSORS)} are cast to FP8; "
             f"for {', '.join(tensors)}, choose stats such as amax and std"
         )
-    return Watch(
-        layers, tuple(tensors), _checked(steps, layers.where), tuple(filter(None, statistics))
-    )
+    return Watch(layers, tuple(tensors), _checked(steps, layers.where), statistics)
 
 
 def intervention(

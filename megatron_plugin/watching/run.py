@@ -35,8 +35,8 @@ class Run:
         self._watcher = Watcher(probes, layers, watches, self._folder / "dumps", device)
         forward = {name: own["fprop", "activation"] for name, own in layers.items()}
         self._recipes = {name: OFF if how in FAKES else how for name, how in forward.items()}
-        self._rank, ranks = rank_and_count()
-        self._writes = self._rank == ranks - 1  # it has Megatron's own writers
+        rank, ranks = rank_and_count()
+        self._writes = rank == ranks - 1  # it has Megatron's own writers
         self._log = Log(self._folder, self._recipes) if self._writes and watches else None
         self._step, self._has_named = 0, False
         if watches:
@@ -56,7 +56,7 @@ class Run:
         self._watcher.reduce()
         if self._writes:
             self._write(self._watcher.values())
-            self.name_non_finite("value")
+            self._name_non_finite("value")
         self._watcher.stop()
 
     def abandon_step(self) -> None:
@@ -65,9 +65,9 @@ class Run:
         self._watcher.stop()
 
     def name_own_non_finite(self) -> None:
-        self.name_non_finite("value on this rank")
+        self._name_non_finite("value on this rank")
 
-    def name_non_finite(self, what: str) -> None:
+    def _name_non_finite(self, what: str) -> None:
         if self._has_named or not self._watcher.is_watching:
             return
         if (found := self._watcher.first_non_finite()) is None:

@@ -47,8 +47,8 @@ class Statistic(NamedTuple):
         """None if the tensor was not seen, had no finite value, or was not cast from exact ones."""
         if self.measure == "non_finite":
             return totals[Total.NON_FINITE] if any(totals[: Total.NON_ZERO]) else None
-        needed = Total.MAX_SCALE if self.is_quantized else Total.MAX
-        if totals[needed] == -math.inf or totals[Total.MAX] == -math.inf:
+        was_cast = totals[Total.MAX_SCALE] > -math.inf
+        if totals[Total.MAX] == -math.inf or (self.is_quantized and not was_cast):
             return None
         value = (QUANTIZED if self.is_quantized else PLAIN)[self.measure](totals)
         return None if math.isnan(value) else value
