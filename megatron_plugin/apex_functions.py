@@ -10,7 +10,7 @@ from te_backend import optimizer
 from te_backend.layers.shapes import as_rows
 from te_backend.ops.gemm import gemm
 
-type TensorLists = Sequence[Sequence[Tensor]]
+TensorLists = Sequence[Sequence[Tensor]]
 
 
 def _add_weight_grad(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:

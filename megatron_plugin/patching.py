@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from megatron_plugin.startup import for_each_megatron_module
 
-type Original = Callable[..., Any]
-type Replacer = Callable[[Any], Any]
+Original = Callable[..., Any]
+Replacer = Callable[[Any], Any]
 
 BLOCKS = (  # the classes that hold a pipeline stage's layers
     "core.transformer.transformer_block:TransformerBlock",

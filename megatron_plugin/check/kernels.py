@@ -22,8 +22,8 @@ from te_backend.ops.extension import why_reference
 from te_backend.ops.operand import PLAIN, Operand, Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
 
-type Draw = Callable[..., Tensor]  # takes a shape, and gives BF16 on the device under test
-type Results = Iterator[Tensor | Operand]
+Draw = Callable[..., Tensor]  # takes a shape, and gives BF16 on the device under test
+Results = Iterator[Tensor | Operand]
 
 RECIPES: dict[str, Recipe | None] = {
     "bf16": None,

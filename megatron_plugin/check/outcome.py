@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-type Status = Literal["passed", "measured", "skipped", "warning", "fallback", "failed"]
+Status = Literal["passed", "measured", "skipped", "warning", "fallback", "failed"]
 
 STATUSES: tuple[Status, ...] = ("passed", "measured", "skipped", "warning", "fallback", "failed")
 

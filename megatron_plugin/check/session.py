@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from megatron_plugin.check.outcome import Outcome
 
-type Record = dict[str, dict[str, Any]]  # one rank's outcomes, by check
+Record = dict[str, dict[str, Any]]  # one rank's outcomes, by check
 
 POLL, GRACE = 0.1, 5.0  # seconds; a rank that is silent for the second one counts as lost
 SLACK = 60  # by which all other timeouts exceed a check's, so that none forestalls the report

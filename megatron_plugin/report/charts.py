@@ -4,7 +4,6 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import batched
 
 import numpy as np
 from matplotlib import style
@@ -54,10 +53,11 @@ def heat_maps(run: Run, statistic: str) -> str:
     logged = [(layer, tensor) for layer, tensor, name in run.series if name == statistic]
     layers = list(dict.fromkeys(layer for layer, _ in logged))
     tensors = sorted({tensor for _, tensor in logged}, key=TENSORS.index)
-    return "\n".join(_row_of_maps(run, statistic, layers, some) for some in batched(tensors, 3))
+    rows = (tensors[first : first + 3] for first in range(0, len(tensors), 3))
+    return "\n".join(_row_of_maps(run, statistic, layers, row) for row in rows)
 
 
-def _row_of_maps(run: Run, statistic: str, layers: list[str], tensors: tuple[str, ...]) -> str:
+def _row_of_maps(run: Run, statistic: str, layers: list[str], tensors: list[str]) -> str:
     figure, panels = _panels(1, len(tensors), ROW * max(len(layers), 4), gap=0.06)
     for axes, tensor in zip(panels[0], tensors, strict=True):
         rows = [run.series.get((layer, tensor, statistic)) for layer in layers]

@@ -21,7 +21,7 @@ from te_backend.stats.names import (
 from te_backend.stats.rules import OPERANDS, RESULTS, Intervention, Layers, Pattern, Steps, Watch
 from te_backend.stats.treatments import FAKES, OFF
 
-type Fields = dict[str, Entry]
+Fields = dict[str, Entry]
 
 SELECTING, TIMING = ("layers", "types"), ("every", "steps")
 DEFAULT_STATISTICS = tuple(STATISTICS[name] for name in QUANTIZED)

@@ -1,12 +1,14 @@
 """Sequences that lie one after another along a tensor's first dimension."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from te_backend.ops.extension import is_capturing
+
+T = TypeVar("T")
 
 
 class Remembers:
@@ -16,7 +18,7 @@ class Remembers:
         self.device = device
         self._known: dict[Hashable, Any] = {}
 
-    def remember[T](self, key: Hashable, make: Callable[[], T]) -> T:
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         # A graph must derive them itself, since a replay may find other lengths.
         if is_capturing(self.device) or torch.is_inference_mode_enabled():
             return make()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_backend.attention.packing import Spans
 
-type Grads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of query, key, value and bias
+Grads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of query, key, value and bias
 
 
 class Problem(NamedTuple):

@@ -13,9 +13,9 @@ from te_backend.layers.attention_function import attention
 from te_backend.parallel import context
 from te_backend.parallel.zigzag import Zigzag
 
-type Packings = tuple[Packing, Packing]  # of queries, and of keys
-type Paddings = tuple[Tensor | None, Tensor | None]
-type Exchange = Literal["p2p", "all_gather", "a2a"]
+Packings = tuple[Packing, Packing]  # of queries, and of keys
+Paddings = tuple[Tensor | None, Tensor | None]
+Exchange = Literal["p2p", "all_gather", "a2a"]
 
 LOCAL = context.Local()
 

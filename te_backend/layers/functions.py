@@ -16,7 +16,7 @@ from te_backend.ops.operand import EMPTY, PLAIN, Operand
 from te_backend.ops.quantized import Fp8Matrix
 from te_backend.ops.rope import Rotation, gather_heads
 
-type Grads = tuple[Tensor | None, ...]
+Grads = tuple[Tensor | None, ...]
 
 
 def save(ctx: Any, *kept: Tensor | Fp8Matrix | None) -> None:

@@ -147,7 +147,7 @@ class ActivationOffload:
         link = self._shared.link
         if self._measured is not None and not link.is_capturing():
             (sizes, marks), self._measured = self._measured, None
-            seconds = [link.seconds_between(*pair) for pair in itertools.batched(marks, 2)]
+            seconds = list(map(link.seconds_between, marks[::2], marks[1::2]))
             rate = min(
                 link.bytes_per_second(to_host=True), 2 * link.bytes_per_second(to_host=False)
             )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-type Slot = tuple[int, int]  # a layer, and a tensor's place among those that it saves
+Slot = tuple[int, int]  # a layer, and a tensor's place among those that it saves
 
 HEADROOM = 0.95  # of the link's measured rate
 

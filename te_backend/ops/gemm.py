@@ -19,7 +19,7 @@ from te_backend.ops.quantized import (
     fp8_rows,
 )
 
-type Matrix = Tensor | Fp8Matrix | Fp8Rows
+Matrix = Tensor | Fp8Matrix | Fp8Rows
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
 LONGEST_FAST_SUM = 16384
@@ -33,7 +33,7 @@ class PlainLayout(NamedTuple):
     stride: int
 
 
-type Layout = PlainLayout | Fp8Layout
+Layout = PlainLayout | Fp8Layout
 
 
 class Product(NamedTuple):

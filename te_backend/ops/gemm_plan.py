@@ -10,7 +10,7 @@ from torch import Tensor
 
 from te_backend.ops.extension import is_capturing, kernels
 
-type Queue = tuple[int, int]
+Queue = tuple[int, int]
 
 WORKSPACE_BYTES = 32 << 20  # what cuBLASLt recommends for Hopper
 USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth timing

@@ -28,7 +28,7 @@ from te_backend.ops.quantized import (
 ROW_MULTIPLE = 8  # elements; the copy engine takes rows in multiples of 16 bytes
 MAP_BYTES = 128
 
-type Stored = tuple[int, int, int, int, int]
+Stored = tuple[int, int, int, int, int]
 
 
 class GroupedProduct(NamedTuple):

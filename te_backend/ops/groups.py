@@ -19,7 +19,7 @@ from te_backend.ops.quantized import BLOCK, Fp8Matrix, Granularity, blocks, padd
 MOST_GROUPS = 1024  # their addresses must fit among a kernel's parameters
 NO_GROUPS = (0, 0, 0)
 
-type Counts = Tensor | Sequence[int]
+Counts = Tensor | Sequence[int]
 
 
 class Part(NamedTuple):

@@ -25,7 +25,7 @@ from te_backend.ops.quantized import (
     quantize,
 )
 
-type Sink = tuple[Any, ...]
+Sink = tuple[Any, ...]
 
 
 class Scaling(NamedTuple):

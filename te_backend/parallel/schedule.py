@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-type Method = Literal["ring_exchange", "pipeline", "bulk"]
+Method = Literal["ring_exchange", "pipeline", "bulk"]
 
 EFFICIENT_TOKENS = 2048  # a GEMM of fewer reads its weights too often, and fills the GPU badly
 

@@ -11,7 +11,7 @@ CAST_TENSORS = ("activation", "weight", "gradient")
 TENSORS = (*CAST_TENSORS, "output", "dgrad", "wgrad")
 BLOCK_RANGE = "max_blockwise_dynamic_range"
 
-type Formula = Callable[[Sequence[float]], float]
+Formula = Callable[[Sequence[float]], float]
 
 
 class View(NamedTuple):

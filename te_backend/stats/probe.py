@@ -21,7 +21,7 @@ from te_backend.stats.names import Blocks, View, both_orientations
 from te_backend.stats.rules import Intervention
 from te_backend.stats.treatments import scaling_for, treatments_of
 
-type Dump = Callable[[Tensor, Fp8Matrix | None, Groups | None], None]
+Dump = Callable[[Tensor, Fp8Matrix | None, Groups | None], None]
 
 
 @dataclasses.dataclass

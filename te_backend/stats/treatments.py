@@ -17,7 +17,7 @@ SCALINGS = {
     "gradient": recipes.gradient_scaling,
 }
 
-type Treatments = dict[tuple[str, str], str]  # by GEMM and tensor
+Treatments = dict[tuple[str, str], str]  # by GEMM and tensor
 
 
 def treatments_of(name: str, recipe: Recipe | None, rules: Iterable[Intervention]) -> Treatments:

@@ -27,8 +27,8 @@ from te_backend.stats.watched import WatchedCall, WatchedGroupedCall
 FORWARD, BACKWARD = ("weight", "activation", "output"), ("gradient", "dgrad", "wgrad")
 FIRST_READERS = {"activation": "fprop", "weight": "fprop", "gradient": "dgrad"}
 
-type Slot = tuple[str, str, View | Blocks]  # a layer, a tensor, and how it is looked at
-type Values = dict[str, dict[str, dict[str, float]]]  # by layer, tensor and statistic
+Slot = tuple[str, str, View | Blocks]  # a layer, a tensor, and how it is looked at
+Values = dict[str, dict[str, dict[str, float]]]  # by layer, tensor and statistic
 
 
 class NonFinite(NamedTuple):
