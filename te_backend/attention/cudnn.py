@@ -1,17 +1,20 @@
 """cuDNN's fused attention, the fastest on Hopper."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-from te_backend.attention.cudnn_graphs import BY_KEY, Form, Layout, graph_for
+from te_backend.attention.cudnn_graphs import Form, Layout, graph_for
 from te_backend.attention.packing import Spans
 from te_backend.attention.problem import (
     Attended,
     Grads,
     Kernel,
     Problem,
+    is_readable,
     needs_tensor_cores,
     readable,
 )
@@ -53,7 +56,7 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "needs room for every sequence at the longest length, unless widths divide by 16"
     if problem.bias is not None and problem.bias.dtype != q.dtype:
         return f"would round the bias to {q.dtype}"
-    layout = _layout(*_inputs(q, k, v, problem), problem)
+    layout = _layout(q, k, v, problem)
     if layout.bias and layout.bias_grad and layout.bias[:2] != (1, q.shape[2]):
         return (
             "learns a bias only for each head, with the same padding and mask for the whole batch"
@@ -78,7 +81,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
 ) -> Grads:
-    dq, dk, dv = ((x.new_zeros if problem.spans else x.new_empty)(x.shape) for x in (q, k, v))
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    if problem.spans:
+        torch._foreach_zero_([dq, dk, dv])
     tensors = {
         "output": readable(result.output.contiguous()),
         "grad": readable(grad.contiguous()),
@@ -103,12 +108,11 @@ def _at_bottom_right(q: Tensor, k: Tensor, problem: Problem) -> bool:
     return problem.bottom_right and problem.is_banded and not problem.is_square(q, k)
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+def _needs_copy(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[bool, bool, bool]:
     """For packed sequences, cuDNN adds up the queries' gradient at the queries' own offsets,
     whatever it is told. So the two must lie alike."""
-    if problem.spans and problem.differentiated:
-        q = q.contiguous()
-    return readable(q), readable(k), readable(v)
+    unlike_grad = bool(problem.spans) and problem.differentiated and not q.is_contiguous()
+    return unlike_grad or not is_readable(q), not is_readable(k), not is_readable(v)
 
 
 def _run(
@@ -118,15 +122,19 @@ def _run(
     v: Tensor,
     problem: Problem,
     random: Tensor | None,
-    **tensors: Tensor,
+    **given: Tensor,
 ) -> None:
-    q, k, v = _inputs(q, k, v, problem)
     layout = _layout(q, k, v, problem)
-    tensors |= {"q": q, "k": k, "v": v}
+    graph = graph_for(layout, back)
+    if isinstance(graph, str):
+        raise RuntimeError(f"cuDNN ran this attention forward, but in backward {graph}")
+    tensors: dict[Any, Tensor] = given
+    for name, x, copy in zip("qkv", (q, k, v), _needs_copy(q, k, v, problem), strict=True):
+        tensors[name] = x.clone(memory_format=torch.contiguous_format) if copy else x
     if problem.spans:
         count = layout.inputs[0].shape[0]
-        for name, x in list(tensors.items()):
-            tensors[f"{name}_offsets"] = _offsets(problem.spans[name in BY_KEY], count, x.stride(0))
+        for key in graph.offsets:
+            tensors[key] = _offsets(problem.spans[key.of_keys], count, key.stride)
         tensors["q_lengths"], tensors["k_lengths"] = (_lengths(s, count) for s in problem.spans)
     if layout.bias:
         bias = q.new_empty(layout.bias)
@@ -134,19 +142,17 @@ def _run(
         tensors["bias"] = bias if problem.mask is None else bias.masked_fill_(problem.mask, HIDDEN)
     if random is not None:
         tensors |= {"seed": random, "offset": torch.zeros_like(random)}
-    graph = graph_for(layout, back)
-    if isinstance(graph, str):
-        raise RuntimeError(f"cuDNN ran this attention forward, but in backward {graph}")
     graph.run(tensors)
 
 
 def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Layout:
     queries, keys = problem.spans or (None, None)
+    copy_q, copy_k, copy_v = _needs_copy(q, k, v, problem)
     added = [x.shape for x in (problem.mask, problem.bias) if x is not None]
     return Layout(
         q.get_device(),
         q.dtype,
-        (_form(q, queries), _form(k, keys), _form(v, keys)),
+        (_form(q, copy_q, queries), _form(k, copy_k, keys), _form(v, copy_v, keys)),
         (_bucket(len(q), 128), _bucket(len(k), 128)) if problem.spans else None,
         (problem.left, problem.right, _at_bottom_right(q, k, problem)),
         problem.scale,
@@ -156,8 +162,9 @@ def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Layout:
     )
 
 
-def _form(x: Tensor, spans: Spans | None) -> Form:
-    (length, batch, heads, width), (token, row, head, _) = x.shape, x.stride()
+def _form(x: Tensor, copied: bool, spans: Spans | None) -> Form:
+    length, batch, heads, width = x.shape
+    token, row, head = (batch * heads * width, heads * width, width) if copied else x.stride()[:3]
     if spans:
         length, batch = _bucket(spans.longest, 128), _bucket(len(spans.starts), 8)
         row = length * token

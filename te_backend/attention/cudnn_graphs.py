@@ -25,6 +25,13 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Offsets(NamedTuple):
+    """Names the table of where each packed sequence starts, in all tensors that lie alike."""
+
+    of_keys: bool
+    stride: int
+
+
 class Layout(NamedTuple):
     """All that a graph depends on."""
 
@@ -40,11 +47,12 @@ class Layout(NamedTuple):
 
 
 class Graph:
-    """One direction of one layout. Tensors go by name. Packed ones also need `NAME_offsets`."""
+    """One direction of one layout. Tensors go by name, and packed ones' offsets by `Offsets`."""
 
     def __init__(self, layout: Layout, backward: bool) -> None:
         cudnn = frontend()
-        self._layout, self._uids = layout, dict[str, int]()
+        self._layout, self._uids = layout, dict[str | Offsets, int]()
+        self.offsets: dict[Offsets, Any] = {}
         self._graph = graph = cudnn.pygraph(
             io_data_type=_data_type(layout.dtype),
             intermediate_data_type=cudnn.data_type.FLOAT,
@@ -55,7 +63,7 @@ class Graph:
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         self._workspace_bytes = graph.get_workspace_size()
 
-    def run(self, tensors: dict[str, Tensor]) -> None:
+    def run(self, tensors: dict[Any, Tensor]) -> None:
         q, handle = tensors["q"], _handle(self._layout.device)
         workspace = q.new_empty(self._workspace_bytes, dtype=torch.uint8)
         addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
@@ -124,7 +132,7 @@ class Graph:
             return Form(shape, (length * token, width, token, 1))
         return Form(shape, (token, width, batch * token, 1))
 
-    def _plain(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    def _plain(self, name: str | Offsets, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         strides = torch.empty(shape, device="meta").stride()
         uid = self._uid(name)
         return self._graph.tensor(list(shape), list(strides), _data_type(dtype), uid=uid)
@@ -139,11 +147,13 @@ class Graph:
         tensor.set_dim(list(form.shape)).set_stride(list(form.strides)).set_uid(self._uid(name))
         tensor.set_data_type(_data_type(dtype or self._layout.dtype))
         if self._layout.tokens:
-            shape = (form.shape[0] + 1, 1, 1, 1)
-            tensor.set_ragged_offset(self._plain(f"{name}_offsets", shape, torch.int64))
+            key = Offsets(name in BY_KEY, form.strides[2])
+            if key not in self.offsets:
+                self.offsets[key] = self._plain(key, (form.shape[0] + 1, 1, 1, 1), torch.int64)
+            tensor.set_ragged_offset(self.offsets[key])
         return tensor
 
-    def _uid(self, name: str) -> int:
+    def _uid(self, name: str | Offsets) -> int:
         return self._uids.setdefault(name, len(self._uids) + 1)
 
 

@@ -17,6 +17,7 @@ from te_backend.attention.problem import (
     needs_tensor_cores,
     readable,
 )
+from te_backend.ops.quantized import padded
 
 
 def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
@@ -59,7 +60,7 @@ def backward(
 
 def _width(q: Tensor, v: Tensor) -> int:
     """The kernel has one width, a multiple of 8. Zeros make up the rest."""
-    return -(-max(q.shape[3], v.shape[3]) // 8) * 8
+    return padded(max(q.shape[3], v.shape[3]), 8)
 
 
 def _to_kernel(x: Tensor, width: int, problem: Problem) -> Tensor:

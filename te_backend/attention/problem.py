@@ -86,8 +86,11 @@ def needs_tensor_cores(q: Tensor, k: Tensor) -> str | None:
     return None if q.numel() and k.numel() else "needs some tokens"
 
 
-def readable(x: Tensor) -> Tensor:
-    """`x` if the fused kernels can read it where it lies, and else a copy."""
+def is_readable(x: Tensor) -> bool:
+    """Whether the fused kernels can read it where it lies."""
     *steps, last = x.stride()
-    fits = last == 1 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in steps)
-    return x if fits else x.clone(memory_format=torch.contiguous_format)
+    return last == 1 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in steps)
+
+
+def readable(x: Tensor) -> Tensor:
+    return x if is_readable(x) else x.clone(memory_format=torch.contiguous_format)
