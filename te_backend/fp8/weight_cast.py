@@ -36,7 +36,7 @@ class WeightCast:
     def of(self, weight: Any, transposed: bool = False) -> Operand:
         source = self._source(weight) if self._reuses else None
         if source is None:
-            request = Request(False, not transposed, transposed, False, self._scaling)
+            request = Request.one_layout(self._scaling, transposed)
             return self._cast(weight, request, EMPTY)
         if source != self._made_from:
             # Written in place, since a captured graph may hold these addresses.

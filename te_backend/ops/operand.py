@@ -57,6 +57,12 @@ class Request(NamedTuple):
     scaling: Scaling | None = None
     groups: Groups | None = None  # their spare rows are not read, and are written as zeros
 
+    @staticmethod
+    def one_layout(
+        scaling: Scaling | None, transposed: bool, groups: Groups | None = None
+    ) -> "Request":
+        return Request(False, not transposed, transposed, False, scaling, groups)
+
     def within(self, groups: Groups | None) -> "Request":
         return Request(*self[:-1], groups)
 

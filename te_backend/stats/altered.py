@@ -68,7 +68,7 @@ class AlteredCall(WatchedCall):
             scaling = super()._whole_input_request(False).scaling
         elif treatment == "delayed" and tensor == "gradient":
             scaling = super()._whole_grad_request(True, False).scaling
-        return cast(x, Request(False, not transposed, transposed, False, scaling, groups))
+        return cast(x, Request.one_layout(scaling, transposed, groups))
 
     def _finish(self, gemm: str, result: Tensor) -> Tensor:
         if fake := self._probe.treatments.get((gemm, RESULTS[gemm])):
@@ -85,7 +85,7 @@ class AlteredGroupedCall(AlteredCall, WatchedGroupedCall):
         if treatment in FAKES:
             return [fake_quantized(weight, FAKES[treatment]).values for weight in weights]
         scaling = scaling_for(treatment, "weight", self.core.recipe)
-        forms = cast_stack(weights, Request(False, not transposed, transposed, False, scaling))
+        forms = cast_stack(weights, Request.one_layout(scaling, transposed))
         return forms.transposed if transposed else forms.rowwise
 
 

@@ -83,7 +83,7 @@ class Probe:
             if ready is not None and not view.recipe:
                 return ready
             used = scaling_for(view.recipe, tensor, self.core.recipe) if view.recipe else scaling
-            request = Request(False, not view.columnwise, view.columnwise, False, used, groups)
+            request = Request.one_layout(used, view.columnwise, groups)
             made = _cast(x, request, sharers) if used else operand
             return made.transposed if view.columnwise else made.rowwise
 
