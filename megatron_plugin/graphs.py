@@ -4,11 +4,13 @@ One graph serves every microbatch, so the once-a-step work stays outside it: the
 FP8 weights and the scales from fixed addresses, which are rewritten between replays.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel.random import get_all_rng_states
 
 from te_backend import GroupedLinear, Linear
 
@@ -53,7 +55,18 @@ def capture(original: Callable[[], Any]) -> Any:
     # Taking in the step's amax now, not at the next one, keeps the measuring pass out of the graph.
     for pool in pools:
         pool.update()
-    result = original()
+    with _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext():
+        result = original()
     for pool in pools:
         pool.recorded.zero_()
     return result
+
+
+@contextlib.contextmanager
+def _same_random_numbers_after() -> Iterator[None]:
+    generators = [torch.cuda.default_generators[torch.cuda.current_device()]]
+    generators += get_all_rng_states().values()
+    offsets = [generator.get_offset() for generator in generators]
+    yield
+    for generator, offset in zip(generators, offsets, strict=True):
+        generator.set_offset(offset)
