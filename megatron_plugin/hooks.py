@@ -21,6 +21,7 @@ from megatron_plugin import (
     patching,
     settings,
     without_gpu,
+    without_te,
 )
 from megatron_plugin.checkpoints import hooks as checkpoint_hooks
 from megatron_plugin.modules import overlap
@@ -272,6 +273,7 @@ HOOKS = (
 
 @functools.cache
 def install() -> None:
+    without_te.install()
     patching.install(HOOKS)
     if not torch.cuda.is_available():
         without_gpu.install()

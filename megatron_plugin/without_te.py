@@ -1,0 +1,71 @@
+"""Where Transformer Engine is installed, takes back what Megatron imported from it.
+
+Megatron reaches for TE outside the layer spec too: in the router, the optimizer, the RNG tracker
+and CUDA graphs. Each such name gets the value that it has on a machine without TE, so that a job
+computes the same on both. TE itself is left as it is.
+"""
+
+import contextlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from megatron.core.utils import local_multi_tensor_applier
+from packaging.version import Version
+
+from megatron_plugin.patching import do_nothing
+from megatron_plugin.startup import for_each_megatron_module
+
+FLAGS = ("HAVE_TE", "USING_TE", "HAVE_GTP", "HAVE_DISTRIBUTED_WEIGHT", "HAVE_FUSED_QKV_ROPE")
+
+
+def _recipe_for_a2a(dtype: str) -> None:
+    if dtype != "bf16":
+        raise ValueError(f"te-backend does not send {dtype} between experts; choose bf16")
+
+
+VALUES: dict[str, Any] = {
+    "_te_autocast_depth": lambda: 0,
+    "_te_version": Version("0.0.0"),
+    "SGD": torch.optim.SGD,
+    "SplitAlongDim": None,
+    "fused_apply_rotary_pos_emb_thd": None,
+    "get_fp8_disabled_context": lambda *_, **__: contextlib.nullcontext(),
+    "get_fp8_recipe": do_nothing,
+    "get_fp8_recipe_for_a2a": _recipe_for_a2a,
+    "multi_tensor_applier": local_multi_tensor_applier,
+    "te_general_gemm": None,
+    "tex": None,
+}
+
+
+def install() -> None:
+    """Comes before the hooks, which give some of these names values of their own."""
+    if sys.modules.get("transformer_engine"):
+        for_each_megatron_module(_forget)
+
+
+def _forget(module: ModuleType) -> None:
+    names = vars(module)
+    for name, value in list(names.items()):
+        if name in VALUES:
+            names[name] = VALUES[name]
+        elif name.startswith(FLAGS) and value is True:
+            names[name] = False
+        elif _is_tes_layer(value) and value.__module__ == module.__name__:
+            value.__init__ = _refuse
+
+
+def _is_tes_layer(value: Any) -> bool:
+    if not (isinstance(value, type) and issubclass(value, torch.nn.Module)):
+        return False
+    return any(base.__module__.startswith("transformer_engine.") for base in value.__mro__)
+
+
+def _refuse(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Nothing would turn FP8 on for such a layer."""
+    raise ValueError(
+        f"the spec names Transformer Engine's {type(layer).__name__}, but te-backend is enabled; "
+        "take the spec's modules from TESpecProvider, or use megatron_plugin.get_gpt_layer_spec"
+    )
