@@ -1,47 +1,48 @@
 """Compiles the CUDA extension, which links to neither torch nor any CUDA shared library."""
 
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-ARCHITECTURES = os.environ.get("TE_BACKEND_ARCHITECTURES", "89 90a 100").split()
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
+from cuda_toolkit import Missing, find_toolkit, named_architectures
+
+ARCHITECTURES = named_architectures() or ["89", "90a", "100"]
+EXTENSION = "te_backend._kernels"
 STARTUP_HOOK = "te_backend_startup.pth"
 
 
-def cuda_folder(holding: str) -> Path:
-    """The first CUDA tree with this file: pip's packages, then CUDA_HOME, then the nvcc on PATH."""
-    trees = [Path(entry, "nvidia", "cu13") for entry in sys.path]
-    trees.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")))
-    if nvcc := shutil.which("nvcc"):
-        trees.append(Path(nvcc).resolve().parents[1])
-    for tree in trees:
-        if (tree / holding).exists():
-            return tree
-    sys.exit(
-        f"te-backend needs {holding} from CUDA 13.0 to build. Let pip fetch it (leave out "
-        "--no-build-isolation), or set CUDA_HOME to a CUDA toolkit."
-    )
-
-
 class BuildKernels(build_ext):
+    def run(self) -> None:
+        library = Path(self.get_ext_fullpath(EXTENSION))
+        # pip hides a build's output, so te_backend/ops/extension.py repeats this note.
+        note = library.with_name("_kernels.missing")
+        note.unlink(missing_ok=True)
+        try:
+            self.toolkit = find_toolkit()
+        except Missing as missing:
+            why = f"{missing}, then install te-backend again"
+            if named_architectures() not in ([], ["none"]):
+                sys.exit(f"error: TE_BACKEND_ARCHITECTURES asks for kernels, but {why}.")
+            print(f"warning: te-backend is built for CPU use only, because {why}.", file=sys.stderr)
+            library.unlink(missing_ok=True)  # an earlier build's may not fit these sources
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(why, encoding="utf-8")
+            self.extensions = []
+        else:
+            super().run()
+
     def build_extension(self, extension: Extension) -> None:
-        toolkit = cuda_folder("bin/nvcc")
-        nvcc = toolkit / "bin" / "nvcc"
-        includes = [
-            toolkit / "include",
-            cuda_folder("include/cublasLt.h") / "include",
-            pybind11.get_include(),
-            sysconfig.get_path("include"),
-        ]
+        import pybind11  # a build for CPU use does without it
+
+        toolkit, nvcc = self.toolkit.root, self.toolkit.nvcc
+        includes = [*self.toolkit.includes, pybind11.get_include()]
         flags = [
             "-std=c++17",
             "-O3",
@@ -91,8 +92,6 @@ def sources(*patterns: str) -> list[str]:
 
 
 setup(
-    ext_modules=[
-        Extension("te_backend._kernels", sources("*.cu", "*.cpp"), depends=sources("*.h", "*.cuh"))
-    ],
+    ext_modules=[Extension(EXTENSION, sources("*.cu", "*.cpp"), depends=sources("*.h", "*.cuh"))],
     cmdclass={"build_ext": BuildKernels, "build_py": BuildWithStartupHook},
 )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +16,31 @@ DTYPE_CODES = {
     torch.float8_e5m2: 4,
 }
 HOPPER = (9, 0)
+EXTENSION = "te_backend._kernels"
+BUILD_NOTE = Path(__file__).parents[1] / "_kernels.missing"  # from a build that had no compiler
+
+
+@functools.cache
+def why_no_extension() -> str | None:
+    """Why the extension cannot be loaded, with the cure, or None if it can."""
+    try:
+        importlib.import_module(EXTENSION)
+    except ImportError as error:
+        if BUILD_NOTE.exists():
+            cause = BUILD_NOTE.read_text(encoding="utf-8")
+            return f"te-backend was built without its extension, as {cause}"
+        return (
+            f"te-backend's compiled extension cannot be loaded ({error}). "
+            "Build it with `pip install .`, or with `pip install -e .` to run from a checkout"
+        )
+    return None
 
 
 @functools.cache
 def kernels() -> Any:
-    try:
-        return importlib.import_module("te_backend._kernels")
-    except ImportError as error:
-        raise ImportError(
-            f"te-backend's compiled extension cannot be loaded ({error}). "
-            "Build it with `pip install .`, or with `pip install -e .` to run from a checkout."
-        ) from error
+    if problem := why_no_extension():
+        raise ImportError(problem)
+    return importlib.import_module(EXTENSION)
 
 
 @functools.cache

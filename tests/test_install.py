@@ -1,0 +1,241 @@
+"""Real installs by pip, from a folder of wheels. A shell script stands in for nvcc."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.jobs import ROOT, TINY, losses
+
+COMPILER = {
+    "nvidia_cuda_nvcc": "13.0.1",
+    "nvidia_nvvm": "13.0.1",
+    "nvidia_cuda_crt": "13.0.1",
+    "nvidia_cuda_cccl": "13.0.1",
+    "nvidia_cuda_runtime": "13.0.1",
+    "nvidia_cublas": "13.1.0.1",
+}
+NVCC = """#!/bin/sh
+case "$*" in
+    --version) echo "Cuda compilation tools, release {release}";;
+    *{fails_on}*) echo "{fails_on}: error: no good" >&2; exit 1;;
+esac
+"""
+ON_HOPPER = """
+import torch
+from te_backend.ops.extension import why_reference
+torch.cuda.get_device_capability, torch.cuda.get_device_name = lambda _: (9, 0), lambda _: "H100"
+why_reference(0)
+"""
+
+
+def write_script(path, text="#!/bin/sh\n"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+def write_wheel(folder, name, version, files):
+    info = f"{name}-{version}.dist-info"
+    files = {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        **files,
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for path, content in files.items():
+            entry = zipfile.ZipInfo(path)
+            entry.external_attr = 0o100755 << 16
+            wheel.writestr(entry, content)
+
+
+def files_of(folder, *patterns):
+    return {str(p.relative_to(folder)) for each in patterns for p in folder.glob(each)}
+
+
+class Machine:
+    """A venv that borrows this one's packages, with g++, no CUDA toolkit and no GPU."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "venv", symlinks=True)
+        [self.site] = folder.glob("venv/lib/python*/site-packages")
+        borrowed = [entry for entry in sys.path if any(Path(entry).glob("*.dist-info"))]
+        (self.site / "borrowed.pth").write_text("\n".join(borrowed))
+        write_script(folder / "bin" / "g++")
+
+    def python(self, *arguments, check=True, **environment):
+        unwanted = ("PIP_", "PYTHONPATH", "NVCC_", "TE_BACKEND")
+        job = subprocess.run(
+            [self.folder / "venv/bin/python", *arguments],
+            env={
+                **{
+                    name: text for name, text in os.environ.items() if not name.startswith(unwanted)
+                },
+                "PATH": str(self.folder / "bin"),
+                "CUDA_HOME": str(self.folder / "cuda"),
+                "CUDA_VISIBLE_DEVICES": "",
+                "OMP_NUM_THREADS": "1",
+                "PIP_CONFIG_FILE": os.devnull,
+                "PIP_NO_CACHE_DIR": "1",
+                **environment,
+            },
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
+        assert (job.returncode == 0) == check, job.stdout[-6000:]
+        return job.stdout
+
+    def install(self, *arguments, **settings):
+        flags = "-m pip install --verbose --no-index --no-deps --ignore-installed --no-compile"
+        return self.python(*flags.split(), *arguments, **settings)
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A copy, with what an earlier build leaves behind."""
+    copy = tmp_path_factory.mktemp("checkout")
+    for name in ("csrc", "te_backend", "megatron_plugin", "tools", "tests", "examples"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in filter(Path.is_file, ROOT.iterdir()):
+        shutil.copy(path, copy)
+    (copy / "te_backend" / "_kernels.so").touch()
+    (copy / "te_backend" / "_kernels.missing").touch()
+    return copy
+
+
+@pytest.fixture(scope="module")
+def sdist(checkout):
+    script = "import build_backend; build_backend.build_sdist('dist')"
+    environment = {**os.environ, "PYTHONPATH": "tools"}
+    subprocess.run([sys.executable, "-c", script], cwd=checkout, env=environment, check=True)
+    [path] = checkout.glob("dist/*.tar.gz")
+    return path
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    """What every build needs, and no compiler."""
+    folder, own = tmp_path_factory.mktemp("index"), importlib.metadata.distribution("setuptools")
+    files = {str(path): path.read_binary() for path in own.files if path.suffix != ".pyc"}
+    write_wheel(folder, "setuptools", own.version, files)
+    write_wheel(folder, "pybind11", "3.0", {"pybind11.py": "def get_include(): return '.'"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory, sdist, index):
+    machine = Machine(tmp_path_factory.mktemp("installed"))
+    machine.log = machine.install("--find-links", index, sdist)
+    return machine
+
+
+@pytest.fixture
+def toolkit(tmp_path, monkeypatch):
+    """The build's search for a compiler, on a machine that has only g++."""
+    write_script(tmp_path / "bin" / "g++")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    for name in ("TE_BACKEND_ARCHITECTURES", "NVCC_CCBIN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    module = importlib.import_module("cuda_toolkit")
+    monkeypatch.setattr(sys, "path", [p for p in sys.path if not Path(p, "nvidia").exists()])
+    return module
+
+
+def test_the_sdist_holds_what_a_build_needs_and_no_more(checkout, sdist):
+    with tarfile.open(sdist) as archive:
+        held = {entry.name.partition("/")[2] for entry in archive if entry.isfile()}
+    needed = files_of(checkout, "csrc/**/*.*", "te_backend/**/*.py", "megatron_plugin/**/*.py")
+    needed |= files_of(checkout, "*/py.typed", "*.pth", "tools/*.py", "setup.py", "pyproject.toml")
+    rest = {"LICENSE", "README.md", "MANIFEST.in", "PKG-INFO", "setup.cfg"}
+    assert {name for name in held if ".egg-info/" not in name} == needed | rest
+
+
+def test_an_install_holds_the_packages_and_the_hook_and_no_more(checkout, installed):
+    [own] = importlib.metadata.distributions(name="te-backend", path=[str(installed.site)])
+    held = {str(path) for path in own.files if ".dist-info/" not in str(path)}
+    needed = files_of(checkout, "te_backend/**/*.py", "megatron_plugin/**/*.py", "*/py.typed")
+    rest = {"te_backend_startup.pth", "te_backend/_kernels.missing", "../../../bin/te-backend"}
+    assert held == needed | rest
+
+
+def test_without_a_compiler_it_installs_and_trains_on_the_cpu(installed):
+    assert "for CPU use only, because there was no CUDA compiler. Let pip fetch" in installed.log
+    flags = f"{TINY} --mock-data --bf16 --fp8-format hybrid --num-layers 1 --train-iters 3"
+    found = losses(installed.python("venv/bin/te-backend", "pretrain", *flags.split()))
+    assert found[3] < found[1]
+
+
+def test_on_hopper_such_an_install_is_an_error_that_says_what_was_missing(installed):
+    error = installed.python("-c", ON_HOPPER, check=False).splitlines()[-1]
+    assert error.startswith("ImportError: te-backend was built without its extension")
+    assert "no CUDA compiler" in error and "CUDA_HOME" in error
+
+
+def test_the_hook_imports_only_itself(installed):
+    script = (
+        "import site, sys; before = {*sys.modules}; "
+        f"site.addsitedir({str(installed.site)!r}); print(*sys.modules.keys() - before)"
+    )
+    imported = {*installed.python("-S", "-c", script).split()}
+    own = {"megatron_plugin", "megatron_plugin.startup"}
+    # Python itself takes a codec to read .pth files.
+    assert {n for n in imported if not n.startswith(("encodings.", "__future__"))} == own
+
+
+def test_a_compiler_is_fetched_and_its_error_fails_the_build(tmp_path, sdist, index):
+    for name, version in COMPILER.items():
+        nvcc = {"nvidia/cu13/bin/nvcc": NVCC.format(release="13.0", fails_on="rope.cu")}
+        write_wheel(tmp_path, name, version, nvcc if name.endswith("nvcc") else {})
+    log = Machine(tmp_path).install("-f", index, f"--find-links={tmp_path}", sdist, check=False)
+    assert "rope.cu: error: no good" in log and "CPU use" not in log
+
+
+def test_naming_architectures_makes_a_missing_compiler_an_error(tmp_path, sdist):
+    settings = dict(check=False, TE_BACKEND_ARCHITECTURES="90a")
+    log = Machine(tmp_path).install("--no-build-isolation", sdist, **settings)
+    assert "TE_BACKEND_ARCHITECTURES asks for kernels, but there was no CUDA compiler" in log
+
+
+def test_uninstalling_leaves_nothing(tmp_path, sdist):
+    machine = Machine(tmp_path)
+    machine.install("--no-build-isolation", sdist, TE_BACKEND_ARCHITECTURES="none")
+    assert (machine.site / "te_backend_startup.pth").exists()
+    machine.python("-m", "pip", "uninstall", "--yes", "te-backend")
+    assert files_of(machine.site, "*") == {"borrowed.pth"}
+    assert machine.python("-c", "") == ""
+
+
+@pytest.mark.parametrize(
+    ("release", "fails_on", "message"),
+    [
+        ("12.4", "nothing", r"nvcc was too old \(release 12.4\)\. .* CUDA_HOME"),
+        ("13.0", "trial.cu", r"nvcc did not work \(no good\)"),
+    ],
+)
+def test_an_unfit_toolkit_is_named_and_passed_over(
+    toolkit, tmp_path, monkeypatch, release, fails_on, message
+):
+    write_script(tmp_path / "cuda/bin/nvcc", NVCC.format(release=release, fails_on=fails_on))
+    with pytest.raises(toolkit.Missing, match=message):
+        toolkit.find_toolkit()
+    write_script(tmp_path / "bin/nvcc", NVCC.format(release="13.1", fails_on="nothing"))
+    assert toolkit.find_toolkit().nvcc == tmp_path / "bin/nvcc"
+
+
+def test_a_missing_host_compiler_is_named(toolkit, tmp_path):
+    (tmp_path / "bin/g++").unlink()
+    with pytest.raises(toolkit.Missing, match=r"no g\+\+ on the PATH"):
+        toolkit.find_toolkit()
