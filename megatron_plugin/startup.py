@@ -45,7 +45,9 @@ class _Watcher:
         if not name.startswith("megatron.") or not (_listeners or is_selected()):
             return None
         for finder in sys.meta_path:
-            spec: Any = None if finder is self else finder.find_spec(name, path, target)
+            if finder is self or not hasattr(finder, "find_spec"):  # 3.11 allows older finders
+                continue
+            spec: Any = finder.find_spec(name, path, target)
             if spec is not None:
                 if spec.loader is not None:
                     spec.loader = _ReportingLoader(spec.loader)

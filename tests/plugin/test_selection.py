@@ -47,7 +47,7 @@ def test_importing_the_plugin_patches_nothing():
     assert "apply_rope_fusion is not available" in log
 
 
-def test_start_up_imports_nothing_heavy():
+def test_selecting_it_imports_nothing_heavy_before_megatron_is_imported():
     script = "import sys, megatron_plugin.startup as s; s.install(); print(*sys.modules)"
     assert not {"torch", "megatron", "yaml"} & {*python("-c", script, TE_BACKEND="1").split()}
 
