@@ -4,14 +4,9 @@ from te_backend.attention.packing import Packing
 from te_backend.fp8.recipes import BlockwiseScaling, DelayedScaling, TensorwiseScaling
 from te_backend.layers.attention import Attention
 from te_backend.layers.grouped import GroupedLinear, GroupedMLP
-from te_backend.layers.linear import (
-    ColumnParallelLinear,
-    Linear,
-    NormLinear,
-    RowParallelLinear,
-    begin_step,
-)
+from te_backend.layers.linear import ColumnParallelLinear, Linear, NormLinear, RowParallelLinear
 from te_backend.layers.norm import LayerNorm, RMSNorm
+from te_backend.layers.owner import begin_step
 from te_backend.offload.offload import ActivationOffload
 
 __all__ = [

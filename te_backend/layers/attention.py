@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from te_backend.attention import checks, cudnn
+from te_backend.attention import checks, cudnn, traced
 from te_backend.attention.choice import Choice
 from te_backend.attention.packing import Packing
 from te_backend.attention.problem import Problem
@@ -19,7 +17,6 @@ from te_backend.layers.shapes import autocast
 from te_backend.parallel.collectives import group_size
 
 EXCHANGES = ("p2p", "all_gather", "a2a")
-TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
 class Attention(nn.Module):
@@ -124,8 +121,8 @@ class Attention(nn.Module):
         checks.check_heads(q, k, v)
         if packing is padding is sinks is None and group_size(self.group) == 1:
             if torch.compiler.is_compiling():
-                if cudnn.is_plain(q, k, problem) and _traceable(problem):
-                    return _traced(q, k, v, problem).flatten(2)
+                if cudnn.is_plain(q, k, problem) and traced.is_traceable(problem):
+                    return traced.attend(q, k, v, problem).flatten(2)
             elif (output := cudnn.through_torch(q, k, v, problem)) is not None:
                 self._report(Choice("cudnn"))
                 return output.flatten(2)
@@ -169,32 +166,3 @@ def _pair(value: Any) -> tuple[Any, Any] | None:
         first, second = value
         return first, second
     return None if value is None else (value, value)
-
-
-def _traceable(problem: Problem) -> bool:
-    """torch's fused kernels keep their order only under its own flag."""
-    return not problem.deterministic or (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
-
-
-def _traced(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
-    """Tracing cannot ask the kernels, so torch picks from a list."""
-    names = TORCH_KERNELS if problem.kernels is None else problem.kernels
-    backends = [TORCH_KERNELS[n] for n in names if not (problem.deterministic and n == "cudnn")]
-    backends.append(SDPBackend.EFFICIENT_ATTENTION)
-    query, key, value = ((x if x.is_cuda else x.float()).permute(1, 2, 0, 3) for x in (q, k, v))
-    causal, grouped = problem.right == 0, q.shape[2] != k.shape[2]
-    with sdpa_kernel([*backends, SDPBackend.MATH], set_priority=True):
-        output = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            None,
-            problem.dropout,
-            causal,
-            scale=problem.scale,
-            enable_gqa=grouped,
-        )
-    return output.permute(2, 0, 1, 3).to(q.dtype)

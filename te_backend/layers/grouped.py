@@ -12,7 +12,8 @@ from te_backend.fp8.recipes import Recipe
 from te_backend.layers import grouped_functions
 from te_backend.layers.core import LinearCore
 from te_backend.layers.grouped_core import GroupedCall
-from te_backend.layers.linear import CoreOwner, Settings
+from te_backend.layers.linear import Settings
+from te_backend.layers.owner import CoreOwner
 from te_backend.layers.shapes import autocast, check_input
 from te_backend.layers.skipping import can_skip
 from te_backend.ops.activation import Activation, Function

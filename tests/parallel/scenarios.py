@@ -34,7 +34,7 @@ from support.overlap import (
 
 from megatron_plugin.launch import adopt_launcher
 from te_backend import Linear, begin_step
-from te_backend.layers.linear import announce_step
+from te_backend.layers.owner import announce_step
 from te_backend.layers.route_choice import Undecided
 from te_backend.parallel import overlapped_route
 from te_backend.parallel.exchange import SEQUENCE_BITS, Purpose, unavailable
