@@ -10,10 +10,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from te_backend.layers.core import LinearCall
-from te_backend.layers.functions import Grads, NormLinearCall, save, saved
+from te_backend.layers.functions import (
+    Grads,
+    NormLinearCall,
+    activated_linear_backward,
+    save,
+    saved,
+)
 from te_backend.layers.linear import Linear, NormLinear
 from te_backend.layers.shapes import as_rows, check_input, from_rows
-from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.activation import Activation, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.norm import NormInput
 from te_backend.ops.operand import PLAIN
@@ -116,19 +122,10 @@ class _Mlp(torch.autograd.Function):
         hidden, *kept = saved(ctx)[:4]
         grad_rows = as_rows(grad_output)
         grad = cast(grad_rows, down.grad_request())
-        whole_grad = down.receive_grad(grad)
-        grad_hidden, activated = activation_backward(
-            down.input_grad(whole_grad).wait(),
-            hidden,
-            activation,
-            up.linear.grad_request(),
-            down.rebuild_request(),
+        grad_hidden, down_grads = activated_linear_backward(
+            down, grad, hidden, activation, up.linear.grad_request()
         )
-        down_grads = (
-            down.weight_grad(whole_grad, down.receive_input(activated)),
-            down.bias_grad(grad),
-        )
-        del grad, whole_grad, activated
+        del grad
         grad_residual = grad_rows if ctx.has_residual else None
         grad_input, up_grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
         grad_input = grad_input.view(grad_output.shape)

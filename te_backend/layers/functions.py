@@ -12,7 +12,7 @@ from te_backend.layers.shapes import as_rows, from_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.norm import Norm, NormInput, norm_backward, norm_forward, norm_rebuild
-from te_backend.ops.operand import EMPTY, PLAIN, Operand
+from te_backend.ops.operand import EMPTY, PLAIN, Operand, Request
 from te_backend.ops.quantized import Fp8Matrix
 from te_backend.ops.rope import Rotation, gather_heads
 
@@ -37,6 +37,31 @@ def linear_backward(
     grad = cast(grad_output, call.grad_request(needs_input_grad))
     x = cast(kept, call.rebuild_request()) if isinstance(kept, Tensor) else Operand(transposed=kept)
     return call.backward(grad, x, needs_input_grad)
+
+
+def activated_linear_backward(
+    call: LinearCall,
+    grad: Operand,
+    hidden: Tensor | Fp8Matrix,
+    activation: Activation,
+    request: Request,
+    weights: Tensor | None = None,
+    grad_weights: Tensor | None = None,
+) -> tuple[Operand, Grads]:
+    """Of `call` on `activation(hidden)`: the gradient of `hidden` in the requested forms, and those
+    of weight and bias. The activation's output is rebuilt in the pass that makes the former."""
+    whole_grad = call.receive_grad(grad)
+    grad_hidden, activated = activation_backward(
+        call.input_grad(whole_grad).wait(),
+        hidden,
+        activation,
+        request,
+        call.rebuild_request(),
+        weights,
+        grad_weights,
+    )
+    grad_weight = call.weight_grad(whole_grad, call.receive_input(activated))
+    return grad_hidden, (grad_weight, call.bias_grad(grad))
 
 
 def norm_grads(

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from te_backend.layers.functions import Grads, LinearFunction, save, saved
+from te_backend.layers.functions import (
+    Grads,
+    LinearFunction,
+    activated_linear_backward,
+    save,
+    saved,
+)
 from te_backend.layers.grouped_core import GroupedCall
 from te_backend.layers.shapes import as_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
@@ -62,8 +68,8 @@ def mlp(
     return _Mlp.apply(up, activation, down, routing, x, weights, *parameters)
 
 
-def permute_tokens(tokens: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:
-    return _Move.apply(routing, True, tokens, weights)
+def permute_tokens(tokens: Tensor, routing: Routing) -> Tensor:
+    return _Move.apply(routing, True, tokens, None)
 
 
 def unpermute_rows(rows: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:
@@ -114,22 +120,11 @@ class _Mlp(torch.autograd.Function):
             return cast(matrix, request) if routing is None else permute(matrix, routing, request)
 
         grad = rows_of(as_rows(grad_output), down.grad_request())
-        whole_grad = down.receive_grad(grad)
         grad_weights = None if weights is None else torch.empty_like(weights)
-        grad_hidden, activated = activation_backward(
-            down.input_grad(whole_grad).wait(),
-            hidden,
-            activation,
-            up.grad_request(needs_input_grad),
-            down.rebuild_request(),
-            weights,
-            grad_weights,
+        grad_hidden, down_grads = activated_linear_backward(
+            down, grad, hidden, activation, up.grad_request(needs_input_grad), weights, grad_weights
         )
-        down_grads = (
-            down.weight_grad(whole_grad, down.receive_input(activated)),
-            down.bias_grad(grad),
-        )
-        del grad, whole_grad, activated
+        del grad
         rows = rows_of(x, up.rebuild_request()) if isinstance(x, Tensor) else Operand(transposed=x)
         grad_input, *up_grads = up.backward(grad_hidden, rows, needs_input_grad)
         if routing is not None and grad_input is not None:
@@ -194,7 +189,7 @@ class _LinearAfterActivation(torch.autograd.Function):
 
 
 class _Move(torch.autograd.Function):
-    """From tokens to rows, or back. Each way is the other's gradient."""
+    """From tokens to rows, or back. Each way is the other's gradient. Only rows have weights."""
 
     @staticmethod
     def forward(
@@ -207,10 +202,9 @@ class _Move(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        (x, weights), grad_weights = ctx.saved_tensors, None
-        if x is not None:
-            rows, tokens = (grad, x) if ctx.to_rows else (x, grad)
-            grad_weights = (rows.float() * _move(tokens, ctx.routing, True, None)).sum(1)
+        (rows, weights), grad_weights = ctx.saved_tensors, None
+        if rows is not None:
+            grad_weights = (rows.float() * _move(grad, ctx.routing, True, None)).sum(1)
         return None, None, _move(grad, ctx.routing, not ctx.to_rows, weights), grad_weights
 
 

@@ -113,10 +113,10 @@ def test_permute_and_unpermute(device, tokens, experts, cols):
 
     def ours(x, probs, scale):
         weights = row_weights(probs, routing)
-        return unpermute_rows(permute_tokens(x, routing, weights) * scale, routing, weights)
+        return unpermute_rows(permute_tokens(x, routing) * scale, routing, weights)
 
     def exact(x, probs, scale):
-        rows = x[token] * probs[token, expert, None] ** 2 * scale[:used]
+        rows = x[token] * probs[token, expert, None] * scale[:used]
         return torch.zeros_like(x).index_add(0, token, rows)
 
     inputs = [x.float(), torch.rand(chosen.shape).to(device), torch.randn(used + 3, 1).to(device)]
