@@ -1,14 +1,14 @@
 """Reads a folder of the logs that `watching/log.py` writes."""
 
-import json
-from array import array
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+import orjson
 
 from megatron_plugin.report.series import TENSORS, NonFinite, Run, Series, merged
 from megatron_plugin.watching.log import FORMAT, VERSION
@@ -21,7 +21,8 @@ PREFIXES = {
     "blockwise_": "blockwise",
     "fp8_block_scaling_": "blockwise",
 }
-DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, struct.error)
+TENSOR_SET = frozenset(TENSORS)
 
 
 def read(folder: Path, warn: Callable[[str], None]) -> Run:
@@ -37,40 +38,60 @@ def read(folder: Path, warn: Callable[[str], None]) -> Run:
     return run
 
 
-class _Layer:
-    """A layer's records, in flat arrays: a million of them as objects would take gigabytes."""
+class _Table:
+    """Records that hold the same statistics, packed: a million objects would take gigabytes."""
 
+    def __init__(self, width: int) -> None:
+        self.rows = bytearray()
+        self.pack = struct.Struct(f"qq{width}d").pack
+        self.fields = [("number", "q"), ("step", "q"), ("values", "d", (width,))]
+
+
+class _Layer:
     def __init__(self) -> None:
         self.recipe = ""
-        self.lines, self.steps = array("q"), array("q")  # a line's number is among all files
-        # By recipe, tensor and the statistics' names: the lines, and a row of values for each.
-        self.tables: dict[tuple[str, str, tuple[str, ...]], tuple[array, array]]
-        self.tables = defaultdict(lambda: (array("q"), array("d")))
+        self.tables: dict[tuple[Any, ...], _Table] = {}
 
-    def add(self, line: int, record: dict[str, Any]) -> None:
+    def add(self, number: int, record: dict[str, Any]) -> None:
+        """`number` counts the records of all files. Most of the report's time is spent here."""
+        shape: list[Any] = [self.recipe]  # then each tensor, and the names of its statistics
+        values: list[float] = []
         for tensor, statistics in record.items():
-            if tensor in TENSORS:
-                lines, values = self.tables[self.recipe, tensor, tuple(statistics)]
-                values.fromlist([*statistics.values()])  # adds all of them, or none
-                lines.append(line)
-        self.steps.append(record["step"])
-        self.lines.append(line)  # last, because only this makes the rows above count
+            if tensor in TENSOR_SET:
+                shape += tensor, tuple(statistics)
+                values += statistics.values()
+        key = tuple(shape)
+        table = self.tables.get(key) or self.tables.setdefault(key, _Table(len(values)))
+        table.rows += table.pack(number, record["step"], *values)  # adds all of them, or none
 
     def series(self) -> Iterator[tuple[str, str, Series]]:
-        # Backwards, so that the record found for a step is the later one.
-        steps, found = np.unique(np.asarray(self.steps)[::-1], return_index=True)
-        winners = np.asarray(self.lines)[::-1][found]
         parts = defaultdict(list)
-        for (recipe, tensor, names), (lines, values) in self.tables.items():
-            _, rows, places = np.intersect1d(lines, winners, True, return_indices=True)
-            table = np.asarray(values).reshape(len(lines), len(names))[rows]
-            is_current = np.full(len(rows), recipe == self.recipe)
-            for name, column in zip(names, table.T, strict=True):
-                part = Series(steps[places], column, is_current).where(np.isfinite(column))
-                if len(part.steps):
+        for (recipe, *shape), rows in self._latest_rows():
+            steps, is_current = rows["step"].copy(), np.full(len(rows), recipe == self.recipe)
+            columns = iter(rows["values"].T.copy())
+            for tensor, names in zip(shape[::2], shape[1::2], strict=True):
+                for name in names:
+                    part = Series(steps, next(columns), is_current)
                     parts[tensor, _plain(name, recipe)].append(part)
         for (tensor, name), some in parts.items():
             yield tensor, name, merged(some, np.minimum if name.endswith("min") else np.maximum)
+
+    def _latest_rows(self) -> Iterator[tuple[tuple[Any, ...], np.ndarray]]:
+        """Of each table, those that no later record of the same step replaces."""
+        tables = {key: np.frombuffer(one.rows, one.fields) for key, one in self.tables.items()}
+        if not tables:
+            return
+        numbers, steps = (
+            np.concatenate([rows[field] for rows in tables.values()])
+            for field in ("number", "step")
+        )
+        distinct, places = np.unique(steps, return_inverse=True)
+        latest = np.zeros_like(distinct)
+        np.maximum.at(latest, places, numbers)
+        for key, rows in tables.items():
+            kept = rows[rows["number"] == latest[distinct.searchsorted(rows["step"])]]
+            if len(kept):
+                yield key, kept
 
 
 class _Reader:
@@ -78,11 +99,11 @@ class _Reader:
         self.warn = warn
         self.layers: dict[str, _Layer] = {}
         self.non_finite: list[NonFinite] = []
-        self.lines = 0
+        self.records = 0
         self._earlier: dict[int, list[NonFinite]] = {}  # by step, from the files before this one
 
     def add_file(self, path: Path) -> None:
-        decode, damaged = json.JSONDecoder(parse_constant=_refuse).decode, []
+        damaged = []
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             if (recipes := _header(path, file.readline())) is None:
                 self.warn(f"skipped {path.name}, which does not begin as a statistics log does")
@@ -94,7 +115,7 @@ class _Reader:
             self.non_finite.clear()
             for number, line in enumerate(file, 2):
                 try:
-                    self._add(decode(line))
+                    self._add(orjson.loads(line))  # it refuses NaN and Infinity
                 except DAMAGE:
                     if line.strip():
                         damaged.append(number)
@@ -103,13 +124,13 @@ class _Reader:
             self.warn(f"skipped {lines} of {path.name}, from line {damaged[0]}")
 
     def _add(self, record: dict[str, Any]) -> None:
-        self.lines += 1
+        self.records += 1
         if "first_non_finite" in record:
             fields = record | record["first_non_finite"]
             types = NonFinite.__annotations__.items()
             self.non_finite.append(NonFinite(*(kind(fields[name]) for name, kind in types)))
         else:
-            self.layers[record["layer"]].add(self.lines, record)
+            self.layers[record["layer"]].add(self.records, record)
             self._earlier.pop(record["step"], None)  # a later job has run this step again
 
     def finish(self) -> Run:
@@ -126,7 +147,7 @@ class _Reader:
 
 def _header(path: Path, line: str) -> dict[str, str] | None:
     try:
-        header = json.loads(line)
+        header = orjson.loads(line)
         if header["format"] != FORMAT:
             return None
         if header["version"] <= VERSION:
@@ -146,7 +167,3 @@ def _plain(statistic: str, recipe: str) -> str:
         if statistic.startswith(prefix):
             return ("" if named == recipe else f"{named}_") + statistic.removeprefix(prefix)
     return statistic.removeprefix("cur_")
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not a finite number")

@@ -25,6 +25,8 @@ class Series(NamedTuple):
 
 def merged(parts: list[Series], combine: np.ufunc) -> Series:
     """One value a step: those that share a step are combined."""
+    if len(parts) == 1 and (np.diff(parts[0].steps) > 0).all():
+        return parts[0]  # the usual case, in which a tensor's statistics also share their steps
     whole = Series(*map(np.concatenate, zip(*parts, strict=True)))
     whole = whole.where(np.argsort(whole.steps, kind="stable"))
     steps, starts = np.unique(whole.steps, return_index=True)

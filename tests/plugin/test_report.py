@@ -108,6 +108,24 @@ def test_the_later_record_of_a_step_replaces_all_of_the_earlier(tmp_path):
     assert series["a", "activation", "amax"].steps.tolist() == [1, 3]
 
 
+def test_records_of_any_shape_and_order_join_by_name(tmp_path):
+    lines = [
+        record("a", {"mse": 4, "amax": 40}, 4),
+        record("a", {"amax": 30, "mse": 3}, 3),
+        record("a", {"mse": 9}, 2, "weight") | {"note": "text", "activation": {"mse": 2}},
+        record("a", {"mse": 1, "amax": 10}, 1),
+        record("a", {"mse": 5, "amax": 50}, 5),
+        record("a", {}, 5),
+    ]
+    write(tmp_path, lines, idle="delayed")
+    series = read(tmp_path).series
+    assert {key[1:]: (one.steps.tolist(), one.values.tolist()) for key, one in series.items()} == {
+        ("activation", "mse"): ([1, 2, 3, 4], [1, 2, 3, 4]),
+        ("activation", "amax"): ([1, 3, 4], [10, 30, 40]),
+        ("weight", "mse"): ([2], [9]),
+    }
+
+
 def test_a_prefix_is_judged_by_the_recipe_of_its_own_file(tmp_path):
     write(tmp_path, [record("a", {"delayed_mse": 1, "blockwise_mse": 2}, 1)])
     write(tmp_path, [record("a", {"delayed_mse": 3, "fp8_block_scaling_mse": 4}, 2)], a="blockwise")
@@ -127,6 +145,10 @@ def test_a_prefix_is_judged_by_the_recipe_of_its_own_file(tmp_path):
         b'{"step":1,"layer":"a","activation":{"mse":NaN}}\n',
         b'{"step":1,"layer":"a","activation":{"mse":7},"weight":{"mse":7,"amax":null}}\n',
         b'{"step":1,"layer":"a","activation":[7]}\n',
+        b'{"step":1,"layer":"a","activation":{"mse":-Infinity}}\n',
+        b'{"step":1,"layer":"a","activation":{"mse":1e999}}\n',
+        b'{"step":1.5,"layer":"a","activation":{"mse":7}}\n',
+        pytest.param(b"[" * 100_000, id="deep"),
         b'{"step":1,"layer":"a","first_non_finite":{"rank":0}}\n',
     ],
 )
