@@ -77,7 +77,7 @@ def select(options: Options | None) -> None:
         raise TypeError(f"pass enable() a megatron_plugin.Options, not {options!r}")
     if options is None and _selected is None:
         path = os.environ.get("TE_BACKEND_CONFIG")
-        options = read(Path(path).expanduser()) if path else Options()
+        options = read(Path(path)) if path else Options()
     _selected = options or _selected
 
 
@@ -88,7 +88,7 @@ def selected() -> Options:
 def read(path: Path) -> Options:
     values: dict[str, Any] = {name: [] for name in own_format.READERS}
     for entry in yaml_file.read(path, "TE_BACKEND_CONFIG").entries("option"):
-        if entry.name not in DEFAULTS and te_format.is_section(entry):
+        if te_format.is_section(entry, has_an_options_name=entry.name in DEFAULTS):
             for name, rule in te_format.rules_of(entry):
                 values[name].append(rule)
             continue

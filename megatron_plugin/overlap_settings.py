@@ -127,7 +127,7 @@ def _buffers() -> dict[str, _Buffer]:
 
 def _read(source: str | Path | Mapping[str, Any]) -> dict[str, _Buffer]:
     if isinstance(source, str | Path):
-        root = yaml_file.read(Path(source).expanduser(), SETTING)
+        root = yaml_file.read(Path(source), SETTING)
     else:
         root = yaml_file.from_values(source, SETTING)
     entries = root.entries("buffer")
@@ -150,9 +150,7 @@ def _read(source: str | Path | Mapping[str, Any]) -> dict[str, _Buffer]:
 
 def _read_buffer(buffer: Entry, idle: list[str]) -> _Buffer:
     """Adds what is valid but means nothing to `idle`."""
-    keys = {entry.name: entry for entry in buffer.entries("key")}
-    for entry in keys.values():
-        entry.check_name("key", KEYS)
+    keys = buffer.fields("key", KEYS, keep_empty=KEYS)
     idle += [key for key in keys if key in TE_ONLY_KEYS]
 
     uses = BUFFERS[buffer.name]

@@ -1,15 +1,30 @@
 """Reads settings as YAML nodes, not values, so that errors have lines and no alias is expanded."""
 
+import codecs
 import difflib
+import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import yaml
 
 LARGEST_FILE = 1 << 20
-MOST_VALUES = 100_000  # in a setting that is read whole, with its aliases expanded
+MOST_VALUES, MOST_LEVELS = 100_000, 32  # in a file, with its aliases expanded
+LONGEST_QUOTE = 200  # of a value in a message
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the other takes seconds to reach a limit
+# No leading zeros: 010 is eight to some readers, and [10,000] is a list of two.
+WHOLE_NUMBER = re.compile(r"0|[1-9](_?[0-9]){0,17}")
+# Pasting from a web page leaves no-break spaces, and joining files leaves byte-order marks.
+INVISIBLES = str.maketrans({"\xa0": " ", "\ufeff": None})
+HINTS = {  # by what the line of a syntax error holds
+    r"^ *\t": "Indent with spaces, not tabs.",
+    r"^```": "Take the code fence out.",
+    r"[\s\[,]\*": "Put quotes around a pattern that begins with *.",
+}
 FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -28,10 +43,11 @@ class Entry(NamedTuple):
         return self.node.tag.endswith(":null")
 
     def refuse(self, advice: str) -> NoReturn:
-        raise ValueError(f"{self.where}: {self.name} is {_text(self.node)!r}; {advice}")
+        quote = _text(self.node)[:LONGEST_QUOTE]
+        raise ValueError(f"{self.where}: {self.name} is {quote!r}; {advice}")
 
     def text(self) -> str:
-        if self.is_empty or not isinstance(self.node, yaml.ScalarNode):
+        if self.is_empty or not isinstance(self.node, yaml.ScalarNode) or not _text(self.node):
             self.refuse("give it one value")
         return _text(self.node)
 
@@ -42,20 +58,25 @@ class Entry(NamedTuple):
 
     def number(self, least: int) -> int:
         text = _text(self.node)
-        if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text) or len(text) > 30 or int(text) < least:
-            self.refuse(f"set it to a whole number, {least} or more")
+        if not WHOLE_NUMBER.fullmatch(text) or int(text) < least:
+            self.refuse(f"set it to a whole number, {least} or more, in plain digits")
         return int(text)
 
     def path(self) -> Path | None:
         """A relative path starts at the file that holds it."""
-        if not isinstance(self.node, yaml.ScalarNode):
-            self.refuse("set it to a file's path")
+        if not isinstance(self.node, yaml.ScalarNode) or self.node.tag.endswith(":bool"):
+            self.refuse("set it to a path, or leave it out")
         if self.is_empty or not _text(self.node):
             return None
-        return Path(self.source).parent / Path(_text(self.node)).expanduser()
+        path = os.path.expanduser(_text(self.node))
+        if re.search(r"^~|\$[\w{(]", path):
+            self.refuse("variables and unknown users are not expanded, so write the path out")
+        return Path(self.source).parent / path
 
     def choice(self, names: Collection[str]) -> str:
         spellings = {name.lower(): name for name in names}
+        if self.is_empty:
+            self.refuse(f"choose one, such as {next(iter(names))!r}")
         if _word(self.node) not in spellings:
             self.refuse(f"did you mean {_nearest(_word(self.node), names)!r}?")
         return spellings[_word(self.node)]
@@ -70,12 +91,9 @@ class Entry(NamedTuple):
     def entries(self, noun: str) -> list["Entry"]:
         """Those of a mapping, with what its `<<` keys merge in. Its own win, as in any YAML."""
         found: dict[str, Entry] = {}
-        pending, seen = [] if self.is_empty else [self.node], set()
+        pending = [] if self.is_empty else [self.node]
         while pending:
             mapping = pending.pop()
-            if mapping in seen:
-                continue
-            seen.add(mapping)
             if not isinstance(mapping, yaml.MappingNode):
                 raise ValueError(f"{_where(self.source, mapping)}: write '{noun}: value' lines")
             own: dict[str, Entry] = {}
@@ -88,28 +106,20 @@ class Entry(NamedTuple):
             found |= {name: entry for name, entry in own.items() if name not in found}
         return list(found.values())
 
-    def fields(self, noun: str, names: Collection[str]) -> dict[str, "Entry"]:
+    def fields(
+        self, noun: str, names: Collection[str], keep_empty: Collection[str] = ()
+    ) -> dict[str, "Entry"]:
         """A mapping's entries that have a value, by their names, which must be among `names`."""
         entries = self.entries(noun)
         for entry in entries:
             entry.check_name(noun, names)
-        return {entry.name: entry for entry in entries if not entry.is_empty}
+        return {one.name: one for one in entries if not one.is_empty or one.name in keep_empty}
 
     def items(self) -> list["Entry"]:
         """Those of a list. Any other value stands for a list of one."""
         if not isinstance(self.node, yaml.SequenceNode):
             return [] if self.is_empty else [self]
         return [self._replace(where=_where(self.source, n), node=n) for n in self.node.value]
-
-    def check_size(self) -> None:
-        pending = [self.node]
-        for _ in range(MOST_VALUES):
-            pending += _children(pending.pop())
-            if not pending:
-                return
-            if len(pending) > MOST_VALUES:
-                break
-        self.refuse(f"with its aliases expanded, keep it within {MOST_VALUES:,} values")
 
     def nodes(self) -> Iterator[yaml.Node]:
         """Every node in the value, once. An alias is the very node that its anchor marks."""
@@ -122,31 +132,99 @@ class Entry(NamedTuple):
 
 
 def read(path: Path, named_by: str) -> Entry:
+    path = Path(os.path.expanduser(path))  # Path's own method raises for an unknown user
     try:
         with path.open("rb") as file:
-            text = file.read(LARGEST_FILE + 1)
-        if len(text) > LARGEST_FILE:
-            raise ValueError(f"{path} is larger than 1 MiB, so it is no settings file")
-        root = yaml.compose(text, yaml.SafeLoader)
+            content = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise ValueError(f"{named_by} names {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        hint = "\nPut quotes around a pattern that begins with *." if "alias" in str(error) else ""
-        raise ValueError(f"{path} is not valid YAML: {error}{hint}") from None
-    return Entry(str(path), str(path), named_by, root or _represent(None))
+    if len(content) > LARGEST_FILE:
+        raise ValueError(f"{path} is larger than 1 MiB, so it is no settings file")
+    text = _decoded(content, path)
+    try:
+        _check_structure(text, path)
+        root = yaml.compose(text, LOADER)
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(_syntax_error(error, text, path)) from None
+    return Entry(str(path), str(path), named_by, root or _represent(None, named_by))
 
 
 def from_values(values: object, name: str) -> Entry:
     """Lets settings that were given in Python take the same checks as a file's."""
-    return Entry(name, name, name, _represent(values))
+    return Entry(name, name, name, _represent(values, name))
 
 
-def _represent(value: object) -> yaml.Node:
+def _decoded(content: bytes, path: Path) -> str:
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_wide else "utf-8"
+    try:
+        text = content.decode(encoding)
+        if not (control := yaml.reader.Reader.NON_PRINTABLE.search(text)):
+            return text.translate(INVISIBLES)
+        before, cause = text[: control.start()], f"it holds the control character {control[0]!r}"
+    except UnicodeDecodeError as error:
+        before, cause = content[: error.start].decode(encoding), f"this is not {encoding.upper()}"
+    line = len(f"{before}.".splitlines())
+    raise ValueError(f"{path}, line {line}: {cause}; save the file as plain UTF-8 text")
+
+
+def _check_structure(text: str, path: Path) -> None:
+    """Goes by the parser's events, so that it stops at a limit before anything is built."""
+    values = documents = 0
+    # Of each list or mapping that is still open: its anchor, the count before it, its levels.
+    parents: list[tuple[str | None, int, int]] = []
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values and levels that each stands for
+
+    def refuse(cause: str) -> NoReturn:
+        raise ValueError(f"{_where(str(path), event)}: {cause}")
+
+    for event in yaml.parse(text, LOADER):
+        levels = 0
+        if isinstance(event, yaml.DocumentStartEvent) and (documents := documents + 1) > 1:
+            refuse("a second document begins; take this --- out")
+        if re.match(r"!.", tag := getattr(event, "tag", None) or ""):
+            refuse(f"the tag {tag} means nothing here; take it out, or put the value in quotes")
+        if isinstance(event, yaml.CollectionStartEvent):
+            parents.append((event.anchor, values, 1))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, levels = parents.pop()
+            anchors[anchor] = values - before, levels
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _, _ in parents):
+                refuse(f"*{event.anchor} is inside its own anchor, so it has no end")
+            size, levels = anchors.get(event.anchor, (1, 0))
+            values += size
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        if parents and levels >= parents[-1][2]:
+            parents[-1] = (*parents[-1][:2], levels + 1)
+        if values > MOST_VALUES:
+            refuse(f"with its aliases expanded, the file has more than {MOST_VALUES:,} values")
+        if len(parents) + levels > MOST_LEVELS:
+            refuse(f"with its aliases expanded, the file is more than {MOST_LEVELS} levels deep")
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    cause = error.problem
+    if error.context and (start := error.context_mark):  # a bracket may have opened far above
+        place = "" if start.line == line else f" in line {start.line + 1}"
+        cause = f"{error.context}{place}, {cause}"
+    written = "".join(text.splitlines()[line : line + 1])
+    hints = [hint for sign, hint in HINTS.items() if re.search(sign, written)]
+    return " ".join([f"{path}, line {line + 1}: this is not valid YAML: {cause}.", *hints])
+
+
+def _represent(value: object, name: str, level: int = 0) -> yaml.Node:
+    if level > MOST_LEVELS:
+        raise ValueError(f"{name} holds itself, or is more than {MOST_LEVELS} levels deep")
+    inner = partial(_represent, name=name, level=level + 1)
     if hasattr(value, "items"):  # OmegaConf's mappings are no dicts
-        pairs = [(_represent(key), _represent(item)) for key, item in value.items()]
+        pairs = [(inner(key), inner(item)) for key, item in value.items()]
         return yaml.MappingNode("tag:yaml.org,2002:map", pairs)
     if isinstance(value, list | tuple):
-        return yaml.SequenceNode("tag:yaml.org,2002:seq", [_represent(item) for item in value])
+        return yaml.SequenceNode("tag:yaml.org,2002:seq", [inner(item) for item in value])
     return yaml.ScalarNode(f"tag:yaml.org,2002:{'null' if value is None else 'str'}", str(value))
 
 
@@ -156,7 +234,7 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def _where(source: str, node: yaml.Node) -> str:
+def _where(source: str, node: yaml.Node | yaml.Event) -> str:
     return f"{source}, line {node.start_mark.line + 1}" if node.start_mark else source
 
 
@@ -165,7 +243,7 @@ def _text(node: yaml.Node) -> str:
 
 
 def _word(node: yaml.Node) -> str:
-    return _text(node).lower().replace("-", "_")
+    return unicodedata.normalize("NFKC", _text(node)[:LONGEST_QUOTE]).lower().replace("-", "_")
 
 
 def _nearest(word: str, names: Collection[str]) -> str:

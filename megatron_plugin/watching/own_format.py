@@ -28,7 +28,6 @@ DEFAULT_STATISTICS = tuple(STATISTICS[name] for name in QUANTIZED)
 
 
 def rules_of(option: Entry) -> list[Watch | Intervention]:
-    option.check_size()
     return [READERS[option.name](item) for item in option.items()]
 
 
@@ -56,7 +55,7 @@ def listed(entry: Entry) -> list[Entry]:
 
 def types_of(entry: Entry) -> tuple[Pattern, ...]:
     words = [item.text() for item in listed(entry)]
-    return tuple(Pattern(word, "" if word == "all" else re.escape(word)) for word in words)
+    return tuple(Pattern(word, "" if word.lower() == "all" else re.escape(word)) for word in words)
 
 
 def ranges_of(entry: Entry) -> tuple[tuple[int, int], ...]:
@@ -64,8 +63,8 @@ def ranges_of(entry: Entry) -> tuple[tuple[int, int], ...]:
     found = []
     for item in listed(entry):
         words = [word for part in item.items() for word in re.split(r"\s*-\s*", part.text())]
-        if not 1 <= len(words) <= 2 or not all(re.fullmatch(r"[0-9]{1,18}", w) for w in words):
-            item.refuse("write whole numbers, or ranges such as 10-20")
+        if not 1 <= len(words) <= 2 or not all(map(yaml_file.WHOLE_NUMBER.fullmatch, words)):
+            item.refuse("write whole numbers such as 10000, or ranges such as 10-20")
         if int(words[0]) > int(words[-1]):
             item.refuse("put the lower number first")
         found.append((int(words[0]), int(words[-1])))
@@ -117,8 +116,8 @@ def _statistic(item: Entry) -> Statistic:
 
 def _fields(rule: Entry, keys: Collection[str]) -> Fields:
     """Nothing may be left empty, since that would pass for everything."""
-    fields = rule.fields("key", keys)
-    for entry in (rule, *rule.entries("key")):
+    fields = rule.fields("key", keys, keep_empty=keys)
+    for entry in (rule, *fields.values()):
         listed(entry)
     return fields
 

@@ -13,7 +13,6 @@ from te_backend.stats.rules import OPERANDS, Intervention, Layers, Pattern, Step
 from te_backend.stats.treatments import OFF
 
 SECTION = ("enabled", "layers", "transformer_engine")
-MARKS = ("enabled", "transformer_engine")  # no option has these
 SELECTORS = ("exact_layer_names", "layer_name_regex_pattern", "layer_numbers", "layer_types")
 GEMM_KEYS, TENSOR_KEYS = ("gemms", "gemms_struct"), ("tensors", "tensors_struct")
 LOG_KEYS = (*TENSOR_KEYS, "stats", "freq", "start_step", "end_step", "start_end_list")
@@ -31,15 +30,16 @@ FORMATS = {"FP8E4M3": "e4m3", "FP8E5M2": "e5m2"}
 MOST_LAYERS = 10_000
 
 
-def is_section(entry: Entry) -> bool:
+def is_section(entry: Entry, has_an_options_name: bool) -> bool:
+    """A section may have any name. Under an option's, `enabled` alone is more likely a mistake."""
+    marks = {"transformer_engine"} if has_an_options_name else {"transformer_engine", "enabled"}
     is_mapping = isinstance(entry.node, yaml.MappingNode)
-    return is_mapping and any(child.name in MARKS for child in entry.entries("key"))
+    return is_mapping and any(child.name in marks for child in entry.entries("key"))
 
 
 def rules_of(section: Entry) -> Iterator[tuple[str, Watch | Intervention]]:
     """Each rule, after the name of the option that it joins."""
-    section.check_size()
-    fields = section.fields("key", SECTION)
+    fields = section.fields("key", SECTION, keep_empty=SECTION)
     if not _required(section, fields, "enabled").flag():
         return
     layers = _layers(_required(section, fields, "layers"))
@@ -49,7 +49,7 @@ def rules_of(section: Entry) -> Iterator[tuple[str, Watch | Intervention]]:
     for feature in sorted(features, key=lambda one: not one.name.startswith("disable")):
         feature.check_name("feature", FEATURES)
         own = keys[feature.name]
-        settings = feature.fields("key", ("enabled", *own))
+        settings = feature.fields("key", ("enabled", *own), keep_empty=["enabled"])
         if "enabled" in settings and not settings["enabled"].flag():
             continue
         for for_gemm in _expanded(feature, settings, "gemm", own):
@@ -119,6 +119,9 @@ def _watch(feature: Entry, layers: Layers, fields: Fields) -> Watch:
         for name, least in (("freq", 1), ("start_step", 0), ("end_step", 0))
     )
     runs = fields.get("start_end_list")
+    for run in runs.items() if runs else ():
+        if len(run.items()) == 1 and "-" not in run.items()[0].text():
+            run.refuse("give each run's first and last step, as in [[10, 20]]")
     ranges = own_format.ranges_of(runs) if runs and runs.items() else ((start or 0, end),)
     tensors, names = choices(fields["tensors"], TENSORS, ()), _required(feature, fields, "stats")
     return own_format.watch(layers, tensors, Steps(every or 1, ranges, first=0), names)

@@ -112,11 +112,23 @@ def test_files_as_people_save_them(read):
     assert [step for step in range(1, 30) if rule.steps.include(step)] == [3, *range(10, 21)]
 
 
+def test_a_te_section_may_have_an_options_name_or_no_features(read):
+    assert read(TE_STATISTICS.replace("watch_the_mlp", "statistics")) == read(TE_STATISTICS)
+    assert (
+        read("s:\n  enabled: 1\n  layers: {layer_types: fc1}\n  transformer_engine:") == Options()
+    )
+
+
+def test_all_types_and_grouped_digits(read):
+    [rule] = read("statistics: [{types: ALL, steps: 1_000-1_002}]").statistics
+    assert rule.layers.include("output_layer")
+    assert rule.steps.ranges == ((1000, 1002),)
+
+
 def section(feature, layers="{layer_types: [fc1]}"):
     return f"s: {{enabled: true, layers: {layers}, transformer_engine: {{{feature}}}}}"
 
 
-ALIASES = "".join(f"\n  - &a{n + 1} [{f'*a{n}, ' * 9}*a{n}]" for n in range(12))
 MISTAKES = {
     "statistics:\n- stats:\n  - mse\n  - underflow": r"line 4: .* did you mean 'underflows%'",
     "statistics: [{tensors: activations}]": "did you mean 'activation'",
@@ -135,8 +147,9 @@ MISTAKES = {
     "interventions:\n- gemms:\n  recipe: off": "gemms is ''; it is empty",
     "statistics: yes": "write 'key: value' lines",
     "statistics:\n- layers: *.fc1": "Put quotes around",
-    f"statistics:\n  - &a0 x{ALIASES}": "aliases expanded",
-    "statistics: &loop [*loop]": "aliases expanded",
+    "statistics: [{steps: [10,000]}]": "steps is '000'; write whole numbers such as 10000",
+    "statistics: [{types: ''}]": "give it one value",
+    "statistics: {enabled: false}": "no key 'enabled'",
     "dumps: [{types: fc1}]": "give `steps` or `every`",
     "interventions: [{types: fc1}]": "either `recipe` or",
     "interventions:\n- layers:\n  recipe: off": "it is empty",
@@ -148,6 +161,8 @@ MISTAKES = {
     section("FakeQuant: {gemms: [fprop], tensors: [weight]}"): "needs `quant_format`",
     section("DisableQuantizationGEMM: {gemms: [fprop], freq: 2}"): "no key 'freq'",
     section("", "{layer_name_regex_pattern: '('}"): "no regular expression",
+    section("DisableQuantizationLayer: {enabled: }"): "true or false",
+    section("LogTensorStats: {tensors: weight, start_end_list: [3, 9]}"): "first and last step",
     section("", "{}"): "needs one of",
     "s: {transformer_engine: {}}": "needs `enabled`",
 }

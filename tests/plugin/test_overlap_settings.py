@@ -109,7 +109,7 @@ def test_a_mapping_as_nemo_makes_it(kind):
 
 
 def test_what_goes_unused_is_named(file, capsys):
-    select(file("_ring: &r {num_splits: 8, <<: *r}\nqkv_fprop: *r\nfc2_fprop: {method: pipeline}"))
+    select(file("_ring: &r {num_splits: 8}\nqkv_fprop: *r\nfc2_fprop: {method: pipeline}"))
     assert schedules_for(config(), "qkv").forward == RING
     assert schedules_for(config(overlap_rs=False), "fc2").forward is None
     anchors, key, buffer = capsys.readouterr().out.splitlines()
@@ -131,6 +131,8 @@ def test_what_goes_unused_is_named(file, capsys):
         ("fc1_wgrad: {method: external}", "line 1: .*fc1_wgrad takes bulk"),
         ("fc2_dgrad: {is_reduce_scatter: 1}", "line 1: .*fc2_dgrad is an all-gather"),
         ("fc1_dgrad: {method: bulk, is_reduce_scatter: 1}", "line 1: .*with this is_reduce"),
+        ("fc2_fprop:\n  method:", "line 2: method is ''; choose one"),
+        ("fc2_fprop: &a {<<: *a}", r"line 1: \*a is inside its own anchor"),
         ("fc2_fprop: {num_splits: 0}", "line 1: .*1 or more"),
         ("fc1_fprop: {aggregate: 2}", "line 1: .*true or false"),
         ("fc1_fprop: {}\nfc1_fprop: {}", "line 2: fc1_fprop is set twice"),

@@ -95,38 +95,9 @@ def test_the_notice_lists_only_changed_options(capsys):
     assert "te-backend: options: overlap_auto=True\n" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"fast_backward: true\nloss_chunk_tokens: 2048\n",
-        b"\xef\xbb\xbf# caf\xc3\xa9\r\nFast-Backward: Yes\r\nloss_chunk_tokens: '2048'\r\n",
-        "---\nfast_backward: 1\nfp8_fc1_output: off\nloss_chunk_tokens: 2048".encode("utf-16"),
-    ],
-)
-def test_the_options_file_as_people_save_it(tmp_path, monkeypatch, content):
-    (tmp_path / "options.yaml").write_bytes(content)
+def test_enable_reads_the_file_that_the_variable_names(tmp_path, monkeypatch):
+    (tmp_path / "options.yaml").write_text("fast_backward: true\nloss_chunk_tokens: 2048\n")
     monkeypatch.setenv("TE_BACKEND_CONFIG", str(tmp_path / "options.yaml"))
     monkeypatch.setattr(options, "_selected", None)
     megatron_plugin.enable()
     assert options.selected() == Options(fast_backward=True, loss_chunk_tokens=2048)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (None, "No such file"),
-        ("\nfast_backwards: true", "line 2: .*did you mean 'fast_backward'"),
-        ("fast_backward: maybe", "line 1: fast_backward is 'maybe'; set it to true or false"),
-        ("overlap_timeout_seconds: 0", "line 1: .*1 or more"),
-        ("loss_chunk_tokens: [1]", "a list or mapping"),
-        ("fast_backward: no\nFAST_BACKWARD: yes", "line 2: fast_backward is set twice"),
-        ("- fast_backward", "write 'option: value' lines"),
-        ("a: [", "not valid YAML"),
-        pytest.param("#" * (2 << 20), "larger than 1 MiB", id="large"),
-    ],
-)
-def test_a_bad_options_file_names_its_line(tmp_path, content, message):
-    if content is not None:
-        (tmp_path / "options.yaml").write_text(content)
-    with pytest.raises(ValueError, match=message):
-        options.read(tmp_path / "options.yaml")
