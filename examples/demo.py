@@ -7,7 +7,6 @@ Without files, the text is Python's standard library. Each byte of UTF-8 is one 
 """
 
 import codecs
-import io
 import itertools
 import os
 import re
@@ -21,6 +20,7 @@ import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import numpy
 import torch
@@ -28,6 +28,8 @@ import torch
 END_OF_DOCUMENT = 255  # UTF-8 never uses this byte
 DOCUMENT_BYTES = 8192  # Megatron splits by document, so one long file still gives validation text
 FEWEST_DOCUMENTS = 20
+MOST_BYTES = 1 << 30  # the text is held in memory, and the demo trains on a hundredth of this
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 MODEL = """
     --normalization RMSNorm --swiglu --disable-bias-linear --position-embedding-type rope
     --group-query-attention --num-query-groups 2 --hidden-dropout 0 --attention-dropout 0
@@ -49,6 +51,7 @@ ON_GPU = """
     --seq-length 1024 --max-position-embeddings 1024 --micro-batch-size 32
     --train-iters 300 --log-interval 20 --lr 1e-3
 """
+LINE_END = re.compile(r"\r\n?")
 STEP = re.compile(r"iteration +(\d+)/ *(\d+) .*\(ms\): ([\d.]+) .*size: +(\d+) .*lm loss: (\S+)")
 VALIDATION = re.compile(r"on validation set \| lm loss value: (\S+)")
 
@@ -63,30 +66,63 @@ def standard_library() -> Iterator[str]:
                 yield source.read()
 
 
-def read_text(path: Path) -> str:
+def users_text(paths: list[Path]) -> Iterator[str]:
     try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = io.TextIOWrapper(io.BytesIO(content), "utf-16" if wide else "utf-8-sig").read()
+        files = {file.resolve(): file for path in paths for file in files_under(path)}.values()
+        if sum(file.stat().st_size for file in files) > MOST_BYTES:
+            sys.exit(f"{shlex.join(map(str, paths))}: this is more than 1 GiB. Give a part of it.")
+        yield from map(read_text, files)
     except OSError as error:
         sys.exit(
-            f"cannot read {path}: {error.strerror}. DATA takes text files, or folders of them."
+            f"cannot read {error.filename}: {error.strerror}. "
+            "DATA takes text files, or folders of them."
         )
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        sys.exit(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
-    if "\0" in text:
-        sys.exit(f"{path} holds NUL characters, so it is not UTF-8 text. Save the file as UTF-8.")
-    if not text.strip():
-        sys.exit(f"{path} is empty. Give it some text, or leave it out.")
-    return text
 
 
 def files_under(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    found = (p for p in path.rglob("*") if p.is_file())
-    return sorted(p for p in found if not any(s[0] == "." for s in p.relative_to(path).parts))
+    found = (p for p in path.rglob("*") if not any(s[0] == "." for s in p.relative_to(path).parts))
+    files = {file: holds_text(file) for file in sorted(found) if file.is_file()}
+    if not any(files.values()):
+        sys.exit(f"{path} holds no text files.")
+    if others := [file for file, is_text in files.items() if not is_text]:
+        print(f"left out as empty or binary: {len(others)} of the files, such as {others[0]}")
+    return [file for file, is_text in files.items() if is_text]
+
+
+def holds_text(path: Path) -> bool:
+    """Text in an old encoding passes, so that it is refused by name and not left out."""
+    with path.open("rb") as file:
+        start, goes_on = file.read(8192), bool(file.read(1))
+    text = start.decode(encoding_of(start), "replace")
+    return "\0" not in text and (goes_on or bool(text.strip()))
+
+
+def encoding_of(content: bytes) -> str:
+    return "utf-16" if content.startswith(UTF16_MARKS) else "utf-8-sig"
+
+
+def read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(MOST_BYTES)
+        if file.read(1):  # a pipe has no size to check beforehand
+            sys.exit(f"{path}: this is more than 1 GiB. Give a part of it.")
+    try:
+        text = content.decode(encoding_of(content))
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding_of(content))
+        refuse(path, before, "this is not UTF-8 text")
+    if "\0" in text:
+        refuse(path, text.partition("\0")[0], "there is a NUL character")
+    if not text.strip():
+        sys.exit(f"{path} is empty. Give it some text, or leave it out.")
+    return LINE_END.sub("\n", text)
+
+
+def refuse(path: Path, before: str, cause: str) -> NoReturn:
+    line = LINE_END.sub("\n", before).count("\n") + 1
+    sys.exit(f"{path}, line {line}: {cause}. Save the file as plain UTF-8 text, or leave it out.")
 
 
 def write_dataset(texts: Iterable[str], prefix: Path) -> None:
@@ -141,12 +177,12 @@ def train(flags: list[str]) -> None:
 def main() -> None:
     if {"-h", "--help"} & {*sys.argv}:
         return print(__doc__)
-    paths = [Path(p) for p in itertools.takewhile(lambda word: word[:2] != "--", sys.argv[1:])]
-    texts = (read_text(file) for path in paths for file in files_under(path.expanduser()))
+    names = itertools.takewhile(lambda word: word[:2] != "--", sys.argv[1:])
+    paths = [Path(os.path.expanduser(name)) for name in names]
     size = ON_GPU if torch.cuda.is_available() else ON_CPU
     with tempfile.TemporaryDirectory() as folder:
         prefix = Path(folder, "text")
-        write_dataset(texts if paths else standard_library(), prefix)
+        write_dataset(users_text(paths) if paths else standard_library(), prefix)
         return train(
             [*(MODEL + FP8 + size).split(), "--data-path", str(prefix), *sys.argv[1 + len(paths) :]]
         )
