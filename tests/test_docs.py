@@ -3,34 +3,54 @@
 import re
 
 import pytest
-from support.jobs import ROOT
+from support.jobs import ROOT, losses
+from support.shell import shell
 
-from megatron_plugin import options
+from megatron_plugin import options, overlap_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language, *names):
+def blocks(language, holding=""):
     return [
-        pytest.param(code, id=f"{name}-{index}")
-        for name in names
+        pytest.param(code, id=f"{page.name}-{index}")
+        for page in PAGES
         for index, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
         )
+        if re.search(holding, code)
     ]
 
 
-@pytest.mark.parametrize("code", blocks("python", "layers.md", "experts.md", "offload.md"))
-def test_a_python_example_runs(code):
+@pytest.mark.parametrize("code", blocks("python"))
+def test_a_python_example_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)
     assert "te_backend" in names
 
 
-@pytest.mark.parametrize("text", blocks("yaml", "megatron.md", "debugging.md"))
-def test_an_options_example_is_read(tmp_path, text):
-    (tmp_path / "options.yaml").write_text(text)
-    assert options.read(tmp_path / "options.yaml") != options.Options()
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_a_yaml_example_is_read(tmp_path, text):
+    (path := tmp_path / "example.yaml").write_text(text)
+    if "_fprop" in text:
+        assert overlap_settings._read(path)
+    else:
+        assert options.read(path) != options.Options()
+
+
+@pytest.mark.parametrize("script", blocks("sh", r"\bpretrain\b"))
+def test_a_training_example_runs(tmp_path, script):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "options.yaml").write_text(blocks("yaml", "statistics_folder")[0].values[0])
+    assert len(losses(shell(script, tmp_path))) >= 10
+    assert ("report" in script) == any(tmp_path.glob("**/report.html"))
+
+
+@pytest.mark.parametrize("script", blocks("sh", "benchmarks/"))
+def test_a_benchmark_that_is_named_exists(script):
+    for name in re.findall(r"benchmarks/\S+", script):
+        assert (ROOT / name).is_file(), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

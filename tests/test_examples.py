@@ -1,5 +1,6 @@
 import pytest
-from support.jobs import ROOT, losses, python
+from support.jobs import MPIRUN, ROOT, has_open_mpi, losses, python
+from support.shell import shell
 
 MODELS = ("llama3", "gpt3", "qwen3-moe", "deepseek-v3")
 HYBRID = "--spec megatron_plugin hybrid_stack_spec --hybrid-layer-pattern *-*E"
@@ -14,3 +15,12 @@ def test_an_example_trains(name, extra):
     log = python("-m", "megatron_plugin", "pretrain", *flags, *shorter)
     assert "te-backend: linear layers compute in FP8" in log
     assert losses(log)[5] < losses(log)[1]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_a_launch_script_checks_and_trains(launcher):
+    if launcher == "mpirun" and not has_open_mpi():
+        pytest.skip("needs Open MPI's mpirun, which Debian has in openmpi-bin")
+    mpirun = " ".join([*MPIRUN.split(), "--host", "localhost:2"])
+    log = shell(f"examples/{launcher}.sh", ROOT, MPIRUN=mpirun)
+    assert "ring gather" in log and len(losses(log)) == 10
