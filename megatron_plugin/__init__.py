@@ -35,6 +35,7 @@ def enable(options: Options | None = None) -> None:
 
     import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
 
+    import megatron_plugin.releases  # noqa: F401  (first, so that its warning precedes any error)
     from megatron_plugin import hooks
 
     hooks.install()
@@ -59,6 +60,9 @@ def __getattr__(name: str) -> Any:
     """`hybrid_stack_spec`, for a `HybridModel`, is made when asked for, and that calls `enable`."""
     if name == "hybrid_stack_spec":
         enable()
+        from megatron_plugin import releases
+
+        releases.require(name)
         from megatron_plugin.hybrid_spec import stack_spec
 
         return stack_spec()

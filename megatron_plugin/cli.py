@@ -31,6 +31,9 @@ def _pretrain() -> None:
     sys.argv[:2] = ["te-backend pretrain"]  # Megatron parses the rest
     try:
         megatron_plugin.enable()
+        from megatron_plugin import releases
+
+        releases.require("te-backend pretrain")
         from megatron_plugin import pretrain
 
         job = pretrain.configure()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import CheckpointException
 
+from megatron_plugin import releases
 from megatron_plugin.patching import Hook, Original, around, by
 from te_backend.fp8.held_weight import HeldWeight
 from te_backend.fp8.weight_cast import HeldWeightCast, StackCast
@@ -54,13 +55,11 @@ def hold_in_fp8(layer: Any, names: Sequence[str]) -> None:
 
 
 def _save_plain_weights(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    from megatron.core.dist_checkpointing.mapping import set_checkpoint_parameter_id
-
     for name, parameter in layer.named_parameters(recurse=False):
         if isinstance(weight := state[prefix + name], HeldWeight):
             state[prefix + name] = plain = weight.store.read()
             if weight is parameter:  # `keep_vars`: the optimizer looks its parameters up here
-                set_checkpoint_parameter_id(plain, weight)
+                releases.stand_in_for_parameter(plain, weight)
 
 
 def _is_held(tensor: Tensor) -> bool:

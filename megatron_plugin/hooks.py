@@ -19,13 +19,14 @@ from megatron_plugin import (
     options,
     overlap_settings,
     patching,
+    releases,
     settings,
     without_gpu,
     without_te,
 )
 from megatron_plugin.checkpoints import hooks as checkpoint_hooks
 from megatron_plugin.modules import overlap
-from megatron_plugin.modules.embedding import FusedEmbedding, fuses_if_tied_too
+from megatron_plugin.modules.embedding import fuses_if_tied_too, with_sparse_placeholder
 from megatron_plugin.modules.layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, Original, around, by, do_nothing
@@ -45,7 +46,7 @@ def _check_config(original: Original, config: Any) -> None:
 
 def _check_flags(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
     if args.transformer_impl == settings.OUR_NAME:
-        settings.check_flags(args)
+        settings.check_flags(releases.flags_to_check(args))
         if args.fine_grained_activation_offloading:  # Megatron insists; only TE would read it
             os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     return original(args, *others, **kwargs)
@@ -114,7 +115,7 @@ _NORMS = "without TE or Apex, gradient norm and clipping go tensor by tensor"
 _WARM_UP = "it compiles activations that our kernels replace"
 _GRAPHS = "under FP8, per-layer CUDA graphs reach for TE's global state"
 
-HOOKS = (
+_NEWEST = (
     Hook(
         "core.extensions.transformer_engine_spec_provider:TESpecProvider",
         by(SpecProvider),
@@ -207,7 +208,9 @@ HOOKS = (
         _TIED,
     ),
     Hook(
-        "core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion", by(FusedEmbedding), _TIED
+        "core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion",
+        with_sparse_placeholder,
+        _TIED,
     ),
     Hook("core.optimizer:Adam", by(FusedAdam), _ADAM),
     Hook("core.optimizer:USING_PYTORCH_OPTIMIZER", by(False), _ADAM),
@@ -269,6 +272,7 @@ HOOKS = (
     *offload.HOOKS,
     *watching_hooks.HOOKS,
 )
+HOOKS = releases.adapt(_NEWEST)
 
 
 @functools.cache

@@ -1,8 +1,10 @@
 """Applies hooks to Megatron's modules, whether or not they have been imported yet."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -39,11 +41,22 @@ class Hook(NamedTuple):
         *path, name = self.target.partition(":")[2].split(".")
         owner = getattr(module, path[0], None) if path else module
         if owner is None or not (self.absent or hasattr(owner, name)):
-            raise ImportError(
-                f"te-backend hooks megatron.{self.target}, which this Megatron lacks; "
-                "install megatron-core 0.21.0"
-            )
+            raise self._moved()
         return owner, name
+
+    def check_module(self, package: ModuleType) -> None:
+        """A module that has moved is never imported, so its hook would silently do nothing."""
+        *folders, name = self.module.removeprefix(f"{package.__name__}.").split(".")
+        places = [os.path.join(root, *folders) for root in package.__path__]
+        if PathFinder.find_spec(name, places) is None:
+            raise self._moved()
+
+    def _moved(self) -> ImportError:
+        from megatron_plugin.releases import ADVICE  # which imports this file
+
+        return ImportError(
+            f"te-backend hooks megatron.{self.target}, which this Megatron lacks; {ADVICE}"
+        )
 
     def apply(self, module: ModuleType) -> None:
         owner, name = self.locate(module)
@@ -81,5 +94,7 @@ def install(hooks: Sequence[Hook]) -> None:
         for hook in hooks:
             if hook.module == module.__name__:
                 hook.apply(module)
+            elif hook.module.split(".")[:2] == module.__name__.split("."):
+                hook.check_module(module)
 
     for_each_megatron_module(apply_to)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 
-from megatron_plugin import fp8_parameters, offload, options
+from megatron_plugin import fp8_parameters, offload, options, releases
 from te_backend import DelayedScaling, Linear
 from te_backend.fp8.recipes import RECIPES, Recipe
 from te_backend.layers.attention import EXCHANGES
@@ -126,6 +126,7 @@ def check_config(config: Any) -> None:
         problems.append(
             f"softmax_type={config.softmax_type!r} (choose from {', '.join(SOFTMAXES)})"
         )
+    problems += releases.problems(config)
     problems += offload.problems(config)
     if config.fp8_param:
         problems += fp8_parameters.problems(config)

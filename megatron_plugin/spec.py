@@ -4,8 +4,8 @@ from typing import Any
 
 from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.ops.loss.backends import select_cross_entropy
 
+from megatron_plugin import releases
 from megatron_plugin.modules import linear
 from megatron_plugin.modules.attention import CoreAttention
 from megatron_plugin.modules.experts import GroupedExperts
@@ -75,4 +75,4 @@ class SpecProvider(BackendSpecProvider):
     def vocab_parallel_cross_entropy(self) -> Any:
         if self._loss_settings == (True, "te"):
             return cross_entropy
-        return select_cross_entropy(*self._loss_settings)
+        return releases.stock_cross_entropy(*self._loss_settings)

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from megatron_plugin import patching
+from megatron_plugin import patching, releases
 from megatron_plugin.patching import Hook, around, by, do_nothing
 from megatron_plugin.startup import for_each_megatron_module
 
@@ -195,6 +195,10 @@ HOOKS = (
         "core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
         around(_with_cuda_type_names),
         _TYPE_NAMES,
+    ),
+    *(
+        Hook(target, around(_with_cuda_type_names), _TYPE_NAMES, everywhere=True)
+        for target in releases.READ_TYPE_NAMES
     ),
 )
 

@@ -21,6 +21,7 @@ from megatron.core.dist_checkpointing.dict_utils import (
 )
 from torch import Tensor
 
+from megatron_plugin import releases
 from megatron_plugin.checkpoints import local_spec
 from megatron_plugin.checkpoints.stored import read_histories
 from te_backend.fp8 import saved_state
@@ -42,8 +43,9 @@ def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         refusal = error
     # A rank sees only its own layers. Without this flag, the caller may be loading on its own.
     if given["validate_access_integrity"]:
-        reasons: list[str | None] = [None] * dist.get_world_size(given["process_group"])
-        dist.all_gather_object(reasons, refusal and str(refusal), given["process_group"])
+        group = releases.loading_group(given)
+        reasons: list[str | None] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(reasons, refusal and str(refusal), group)
         refusal = refusal or next(map(ValueError, filter(None, reasons)), None)
     if refusal:
         raise refusal

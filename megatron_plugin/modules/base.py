@@ -55,7 +55,7 @@ class EmptyExtraState(nn.Module):
 
 def can_skip(module: nn.Module | None, kind: type) -> bool:
     """Whether a fused block may do this module's work without calling it: nobody has replaced,
-    wrapped or hooked it. The block then owes its parameters an `ensure_params_ready`."""
+    wrapped or hooked it. The block then owes its parameters a `wait_for_parameters`."""
     return skipping.can_skip(module, kind, _only_waits_for_parameters)
 
 

@@ -7,18 +7,22 @@ A placeholder of sparse zeros makes that addition free, and leaves other uses of
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.tensor_parallel.layers import EmbeddingWithGradAccumulationFusion as Untied
 from torch import Tensor
 
 from te_backend.layers.gradients import placeholder_grad
 
 
-class FusedEmbedding(Untied):
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, Tensor | None]:
-        _, untied_placeholder = Untied.backward(ctx, grad_output)
-        tied = getattr(ctx.weight, "zero_out_wgrad", False)
-        return None, placeholder_grad(ctx.weight) if tied else untied_placeholder
+def with_sparse_placeholder(untied: Any) -> type:
+    """A subclass of Megatron's autograd function."""
+
+    class FusedEmbedding(untied):
+        @staticmethod
+        def backward(ctx: Any, grad_output: Tensor) -> tuple[None, Tensor | None]:
+            _, untied_placeholder = untied.backward(ctx, grad_output)
+            tied = getattr(ctx.weight, "zero_out_wgrad", False)
+            return None, placeholder_grad(ctx.weight) if tied else untied_placeholder
+
+    return FusedEmbedding
 
 
 def fuses_if_tied_too(original: Callable[..., bool], embedding: Any, weight: Any) -> bool:

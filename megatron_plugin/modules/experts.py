@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
-from megatron.core.utils import ensure_params_ready
+from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
+from megatron_plugin import releases
 from megatron_plugin.modules.base import can_skip
 from megatron_plugin.modules.grouped_linear import GroupedLinear
 from megatron_plugin.modules.mlp import activation_of
@@ -30,8 +30,8 @@ class GroupedExperts(TEGroupedMLP):
 
             return build
 
-        layers = GroupedMLPSubmodules(builder("column"), builder("row"))
-        super().__init__(count, _without_te(config), layers, pg_collection, name)
+        rest = releases.expert_arguments(builder("column"), builder("row"), pg_collection, name)
+        super().__init__(count, _without_te(config), *rest)
         self.activation = activation_of(self.config)
         self.weighs_input = config.moe_apply_probs_on_input
         if self.weighs_input and config.moe_router_topk != 1:
@@ -71,7 +71,7 @@ class GroupedExperts(TEGroupedMLP):
     ) -> Tensor:
         assert self.activation is not None
         first, second = self.linear_fc1, self.linear_fc2
-        ensure_params_ready((*first._parameters.values(), *second._parameters.values()))
+        releases.wait_for_parameters(first, second)
         return grouped.fused_mlp(first, self.activation, second, x, groups, weights, routing)
 
 

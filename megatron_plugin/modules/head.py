@@ -4,11 +4,9 @@ from typing import Any
 
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
-from megatron.core.tensor_observation import is_observing_tensor
-from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
-from megatron_plugin import options
+from megatron_plugin import options, releases
 from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.modules.base import amax_group, can_skip
 from megatron_plugin.modules.mlp import can_fuse_now
@@ -50,7 +48,7 @@ class Head(CoreOwner):
     ) -> Tensor:
         """The [batch, sequence] loss. These are the keywords of Megatron's `output_processor`."""
         weight = output_layer.weight if output_weight is None else output_weight
-        ensure_params_ready([weight])
+        releases.wait_for_output_weight(output_layer, weight)
         group = output_layer.tp_group
         if output_layer.sequence_parallel:
             x = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
@@ -90,7 +88,7 @@ def head_of(model: Any) -> Head | None:
         can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
         and can_fuse_now(model.config)
         and "compute_language_model_loss" not in vars(model)
-        and not is_observing_tensor("output_logits")
+        and not releases.observes_logits()
     ):
         return head
     if head.was_asked_for:
@@ -108,5 +106,6 @@ def _obstacle(model: Any) -> str | None:
         "logit_dtype": model.logit_dtype not in (None, config.params_dtype),
         "parallel_output=False": not model.parallel_output,
         "a model that computes its own loss": not own_loss,
+        **releases.head_obstacles(model),
     }
     return next((name for name, present in obstacles.items() if present), None)

@@ -6,9 +6,9 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import transformer_layer
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
+from megatron_plugin import releases
 from megatron_plugin.modules.base import can_skip
 from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
 from megatron_plugin.modules.mlp import MLP, can_fuse_now
@@ -41,7 +41,7 @@ class TransformerLayer(transformer_layer.TransformerLayer):
         rotation = (
             None if angles is None else layer_rotation(attention, hidden_states, angles, packed)
         )
-        ensure_params_ready(attention.linear_qkv._parameters.values())
+        releases.wait_for_parameters(attention.linear_qkv)
         assert self._heads is not None
         *qkv, residual = blocks.project_qkv(
             attention.linear_qkv, hidden_states, self._heads, rotation

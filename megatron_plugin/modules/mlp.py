@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.transformer import mlp
-from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
-from megatron_plugin import options
+from megatron_plugin import options, releases
 from megatron_plugin.modules.base import can_skip
 from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
 from megatron_plugin.notices import notice
@@ -52,7 +51,7 @@ class MLP(mlp.MLP):
     def fused(self, x: Tensor, branch: Tensor | None = None) -> Tensor:
         assert self.activation is not None
         first, second = self.linear_fc1, self.linear_fc2
-        ensure_params_ready((*first._parameters.values(), *second._parameters.values()))
+        releases.wait_for_parameters(first, second)
         return blocks.mlp(first, self.activation, second, x, branch)
 
 
