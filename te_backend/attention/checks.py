@@ -41,12 +41,12 @@ def with_checked_extras(
     for packing in packings or ():
         if not isinstance(packing, Packing):
             raise TypeError(f"the packing is a {type(packing).__name__}; pass Packing(cu_seqlens)")
-        if packing.device != q.device:
-            raise ValueError(f"cu_seqlens is on {packing.device}, but the query on {q.device}")
-    if packings and packings[0].count != packings[1].count:
+        if (device := packing._derived.device) != q.device:
+            raise ValueError(f"cu_seqlens is on {device}, but the query on {q.device}")
+    if packings and packings[0]._count != packings[1]._count:
         raise ValueError(
-            f"the queries are packed as {packings[0].count} sequences and the keys as "
-            f"{packings[1].count}; give both as many"
+            f"the queries are packed as {packings[0]._count} sequences and the keys as "
+            f"{packings[1]._count}; give both as many"
         )
     for x, padding in zip((q, k), paddings or (), strict=False):
         if padding is not None:

@@ -47,7 +47,7 @@ class Spans(Remembers):
         return self.remember("rows", make)
 
 
-class Packing(Remembers):
+class Packing:
     """Where packed sequences lie. Make one for a batch, and give it to every layer.
 
     Args:
@@ -62,7 +62,6 @@ class Packing(Remembers):
         max_seqlen: int | None = None,
         cu_seqlens_padded: Tensor | None = None,
     ) -> None:
-        super().__init__(cu_seqlens.device)
         slots = cu_seqlens if cu_seqlens_padded is None else cu_seqlens_padded
         for name, sums in (("cu_seqlens", cu_seqlens), ("cu_seqlens_padded", slots)):
             if sums.dtype not in (torch.int32, torch.int64):
@@ -72,13 +71,16 @@ class Packing(Remembers):
                 f"cu_seqlens has shape {tuple(cu_seqlens.shape)} and its slots "
                 f"{tuple(slots.shape)}; give both one entry more than there are sequences"
             )
-        self.count = len(cu_seqlens) - 1
+        self._count, self._derived = len(cu_seqlens) - 1, Remembers(cu_seqlens.device)
         self._sums, self._slots, self._longest = cu_seqlens.detach(), slots.detach(), max_seqlen
 
-    def spans(self, tokens: int, chunks: int = 1) -> tuple[Spans, Tensor]:
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._derived.remember(key, make)
+
+    def _spans(self, tokens: int, chunks: int = 1) -> tuple[Spans, Tensor]:
         """The sequences among so many tokens, and the sizes of their slots, each of which must
         divide into `chunks`."""
-        return self.remember((tokens, chunks), lambda: self._checked(tokens, chunks))
+        return self._derived.remember((tokens, chunks), lambda: self._checked(tokens, chunks))
 
     def _checked(self, tokens: int, chunks: int) -> tuple[Spans, Tensor]:
         longest = tokens if self._longest is None else int(self._longest)

@@ -80,7 +80,8 @@ class Attention(nn.Module):
         bias: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """
+        """Attends from each query to the keys that the layer and these arguments let it see.
+
         Args:
             packing: Where the sequences lie, in a batch of one. A pair is for queries and keys.
             padding: [batch, sequence] booleans, true for tokens to leave out; or such a pair.

@@ -29,8 +29,8 @@ def here(
     sinks: Tensor | None,
 ) -> tuple[Tensor, Choice]:
     if packings:
-        queries = packings[0].spans(len(q))[0]
-        keys = queries if _is_one(packings, q, k) else packings[1].spans(len(k))[0]
+        queries = packings[0]._spans(len(q))[0]
+        keys = queries if _is_one(packings, q, k) else packings[1]._spans(len(k))[0]
         problem = problem._replace(spans=(queries, keys))
     return attention(q, k, v, problem, sinks, LOCAL)
 

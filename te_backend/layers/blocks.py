@@ -43,7 +43,7 @@ def project_qkv(
     residual, whose gradient the norm's kernel then adds in.
     """
     check_input(x, layer.weight)
-    call = layer.norm_call()
+    call = layer._norm_call()
     return _ProjectQkv.apply(call, heads, rotation, x, *call.parameters)
 
 
@@ -57,7 +57,7 @@ def mlp(
     """`second(activation(first(x)))`. With a `branch`, the input is `x + branch`, and is added to
     the output as its residual. Both layers' biases are applied."""
     check_input(x, first.weight)
-    up, down = first.norm_call(), second.call()
+    up, down = first._norm_call(), second._call()
     return _Mlp.apply(up, activation, down, x, branch, *up.parameters, down.weight, down.bias)
 
 

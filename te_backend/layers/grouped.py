@@ -31,9 +31,7 @@ ACTIVATIONS = {
 class GroupedLinear(CoreOwner):
     """A `Linear` for each group of rows, with parameters `weight0`, `bias0`, `weight1` and so on.
 
-    `forward(x, counts)` gives the first `counts[0]` rows of `x` to group 0, the next to group 1.
-    Rows past the last group are not read, and give zeros. Counts may be a tensor on the GPU, which
-    is not read back. Each group has FP8 scales of its own. The keywords are those of `Linear`.
+    Each group has FP8 scales of its own. The keywords are those of `Linear`.
     """
 
     def __init__(
@@ -86,6 +84,11 @@ class GroupedLinear(CoreOwner):
 
     @torch.compiler.disable
     def forward(self, x: Tensor, counts: Counts | Groups) -> Tensor:
+        """Gives the first `counts[0]` rows of `x` to group 0, the next `counts[1]` to group 1.
+
+        Rows past the last group are not read, and give zeros. Counts are integers, in a sequence or
+        a tensor. One on the GPU is not read back.
+        """
         (x,) = autocast(x)
         call = self._call(groups_of(x, counts))
         check_input(x, call.weight)
@@ -119,7 +122,6 @@ class GroupedLinear(CoreOwner):
 class GroupedMLP(nn.Module):
     """Two `GroupedLinear`s, `linear_fc1` and `linear_fc2`, around an activation.
 
-    `forward(x, counts, weights)` multiplies each row's result by its weight, if those are given.
     The other keywords are those of `Linear`.
 
     Args:
@@ -148,6 +150,7 @@ class GroupedMLP(nn.Module):
 
     @torch.compiler.disable
     def forward(self, x: Tensor, counts: Counts, weights: Tensor | None = None) -> Tensor:
+        """As `GroupedLinear`'s, with each row's result times its weight, if those are given."""
         first, second = self.linear_fc1, self.linear_fc2
         groups, weights = groups_of(x, counts), checked_weights(weights, x)
         if can_skip(first, GroupedLinear) and can_skip(second, GroupedLinear):

@@ -77,14 +77,15 @@ class Linear(CoreOwner):
         self._reset_linear()
 
     def forward(self, x: Tensor) -> Tensor:
+        """From [..., in_features] to [..., out_features]. A split side has this rank's share."""
         return self._compute(x, self.bias)
-
-    def call(self) -> LinearCall:
-        return self.core.make_call(self.core, self.weight, self.bias, self.training)
 
     def extra_repr(self) -> str:
         bias, recipe = self.bias is not None, self.core.recipe
         return f"{self.in_features}, {self.out_features}, bias={bias}, recipe={recipe}"
+
+    def _call(self) -> LinearCall:
+        return self.core.make_call(self.core, self.weight, self.bias, self.training)
 
     def _compute(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, bias = autocast(x, self.weight, bias)
@@ -145,7 +146,8 @@ class _ParallelLinear(Linear):
 class ColumnParallelLinear(_ParallelLinear):
     """A `Linear` whose output features are split over the ranks of `group`.
 
-    With `sequence_parallel`, each rank passes its share of the input's first dimension.
+    With `sequence_parallel`, each rank passes its share of the input's first dimension. The other
+    keywords are those of `Linear`.
     """
 
     _split = "column"
@@ -155,7 +157,7 @@ class RowParallelLinear(_ParallelLinear):
     """A `Linear` whose input features are split over the ranks of `group`.
 
     With `sequence_parallel`, each rank gets its share of the output's first dimension, and the
-    bias's gradient is left for the caller to sum over the group.
+    bias's gradient is left for the caller to sum over the group. The other keywords are `Linear`'s.
     """
 
     _split = "row"
@@ -165,9 +167,11 @@ class NormLinear(ColumnParallelLinear):
     """A norm and a `ColumnParallelLinear` in one, which keeps only the norm's input for backward.
 
     With `sequence_parallel`, the norm's gradients are left for the caller to sum over the group.
+    The keywords that are not below are those of `ColumnParallelLinear`.
 
     Args:
         normalization: "LayerNorm" or "RMSNorm".
+        eps: Is added to the variance, or to the mean square.
         zero_centered: Multiplies by 1 + `layer_norm_weight`, which then starts at zero.
     """
 
@@ -205,11 +209,12 @@ class NormLinear(ColumnParallelLinear):
         reset_norm(self._norm())
 
     def reset_parameters(self) -> None:
+        """Resets the linear layer, and makes the norm's scale one and its bias zero."""
         super().reset_parameters()
         reset_norm(self._norm())
 
-    def norm_call(self) -> NormLinearCall:
-        return NormLinearCall(self._norm(), self.call())
+    def _norm_call(self) -> NormLinearCall:
+        return NormLinearCall(self._norm(), self._call())
 
     def _norm(self) -> Norm:
         return Norm(self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered)

@@ -53,9 +53,11 @@ class _Norm(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Makes the scale one, and the bias zero."""
         reset_norm(Norm(self.weight, self.bias, self.eps, self.zero_centered))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalizes [..., features]."""
         x, weight, bias = autocast(x, self.weight, self.bias)
         check_input(x, weight)
         norm = Norm(weight, bias, self.eps, self.zero_centered)
@@ -71,6 +73,7 @@ class LayerNorm(_Norm):
     """Layer normalization over the last dimension, computed in FP32.
 
     Args:
+        eps: Is added to the variance, or to the mean square.
         zero_centered: Multiplies by 1 + `weight`, which then starts at zero.
         accumulate_main_grad: Adds gradients straight into `parameter.main_grad` where it exists.
     """

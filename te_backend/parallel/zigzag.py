@@ -34,7 +34,7 @@ class Zigzag(NamedTuple):
     def of(cls, x: Tensor, ranks: int, packing: Packing | None) -> "Zigzag":
         if packing is not None:
             chunks = 2 * ranks if ranks > 1 else 1
-            return cls(ranks, len(x), x.device, *packing.spans(len(x) * ranks, chunks))
+            return cls(ranks, len(x), x.device, *packing._spans(len(x) * ranks, chunks))
         if len(x) % 2:
             raise ValueError(
                 f"this rank has {len(x)} tokens, but needs two equal chunks; make the sequence "
