@@ -1,15 +1,97 @@
-"""Rules that hold for the whole tree."""
+"""Rules that hold for the whole tree: which way imports point, and what is public."""
 
 import ast
+import collections
+import graphlib
 import inspect
+import re
+import typing
 
 import pytest
 from support.jobs import ROOT
+from support.models import make_config, make_model, start_megatron
+from torch import nn
 
 import megatron_plugin
 import te_backend
+from te_backend.offload.forward_pass import ForwardPass
+from te_backend.offload.offload import Summary
 
-DOWNWARDS = ("stats", "layers", "fp8", "parallel", "attention", "offload", "ops")
+DOWNWARDS = ("stats", "layers", "fp8", "parallel", "attention", "offload", "ops", "optimizer")
+
+# Users' code depends on every word here. A release may add to it, and must change nothing.
+LAYER = (
+    "recipe=None, amax_group=None, accumulate_main_grad=False, deterministic=False, device=None, "
+    "dtype=None"
+)
+SPLIT = f"group=None, sequence_parallel=False, {LAYER}"
+NORM = (
+    "features, eps=1e-05, *, zero_centered=False, accumulate_main_grad=False, device=None, "
+    "dtype=None"
+)
+RECIPE = "fp8_wgrad=True, fast_backward=False"
+PROMISED = {
+    "ActivationOffload": (
+        "layers, offloaded, *, min_elements=262144, max_pinned_bytes=None, "
+        "double_buffering=False, retain_pinned_buffers=False"
+    ),
+    "ActivationOffload.forward_pass": "",
+    "ActivationOffload.summary": "",
+    "Attention": (
+        "*, causal=True, dropout=0.0, scale=None, deterministic=False, window=(-1, -1), "
+        "bottom_right=False, group=None, exchange='p2p'"
+    ),
+    "Attention.forward": (
+        "query, key, value, *, packing=None, padding=None, mask=None, bias=None, sinks=None"
+    ),
+    "BlockwiseScaling": f"*, format='e4m3', {RECIPE}",
+    "ColumnParallelLinear": f"in_features, out_features, bias=True, *, {SPLIT}",
+    "ColumnParallelLinear.forward": "x",
+    "ColumnParallelLinear.reset_parameters": "",
+    "DelayedScaling": (
+        f"*, format='hybrid', {RECIPE}, history_length=1024, algorithm='max', margin=0"
+    ),
+    "ForwardPass.release": "layer",
+    "ForwardPass.start_offload": "layer",
+    "ForwardPass.start_reload": "layer",
+    "GroupedLinear": f"num_groups, in_features, out_features, bias=True, *, {LAYER}",
+    "GroupedLinear.forward": "x, counts",
+    "GroupedLinear.reset_parameters": "",
+    "GroupedMLP": (
+        f"num_groups, features, hidden_features, bias=False, *, activation='swiglu', {LAYER}"
+    ),
+    "GroupedMLP.forward": "x, counts, weights=None",
+    "LayerNorm": NORM,
+    "LayerNorm.forward": "x",
+    "LayerNorm.reset_parameters": "",
+    "Linear": f"in_features, out_features, bias=True, *, {LAYER}",
+    "Linear.forward": "x",
+    "Linear.reset_parameters": "",
+    "NormLinear": (
+        "in_features, out_features, bias=True, *, normalization='LayerNorm', eps=1e-05, "
+        f"zero_centered=False, {SPLIT}"
+    ),
+    "NormLinear.forward": "x",
+    "NormLinear.reset_parameters": "",
+    "Packing": "cu_seqlens, max_seqlen=None, cu_seqlens_padded=None",
+    "RMSNorm": NORM,
+    "RMSNorm.forward": "x",
+    "RMSNorm.reset_parameters": "",
+    "RowParallelLinear": f"in_features, out_features, bias=True, *, {SPLIT}",
+    "RowParallelLinear.forward": "x",
+    "RowParallelLinear.reset_parameters": "",
+    "Summary": "passes, bytes_moved, bytes_skipped, seconds_stalled, pinned_bytes",
+    "TensorwiseScaling": f"*, format='hybrid', {RECIPE}",
+    "begin_step": "model",
+    "Options": (
+        "*, fp8_output_head=False, loss_chunk_tokens=0, fp8_fc1_output=False, "
+        "fast_backward=False, overlap_auto=False, overlap_timeout_seconds=600, "
+        "async_amax_reduction=False, tp_comm_overlap_cfg=None, offload_auto=False, "
+        "offload_pinned_gib=0, statistics=(), dumps=(), interventions=(), statistics_folder=None"
+    ),
+    "enable": "options=None",
+    "get_gpt_layer_spec": "config, vp_stage=None",
+}
 
 
 def imports_of(path):
@@ -22,17 +104,142 @@ def imports_of(path):
 
 
 def test_imports_point_one_way():
-    paths = list((ROOT / "te_backend").glob("*/*.py"))
-    assert {path.parent.name for path in paths} == {*DOWNWARDS}
-    for path in paths:
-        allowed = DOWNWARDS[DOWNWARDS.index(path.parent.name) :]
-        for package, *rest in (name.split(".") for name in imports_of(path)):
-            assert not package.startswith("megatron"), path
-            assert package != "te_backend" or rest[0] in allowed, (path, rest)
+    package = ROOT / "te_backend"
+    paths = [path for path in package.rglob("*.py") if path != package / "__init__.py"]
+    levels = {path: path.relative_to(package).parts[0].removesuffix(".py") for path in paths}
+    assert {*levels.values()} == {*DOWNWARDS}
+    for path in (package / "__init__.py", *paths):
+        allowed = DOWNWARDS[DOWNWARDS.index(levels.get(path, DOWNWARDS[0])) :]
+        for top, *rest in (name.split(".") for name in imports_of(path)):
+            assert not top.startswith("megatron"), path
+            assert top != "te_backend" or (rest and rest[0] in allowed), (path, rest)
 
 
-@pytest.mark.parametrize("package", [te_backend, megatron_plugin], ids=lambda p: p.__name__)
-def test_every_public_class_and_function_has_a_docstring_of_its_own(package):
-    found = [getattr(package, name) for name in package.__all__ if name != "hybrid_stack_spec"]
-    assert all(inspect.isclass(one) or inspect.isfunction(one) for one in found)
-    assert not [one for one in found if not one.__doc__]
+def test_no_modules_of_the_backend_import_each_other():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in (ROOT / "te_backend").rglob("*.py")
+    }
+    needs = {
+        module: {part for name in imports_of(path) for part in (name, name.rpartition(".")[0])}
+        & paths.keys()
+        for module, path in paths.items()
+    }
+    order = list(graphlib.TopologicalSorter(needs).static_order())  # raises on a cycle
+    assert order.index("te_backend.layers.core") < order.index("te_backend.layers.linear")
+
+
+def public():
+    """Every class, function and method that a user can reach, by name."""
+    found = {
+        name: getattr(package, name)
+        for package in (te_backend, megatron_plugin)
+        for name in package.__all__
+        if name != "hybrid_stack_spec"  # a value, and asking for it patches Megatron
+    }
+    found["Summary"] = Summary
+    # A ForwardPass is handed to the user, who never makes one.
+    for name, kind in [*found.items(), ("ForwardPass", ForwardPass)]:
+        if inspect.isclass(kind) and kind is not Summary:
+            inherited = {*dir(nn.Module)} - {"forward"} if issubclass(kind, nn.Module) else ()
+            for method, value in inspect.getmembers(kind, inspect.isroutine):
+                if not method.startswith("_") and method not in inherited:
+                    found[f"{name}.{method}"] = value
+    del found["Packing.remember"]  # for megatron_plugin alone
+    return found
+
+
+PUBLIC = public()
+every_public_name = pytest.mark.parametrize("name", PUBLIC)
+
+
+def arguments_of(name):
+    """Without annotations or `self`, and with `**settings` spelt out as `Linear` has them."""
+    for argument in inspect.signature(PUBLIC[name]).parameters.values():
+        if argument.kind is argument.VAR_KEYWORD:
+            [keywords] = typing.get_args(argument.annotation)
+            of_linear = {one.name: one for one in arguments_of("Linear")}
+            yield from (of_linear[keyword] for keyword in typing.get_type_hints(keywords))
+        elif argument.name != "self":
+            yield argument.replace(annotation=argument.empty)
+
+
+def test_the_public_surface_is_as_promised():
+    signatures = {name: str(inspect.Signature(list(arguments_of(name))))[1:-1] for name in PUBLIC}
+    assert signatures == PROMISED
+    assert "hybrid_stack_spec" in megatron_plugin.__all__
+
+
+@every_public_name
+def test_it_has_a_docstring_of_its_own(name):
+    # Dataclasses and named tuples make one up from their signature.
+    assert PUBLIC[name].__doc__ and not PUBLIC[name].__doc__.startswith(f"{name}(")
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in megatron_plugin.__all__])
+def test_the_manual_has_it_with_its_arguments(name):
+    page = (ROOT / "docs" / "layers.md").read_text()
+    quoted = {*re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page)))}
+    assert not {*name.split("."), *(argument.name for argument in arguments_of(name))} - quoted
+
+
+@pytest.fixture(scope="module")
+def usage():
+    """For each test file: the names that it uses, the keywords that it gives anything, and the most
+    positional arguments that it gives each callee. It reads the code, and runs none."""
+    found = []
+    for path in (ROOT / "tests").rglob("*.py"):
+        names, keywords, positions = set(), set(), collections.Counter()
+        for node in ast.walk(ast.parse(path.read_text())):
+            names.add(name_of(node))
+            if isinstance(node, ast.keyword):
+                keywords.add(node.arg)
+            elif isinstance(node, ast.Dict):
+                keywords |= {key.value for key in node.keys if isinstance(key, ast.Constant)}
+            elif isinstance(node, ast.Call):
+                positions[name_of(node.func)] = max(positions[name_of(node.func)], len(node.args))
+        found.append((names, keywords, positions))
+    return found
+
+
+def name_of(node):
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
+
+
+@every_public_name
+def test_a_test_uses_it_with_every_argument(name, usage):
+    owner, _, method = name.partition(".")
+    owner = {"ForwardPass": "forward_pass", "Summary": "summary"}.get(owner, owner)
+    wanted = {owner, method} - {"", "forward"}  # a module is called, and its `forward` is not
+    if owner == "Options":  # most tests give its fields to a helper
+        wanted = set()
+    files = [(keywords, positions) for names, keywords, positions in usage if wanted <= names]
+    assert files
+    untested = [
+        argument.name
+        for place, argument in enumerate(arguments_of(name))
+        if argument.default is not argument.empty
+        and not any(argument.name in kw or counts[method or owner] > place for kw, counts in files)
+    ]
+    assert not untested
+
+
+def test_offload_pinned_gib_limits_the_pool(megatron):
+    start_megatron(offload_pinned_gib=3)
+    model = make_model(cpu_offloading=True, cpu_offloading_num_layers=1)
+    assert model.decoder.activation_offload._prepare().pool._limit == 3 * 2**30
+
+
+def test_vp_stage_picks_its_own_layers(megatron):
+    config = make_config(
+        num_layers=4,
+        pipeline_model_parallel_size=2,
+        virtual_pipeline_model_parallel_size=2,
+        num_moe_experts=2,
+        moe_layer_freq=[0, 0, 1, 0],
+        add_bias_linear=False,
+    )
+    [first], [third] = (
+        megatron_plugin.get_gpt_layer_spec(config, vp_stage=stage).layer_specs for stage in (0, 1)
+    )
+    assert ["MoELayer" in repr(layer.submodules.mlp) for layer in (first, third)] == [False, True]
