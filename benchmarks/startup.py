@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What the start-up hook costs a program that does not select the backend.
 
-Both figures are timed inside a fresh interpreter: whole runs vary by more than the hook takes.
+Both figures are CPU time inside a fresh interpreter: whole runs vary by more than the hook takes.
 """
 
 import os
@@ -18,9 +18,9 @@ sys.path.append(folder := sys.argv[1])
 for name in sorted(os.listdir(folder)):
     if name.endswith(".pth") and name != {HOOK!r}:
         site.addpackage(folder, name, set())
-start = time.perf_counter()
+start = time.thread_time()
 site.addpackage(folder, {HOOK!r}, set())
-print(time.perf_counter() - start)
+print(time.thread_time() - start)
 assert "megatron_plugin.startup" in sys.modules, "te-backend is not installed for this Python"
 """
 # After that, all it does is to be asked about each module that is imported.
@@ -29,9 +29,9 @@ import sys, time
 [watcher] = [each for each in sys.meta_path if type(each).__module__ == "megatron_plugin.startup"]
 find_spec, spent = watcher.find_spec, []
 def timed(name, path, target=None):
-    start = time.perf_counter()
+    start = time.thread_time()
     spec = find_spec(name, path, target)
-    spent.append(time.perf_counter() - start)
+    spent.append(time.thread_time() - start)
     return spec
 watcher.find_spec = timed
 import megatron.core
@@ -53,5 +53,5 @@ def report(name: str, runs: int, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    report("interpreter start", 51, "-S", "-c", START, sysconfig.get_path("purelib"))
-    report("import megatron.core", 5, "-c", IMPORT)
+    report("interpreter start", 21, "-S", "-c", START, sysconfig.get_path("purelib"))
+    report("import megatron.core", 3, "-c", IMPORT)

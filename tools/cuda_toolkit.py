@@ -21,8 +21,8 @@ WHEELS = [
     "nvidia-cublas==13.1.0.*",
 ]
 CURE = (
-    "Let pip fetch one (no --no-build-isolation, and an index that has nvidia-cuda-nvcc 13.0), "
-    "or set CUDA_HOME to a CUDA 13 toolkit"
+    "Let pip fetch a compiler (leave out --no-build-isolation, and use an index that has "
+    "nvidia-cuda-nvcc 13.0), or set CUDA_HOME to a CUDA 13 toolkit"
 )
 # None of our code is in it, so its failure is the machine's, and any later one is ours.
 TRIAL = """
