@@ -122,7 +122,8 @@ def expert_arguments(
     from megatron.core.transformer.moe import experts
 
     if IS_OLD:
-        return experts.MLPSubmodules(_as_class(first), _as_class(second)), pg_collection
+        layers = experts.MLPSubmodules(linear_fc1=_as_class(first), linear_fc2=_as_class(second))
+        return layers, pg_collection
     return experts.GroupedMLPSubmodules(first, second), pg_collection, name
 
 
@@ -439,9 +440,19 @@ def _old_hooks() -> Iterator[Hook]:
             "a forced gather would leave FP8 weights with their old transposes",
         ),
         Hook(
+            "core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
+            around(_release_initial_values),
+            "a rank that has no shard of an FP8 weight would keep its initial values on the host",
+        ),
+        Hook(
             "core.optimizer.distrib_optimizer:DistributedOptimizer.sharded_state_dict",
             around(_shard_optimizer),
             "it looks for the FP8 parameters themselves in the model's state dict",
+        ),
+        Hook(
+            "core.dist_checkpointing.strategies.filesystem_async:_process_memory",
+            by(lambda: 0),
+            "for a debug line it wants psutil, without which a save waits for ever",
         ),
         Hook(
             "training.initialize:_initialize_tp_communicators",
@@ -484,6 +495,15 @@ def _report_forced_gather(original: Original, buckets: Any, force_sync: bool = F
         fp8_utils.post_all_gather_processing(
             list(filter(fp8_utils.is_float8tensor, buckets.params))
         )
+
+
+def _release_initial_values(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    from megatron.core.fp8_utils import is_float8tensor
+
+    original(wrapper, *args, **kwargs)
+    for buffer in () if wrapper.is_stub_optimizer else wrapper.buffers:
+        for weight in filter(is_float8tensor, buffer.params):
+            weight.clear_high_precision_init_val()
 
 
 def _shard_optimizer(

@@ -53,12 +53,15 @@ def _read(requests: dict[str, Any], folder: str) -> dict[str, Any]:
     try:
         return TorchDistLoadShardedStrategy().load(requests, folder) if requests else {}
     except CheckpointException as error:
-        items = list(requests.items())
-        if len(items) > 1:  # halved until the failure has a name
-            middle = len(items) // 2
-            return _read(dict(items[:middle]), folder) | _read(dict(items[middle:]), folder)
+        keys = sorted({request.key for request in requests.values()})
+        if len(keys) > 1:  # halved until the failure has a name; a key's shards stay together
+            first, second = (
+                {name: request for name, request in requests.items() if request.key in half}
+                for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :])
+            )
+            return _read(first, folder) | _read(second, folder)
         [(cause, _)] = error.failures.values()
-        raise saved_state.damaged(items[0][1].key, f"it cannot be read ({cause!r})") from cause
+        raise saved_state.damaged(keys[0], f"it cannot be read ({cause!r})") from cause
 
 
 def _merge(request: Any, found: Any) -> Tensor | None:

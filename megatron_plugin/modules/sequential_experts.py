@@ -19,5 +19,7 @@ def sequential_experts(count: int, config: Any, *args: Any, **kwargs: Any) -> An
         notice("bias_activation_fusion is off in the experts: Megatron has no kernel for theirs")
         config = copy.copy(config)
         config.bias_activation_fusion = False
-    submodules = MLPSubmodules(linear.ColumnParallelLinear, linear.RowParallelLinear)
+    submodules = MLPSubmodules(
+        linear_fc1=linear.ColumnParallelLinear, linear_fc2=linear.RowParallelLinear
+    )
     return SequentialMLP(count, config, *args, submodules=submodules, **kwargs)
