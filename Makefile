@@ -3,6 +3,7 @@
 VENV = .venv
 DATA =
 FLAGS =
+PYTHON_VERSION =
 BIN = $(VENV)/bin
 BUILT = $(VENV)/.te-backend-built
 
@@ -20,7 +21,7 @@ lint: $(BUILT)
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc -type f)
 
 $(BIN)/python:
-	python=$$(sh tools/find-python) && "$$python" -m venv $(VENV)
+	python=$$(sh tools/find-python $(PYTHON_VERSION)) && "$$python" -m venv $(VENV)
 
 $(BUILT): pyproject.toml setup.py te_backend_startup.pth $(shell find csrc -type f) | $(BIN)/python
 	@echo "Installing torch and Megatron, and compiling the kernels. This takes several minutes."

@@ -3,12 +3,27 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import releases
 
 ROOT = Path(__file__).resolve().parents[1]
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 for variable in ("TE_BACKEND", "TE_BACKEND_CONFIG"):
     os.environ.pop(variable, None)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_releases: CI runs it on megatron-core 0.16.1 too")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = releases.name_of(item)
+        if releases.matches(name, releases.SELECTION):
+            item.add_marker("both_releases")
+        if lacking := releases.lacking(name):
+            item.add_marker(pytest.mark.skip(f"megatron-core 0.16 lacks {lacking}"))
 
 
 def pytest_runtest_setup(item):

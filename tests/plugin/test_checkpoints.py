@@ -249,7 +249,6 @@ def test_another_history_length_keeps_the_newest_entries(delayed, megatron, leng
 )
 def test_checkpoints_pass_to_and_from_the_local_spec(megatron, tmp_path, shape):
     from megatron.core import dist_checkpointing
-    from megatron.core.dist_checkpointing.layer_key_aliases import remap_sharded_state_dict_for_load
 
     def losses(model):
         return token_losses(model.eval(), batch(9))
@@ -263,7 +262,10 @@ def test_checkpoints_pass_to_and_from_the_local_spec(megatron, tmp_path, shape):
     ours = trained(2, **fields, **FP8["delayed"])
     folder = str(save(ours.sharded_state_dict(), tmp_path / "ours"))
     request = theirs.sharded_state_dict()
-    remap_sharded_state_dict_for_load([theirs], request, folder)  # as Megatron's `pretrain` does
+    if "num_moe_experts" in shape:  # as Megatron's `pretrain` does
+        from megatron.core.dist_checkpointing import layer_key_aliases
+
+        layer_key_aliases.remap_sharded_state_dict_for_load([theirs], request, folder)
     stock_load = inspect.unwrap(dist_checkpointing.load)
     theirs.load_state_dict(stock_load(request, folder, strict="raise_unexpected"))
     assert error(losses(theirs), losses(load(make_model(**fields), folder))) < 1e-5

@@ -19,6 +19,7 @@ from support.models import (
     start_megatron,
 )
 from support.ranks import run_ranks
+from support.releases import lacking
 
 DROPOUT = dict(num_layers=4, hidden_dropout=0.1, attention_dropout=0.1, min_offloaded_tensor_size=0)
 MOE = dict(LLAMA, num_moe_experts=2, moe_shared_expert_intermediate_size=32, moe_grouped_gemm=True)
@@ -112,7 +113,8 @@ def test_each_named_module_moves_its_own_tensors(megatron):
 
     hidden = 6 * 2 * 64 * 64 * 2  # passes, layers, tokens, features, bytes
     assert moved("mlp_norm") == hidden
-    assert moved("mlp_norm", activation_offload_fraction=0.3) == hidden // 2
+    if not lacking("memory_savers::fraction"):
+        assert moved("mlp_norm", activation_offload_fraction=0.3) == hidden // 2
     assert moved("attn_norm") == moved("qkv_linear") == hidden // 2  # the first is the model's too
     # Q, K with V, and the output, which is the projection's input too.
     assert moved("core_attn") >= 3 * hidden

@@ -26,6 +26,7 @@ from support.models import (
 )
 from support.numerics import error
 from support.ranks import run_ranks
+from support.releases import lacking
 from support.sequences import SLOTS, one_by_one, packed_losses, shared_losses
 
 SHARP = dict(init_method_std=0.15)  # so that attention is far from uniform
@@ -104,11 +105,13 @@ def test_generation_with_a_static_cache_gives_the_whole_passs_logits(megatron, n
     model, tokens = make_model(**fields, **SHARP).eval(), batch(0)[:, :-1]
     positions = torch.arange(SEQUENCE, device=DEVICE).expand(2, -1)
     context, steps = StaticInferenceContext(2, SEQUENCE), []
+    context.materialize_only_last_token_logits = False
     with torch.no_grad():
         whole = model(tokens, positions, None)
         for at in (slice(0, 20), slice(20, 21), slice(21, 22), slice(22, 32)):
             context.sequence_len_offset = at.start
-            steps.append(model(tokens[:, at], positions[:, at], None, inference_context=context))
+            keywords = dict(inference_context=context, runtime_gather_output=True)
+            steps.append(model(tokens[:, at], positions[:, at], None, **keywords))
     assert error(torch.cat(steps, 1), whole) < (1e-5 if precision else 0.02)
 
 
@@ -127,6 +130,11 @@ SHARED = {
     ("hybrid", "rows"): dict(MODELS["hybrid"], **FP32),
     ("bf16", "rows"): dict(LLAMA, deterministic_mode=False, init_method_std=0.05),
     ("delayed", "packed"): dict(LLAMA, **FP8["delayed"], init_method_std=0.02),  # as under TP
+}
+SHARED = {
+    case: fields
+    for case, fields in SHARED.items()
+    if not lacking(f"sequences::shared[{'-'.join(case)}]")
 }
 
 

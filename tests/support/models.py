@@ -94,6 +94,9 @@ def make_config(**fields):
         gradient_accumulation_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",
+        # The releases differ in these defaults, and the old one's local experts cannot be grouped.
+        moe_grouped_gemm=fields.get("transformer_impl") != "local",
+        moe_token_dispatcher_type="alltoall",
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
         context_parallel_size=parallel_state.get_context_parallel_world_size(),

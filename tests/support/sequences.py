@@ -4,15 +4,21 @@ import torch
 
 from support.attention import sums
 from support.models import DEVICE
+from support.releases import IS_OLD
 
 LENGTHS, SLOTS = [9, 1, 0, 8, 30], [12, 4, 4, 12, 32]  # the 64 tokens of a batch
 
 
 def own_part(batch):
-    from megatron.core import parallel_state
-    from megatron.core.utils import get_batch_on_this_cp_rank
+    from megatron.core import parallel_state, utils
 
-    return get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
+    group = parallel_state.get_context_parallel_group()
+    if not IS_OLD:
+        return utils.get_batch_on_this_cp_rank(batch, False, group)
+    if "cu_seqlens" not in batch:
+        return utils.get_batch_on_this_cp_rank(batch, group)
+    sizes = batch["cu_seqlens"][0], batch["cu_seqlens_padded"][0], torch.tensor([max(SLOTS)])
+    return utils.get_thd_batch_on_this_cp_rank(batch, *sizes)[0]
 
 
 def shared_losses(model, tokens):
