@@ -23,18 +23,19 @@ site.addpackage(folder, {HOOK!r}, set())
 print(time.thread_time() - start)
 assert "megatron_plugin.startup" in sys.modules, "te-backend is not installed for this Python"
 """
-# After that, all it does is to be asked about each module that is imported.
+# After that, all it does is to be asked about each module that is imported before Megatron.
 IMPORT = """
-import sys, time
+import gc, sys, time
+gc.disable()  # or a collection of torch's objects may fall to the hook
 [watcher] = [each for each in sys.meta_path if type(each).__module__ == "megatron_plugin.startup"]
 find_spec, spent = watcher.find_spec, []
 def timed(name, path, target=None):
-    start = time.thread_time()
+    _, before, start = time.thread_time(), time.thread_time(), time.thread_time()
     spec = find_spec(name, path, target)
-    spent.append(time.thread_time() - start)
+    spent.append(time.thread_time() - start - (start - before))  # less the clock's own cost
     return spec
 watcher.find_spec = timed
-import megatron.core
+import torch, megatron.core
 print(sum(spent))
 """
 
@@ -49,9 +50,9 @@ def report(name: str, runs: int, *arguments: str) -> None:
         times.append(1e3 * float(job.stdout.split()[-1]))
     del times[0]  # it may have written bytecode
     spread = f"{min(times):.2f} to {max(times):.2f}"
-    print(f"{name:22}{statistics.median(times):.2f} ms (median of {runs}, {spread})")
+    print(f"{name:29}{statistics.median(times):.2f} ms (median of {runs}, {spread})")
 
 
 if __name__ == "__main__":
     report("interpreter start", 21, "-S", "-c", START, sysconfig.get_path("purelib"))
-    report("import megatron.core", 3, "-c", IMPORT)
+    report("import torch, megatron.core", 3, "-c", IMPORT)

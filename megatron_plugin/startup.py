@@ -42,7 +42,12 @@ class _Watcher:
     running: set[str] = set()  # noqa: RUF012  (modules whose code has not yet run to its end)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if not name.startswith("megatron.") or not (_listeners or is_selected()):
+        if not name.startswith("megatron."):
+            return None
+        if not (_listeners or is_selected()):
+            if "megatron.core" in sys.modules:  # now only `enable` can select it, and that installs
+                # A new list, since the import system is going through this one.
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             return None
         for finder in sys.meta_path:
             if finder is self or not hasattr(finder, "find_spec"):  # 3.11 allows older finders

@@ -52,6 +52,22 @@ def test_selecting_it_imports_nothing_heavy_before_megatron_is_imported():
     assert not {"torch", "megatron", "yaml"} & {*python("-c", script, TE_BACKEND="1").split()}
 
 
+def test_the_hook_leaves_once_megatron_is_imported_without_it(tmp_path):
+    (core := tmp_path / "megatron" / "core").mkdir(parents=True)
+    (core.parent / "__init__.py").touch()
+    (core / "__init__.py").write_text("from . import part")
+    (core / "part.py").touch()
+    script = f"""
+import sys, megatron_plugin.startup as startup
+sys.path.insert(0, {str(tmp_path)!r})
+startup.install()
+import megatron.core
+print(*sys.meta_path)
+"""
+    finders = python("-c", script)
+    assert "PathFinder" in finders and "_Watcher" not in finders
+
+
 def test_an_unclear_variable_is_refused(monkeypatch):
     from megatron_plugin.startup import is_selected
 
