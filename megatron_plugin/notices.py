@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_plugin import options
-from te_backend.ops.extension import why_reference
+from te_backend.ops.extension import why_no_extension, why_reference
 
 
 @functools.cache
@@ -22,6 +22,8 @@ def announce(config: Any) -> None:
     device = torch.cuda.current_device() if torch.cuda.is_available() else -1
     if reason := why_reference(device):
         notice(f"running the plain-torch reference path, because {reason}")
+        if problem := why_no_extension():
+            notice(f"this install cannot run on a GPU with FP8 units: {problem}")
     else:
         notice(f"running the compiled kernels on {torch.cuda.get_device_name(device)}")
 

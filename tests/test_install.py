@@ -27,6 +27,13 @@ case "$*" in
     *{fails_on}*) echo "{fails_on}: error: no good" >&2; exit 1;;
 esac
 """
+OVERLAP = """
+import torch, torch.distributed as dist
+from megatron_plugin.check.schedules import Link, check_transport
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+outcome = check_transport(Link(dist.group.WORLD), torch.device("cpu"))
+print(outcome.status, outcome.detail)
+"""
 ON_HOPPER = """
 import torch
 from te_backend.ops.extension import why_reference
@@ -174,8 +181,14 @@ def test_an_install_holds_the_packages_and_the_hook_and_no_more(checkout, instal
 def test_without_a_compiler_it_installs_and_trains_on_the_cpu(installed):
     assert "for CPU use only, because there was no CUDA compiler. Let pip fetch" in installed.log
     flags = f"{TINY} --mock-data --bf16 --fp8-format hybrid --num-layers 1 --train-iters 3"
-    found = losses(installed.python("venv/bin/te-backend", "pretrain", *flags.split()))
-    assert found[3] < found[1]
+    log = installed.python("venv/bin/te-backend", "pretrain", *flags.split())
+    assert losses(log)[3] < losses(log)[1]
+    assert "te-backend: this install cannot run on a GPU with FP8 units" in log
+
+
+def test_without_the_extension_overlap_falls_back(installed):
+    outcome = installed.python("-c", OVERLAP).splitlines()[-1]
+    assert outcome.startswith("fallback gloo, because te-backend was built without its extension")
 
 
 def test_on_hopper_such_an_install_is_an_error_that_says_what_was_missing(installed):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron_plugin.check import kernels, machine, report, schedules, training
 from megatron_plugin.check.outcome import Outcome
 from megatron_plugin.check.session import Session
+from te_backend.ops.extension import why_no_extension, why_reference
 from te_backend.parallel.overlapped_route import Link
 
 SIZES = {"cuda": (8192, 8192), "cpu": (256, 64)}  # tokens, and the hidden size: Llama-70B's on GPUs
@@ -66,7 +67,13 @@ class _Plan:
     def _claim_device(self) -> Outcome:
         self._device = machine.claim_device()
         self._session.share("machine", own := machine.describe(self._device))
-        return Outcome("passed", "{host}, {device} ({device_name})".format(**own))
+        where = "{host}, {device} ({device_name})".format(**own)
+        try:
+            why_reference(self._device.index if self._device.type == "cuda" else -1)
+        except (ImportError, RuntimeError) as error:  # this GPU needs kernels that were not built
+            self._session.refuse(f"on {where}, {error}")
+        problem = why_no_extension()
+        return Outcome("warning", f"{where}; {problem}") if problem else Outcome("passed", where)
 
     def _settle(self, machines: list[dict[str, Any]]) -> None:
         """Fills in the defaults, to the same values on every rank."""

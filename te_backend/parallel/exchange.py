@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import is_capturing, kernels
+from te_backend.ops.extension import is_capturing, kernels, why_no_extension
 from te_backend.parallel.bootstrap import Bootstrap
 from te_backend.parallel.streams import Streams, handle_of
 
@@ -137,10 +137,14 @@ class Exchange:
         return self._regions[purpose]
 
 
+class _Unavailable(RuntimeError):
+    """Stands in for the extension's error where there is no extension."""
+
+
 @functools.cache
 def unavailable() -> type[Exception]:
     """The error that tells all ranks of a group, together, to fall back."""
-    return kernels().userbuffers.Unavailable
+    return _Unavailable if why_no_extension() else kernels().userbuffers.Unavailable
 
 
 def _bytes_at(address: int, size: int, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_backend.ops.extension import is_capturing, kernels, why_reference
+from te_backend.ops.extension import is_capturing, kernels, why_no_extension, why_reference
 from te_backend.ops.gemm import Matrix, Product, row_count
 from te_backend.ops.operand import Request
 from te_backend.parallel.bootstrap import bootstrap_for, missing_ranks
@@ -44,12 +44,13 @@ def exchange_for(link: Link, device: torch.device) -> Exchange:
 
 def _connect(link: Link, device: torch.device) -> Exchange | str:
     if missing := missing_ranks(link.group, link.timeout_seconds):
-        raise kernels().userbuffers.PeerError(
+        raise (RuntimeError if why_no_extension() else kernels().userbuffers.PeerError)(
             f"rank {missing[0]} has exited or stalled, and rank {dist.get_rank()} has waited "
             f"{link.timeout_seconds:.0f} s for it to join their first exchange"
         )
     bootstrap = bootstrap_for(link.group, link.bootstrap_backend)
-    obstacles = bootstrap.all_gather(why_reference(device.index) if device.type == "cuda" else None)
+    obstacle = why_reference(device.index) if device.type == "cuda" else why_no_extension()
+    obstacles = bootstrap.all_gather(obstacle)
     try:
         return next(filter(None, obstacles), None) or Exchange(
             bootstrap, device, link.timeout_seconds

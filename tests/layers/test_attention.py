@@ -378,6 +378,8 @@ def test_memory_grows_linearly_to_128k_tokens(case):
 def test_torchs_cudnn_takes_what_the_frontend_makes(monkeypatch, backward):
     """As far as that can be told without a GPU. Some pairs of their releases do not fit."""
     frontend = cudnn_graphs.frontend()
+    if frontend.backend_version() >= 92800 and not torch.cuda.is_available():
+        pytest.skip("this cuDNN needs the driver's library even to describe a graph")
     lowered, real = [], frontend.pygraph
 
     def without_plans(handle, **settings):

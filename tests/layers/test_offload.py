@@ -211,7 +211,8 @@ def test_compiled_layers():
     offload = offloading(models[0], 2)
     for model, each in zip(models, (offload, None), strict=True):
         for layer in model:
-            layer.compile(backend="aot_eager", fullgraph=True)
+            # A newer torch's `layer.compile` takes in the hooks, at which the graph breaks.
+            layer.forward = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
         for seed in range(2):
             forward(model, each, 64, seed).backward()
     assert_same_grads(*models)
