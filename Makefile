@@ -23,7 +23,7 @@ lint: $(BUILT)
 $(BIN)/python:
 	python=$$(sh tools/find-python $(PYTHON_VERSION)) && "$$python" -m venv $(VENV)
 
-$(BUILT): pyproject.toml setup.py te_backend_startup.pth $(shell find csrc -type f) | $(BIN)/python
+$(BUILT): pyproject.toml setup.py te_backend_startup.pth $(wildcard tools/*.py) $(shell find csrc -type f) | $(BIN)/python
 	@echo "Installing torch and Megatron, and compiling the kernels. This takes several minutes."
 	$(BIN)/python -m pip install --constraint tools/tested-versions.txt --editable '.[dev]'
 	touch $@

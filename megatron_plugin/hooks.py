@@ -32,7 +32,7 @@ from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, Original, around, by, do_nothing
 from megatron_plugin.spec import SpecProvider
 from megatron_plugin.watching import hooks as watching_hooks
-from te_backend.layers.linear import announce_step
+from te_backend.layers.owner import announce_step
 from te_backend.optimizer import FusedAdam
 
 

@@ -26,7 +26,7 @@ def packings_of(params: Any, is_cross: bool) -> tuple[Packing, Packing] | None:
     if is_cross:
         return queries, packing(of_keys, params.max_seqlen_kv, params.cu_seqlens_kv_padded)
     if of_keys is not None and of_keys is not of_queries:
-        queries.remember(("keys", id(of_keys)), lambda: _check_same(of_queries, of_keys))
+        queries._derived.remember(("keys", id(of_keys)), lambda: _check_same(of_queries, of_keys))
     return queries, queries
 
 

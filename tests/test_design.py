@@ -145,7 +145,6 @@ def public():
             for method, value in inspect.getmembers(kind, inspect.isroutine):
                 if not method.startswith("_") and method not in inherited:
                     found[f"{name}.{method}"] = value
-    del found["Packing.remember"]  # for megatron_plugin alone
     return found
 
 

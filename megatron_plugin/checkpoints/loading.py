@@ -25,7 +25,7 @@ from megatron_plugin import releases
 from megatron_plugin.checkpoints import local_spec
 from megatron_plugin.checkpoints.stored import read_histories
 from te_backend.fp8 import saved_state
-from te_backend.layers.linear import CoreOwner
+from te_backend.layers.owner import CoreOwner
 
 _ABSENT = object()
 

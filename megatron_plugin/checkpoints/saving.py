@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import AmaxHistory, share_recorded
-from te_backend.layers.linear import CoreOwner
+from te_backend.layers.owner import CoreOwner
 from te_backend.optimizer import FusedAdam
 
 # The live histories behind each shard's data. Megatron copies and pickles the shards themselves.

@@ -13,8 +13,8 @@ from megatron_plugin.modules.mlp import can_fuse_now
 from megatron_plugin.notices import notice
 from megatron_plugin.settings import OUR_NAME, recipe_of
 from te_backend.layers.core import LinearCore
-from te_backend.layers.linear import CoreOwner
 from te_backend.layers.loss import cross_entropy, linear_cross_entropy
+from te_backend.layers.owner import CoreOwner
 
 
 class Head(CoreOwner):

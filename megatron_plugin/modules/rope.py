@@ -76,4 +76,5 @@ def _packed_angles(
         layout = Zigzag.of(slots.new_empty(tokens, 0), ranks, sequences)
         return layout.positions(rank)[0 if runs_on else 1].clamp(max=len(table) - 1)
 
-    return table[sequences.remember(("angles", tokens, ranks, rank, runs_on, len(table)), rows)]
+    key = ("angles", tokens, ranks, rank, runs_on, len(table))
+    return table[sequences._derived.remember(key, rows)]

@@ -9,7 +9,7 @@ from torch import nn
 
 from megatron_plugin.modules.grouped_linear import GroupedLinear
 from megatron_plugin.modules.head import Head
-from te_backend.layers.linear import CoreOwner
+from te_backend.layers.owner import CoreOwner
 from te_backend.stats.names import TENSORS
 from te_backend.stats.probe import Share
 

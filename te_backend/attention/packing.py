@@ -74,9 +74,6 @@ class Packing:
         self._count, self._derived = len(cu_seqlens) - 1, Remembers(cu_seqlens.device)
         self._sums, self._slots, self._longest = cu_seqlens.detach(), slots.detach(), max_seqlen
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        return self._derived.remember(key, make)
-
     def _spans(self, tokens: int, chunks: int = 1) -> tuple[Spans, Tensor]:
         """The sequences among so many tokens, and the sizes of their slots, each of which must
         divide into `chunks`."""

@@ -13,7 +13,6 @@ from te_backend.layers.core import LinearCall, LinearCore
 from te_backend.layers.functions import LinearFunction, NormLinearCall, NormLinearFunction
 from te_backend.layers.norm import norm_parameters, reset_norm
 from te_backend.layers.owner import CoreOwner
-from te_backend.layers.owner import announce_step as announce_step
 from te_backend.layers.shapes import autocast, check_input
 from te_backend.ops.norm import Norm
 from te_backend.parallel.collectives import group_size

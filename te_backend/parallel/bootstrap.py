@@ -82,7 +82,7 @@ def mpi_world() -> Any:
     try:
         from mpi4py import MPI
     except ImportError as error:
-        raise ImportError(f"mpi4py is missing ({error}); install 'te-backend[mpi]'") from error
+        raise ImportError(f"mpi4py is missing ({error}); run `pip install mpi4py`") from error
     except RuntimeError as error:
         raise ImportError("mpi4py finds no MPI library; put it on LD_LIBRARY_PATH") from error
     _abort_mpi_on_failure()
