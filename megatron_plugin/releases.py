@@ -366,7 +366,7 @@ def _old_hooks() -> Iterator[Hook]:
 
     later, transformer = "the plugin reads what the new release has", "core.transformer"
     layer = f"{transformer}.transformer_layer:TransformerLayer"
-    for target, attributes in {
+    additions: dict[str, dict[str, Any]] = {
         f"{transformer}.transformer_config:TransformerConfig": LATER_FIELDS,
         "core.optimizer.optimizer_config:OptimizerConfig": {"optimizer_cuda_graph": False},
         _GPT: {"logit_dtype": None, "vocab_parallel_cross_entropy": property(our_loss)},
@@ -374,7 +374,8 @@ def _old_hooks() -> Iterator[Hook]:
             "_yarn_concentration_factor": property(lambda self: yarn_factor(self.config))
         },
         f"{transformer}.moe.experts:TEGroupedMLP": {"_unfused_forward": _unfused_experts},
-    }.items():
+    }
+    for target, attributes in additions.items():
         yield Hook(target, _with_attributes(**attributes), later)
     for module in ("transformer_block", "moe.moe_layer"):
         yield Hook(

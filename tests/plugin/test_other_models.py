@@ -26,6 +26,7 @@ from support.models import (
 )
 from support.numerics import error
 from support.ranks import run_ranks
+from support.releases import lacking
 
 import te_backend
 
@@ -203,6 +204,7 @@ MODELS = {
     "t5": (t5, dict(forward=t5_losses)),
     "t5-relative": (functools.partial(t5, positions="relative"), dict(forward=t5_losses)),
 }
+MODELS = {name: kind for name, kind in MODELS.items() if not lacking(f"other_models::{name}")}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -59,7 +59,9 @@ STOCK = dict(
 def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, cp=1, graphs=False, **options):
     megatron_plugin.enable(megatron_plugin.Options(**options))
     from megatron.core import parallel_state
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
+    MTPLossLoggingHelper.tracker.clear()  # it keeps the size of the first model that it saw
     sizes = (tp, pp, vp, ep, etp, cp)
     if getattr(start_megatron, "sizes", None) != sizes:
         parallel_state.destroy_model_parallel()

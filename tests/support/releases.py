@@ -23,6 +23,7 @@ INAPPLICABLE = {
         graphs::* *::graphs_* *::cuda_graphs_* *::*_cuda_graph* memory_savers::refusals[*cuda_graph*
     """,
     "a working list as cp_comm_type": "sequences::shared[gpt-rows]",
+    "MTP's loss weighted by the tokens of all CP ranks": "sequences::shared[mtp-rows]",
     "a config field that the test names": """
         fields::* settings::refusals_name_* settings::an_opt_in_* settings::what_is_lacking_*
         memory_savers::fraction memory_savers::the_limit_* memory_savers::refusals[*delta_offload*
@@ -34,10 +35,11 @@ SELECTION = """
     releases::* check::two_ranks_pass_* blocks::*
     model::one_seed_* model::fp8_follows_* model::without_ddp_* model::the_stock_te_*
     model::opt_ins_*[blockwise-all] other_models::mla* other_models::multi_token_*
-    other_models::bert other_models::t5
+    other_models::bert other_models::t5 other_models::tensor_*
     experts::against_*[llama] experts::against_*[shared-overlap] experts::against_*[other-*
     experts::fusions_*[blockwise] experts::histories_* experts::two_ranks_*[tp]
-    parallelism::* overlap::the_core_api_* sequences::context_parallelism_*[cp]
+    parallelism::*[tp-sp-pp] parallelism::an_* parallelism::data_*
+    overlap::the_core_api_* sequences::context_parallelism_*[cp]
     sequences::packed_equals_* memory_savers::offload_and_recompute_*[blockwise]
     memory_savers::each_named_* checkpoints::resume_is_exact[history-of-one]
     checkpoints::an_unreadable_* checkpoints::*_the_local_spec[dense]
