@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
@@ -11,6 +12,8 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megatron_plugin.settings import recipe_of
+from te_backend import DelayedScaling
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import AmaxHistory, share_recorded
 from te_backend.layers.owner import CoreOwner
@@ -31,12 +34,19 @@ def shard_histories(
     """The layer's part of a sharded state dict. After Megatron's axes for layers and experts comes
     one for copies: a single one, unless the ranks that hold the layer keep different histories.
     `slot` picks an expert of a grouped layer."""
-    histories = layer.core.histories
-    if not histories:
+    histories, config = layer.core.histories, layer.config
+    if histories:
+        data = saved_state.pack(histories, slot or 0)
+    elif (
+        offsets and config.first_last_layers_bf16 and isinstance(recipe_of(config), DelayedScaling)
+    ):
+        # A BF16 layer shares its key with FP8 layers, and Megatron allows no hole in a tensor.
+        data = torch.zeros(2, 1 + config.fp8_amax_history_len, dtype=torch.float32)
+    else:
         return {}
     tp_group, dp_group = layer.tp_group, ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"]
     tp_rank, dp_rank = get_pg_rank(tp_group), get_pg_rank(dp_group)
-    if histories[0].group is not None and not layer.config.tp_only_amax_red:
+    if parallel_state.model_parallel_is_initialized() and not config.tp_only_amax_red:
         copy, copies, replica = 0, 1, (0, tp_rank, dp_rank)
     elif is_expert:  # its shards may lie in different amax groups too
         dp_group, shards = parallel_state.get_expert_data_parallel_group(), get_pg_size(tp_group)
@@ -44,7 +54,7 @@ def shard_histories(
         replica = (0, 0, 0)
     else:
         copy, copies, replica = dp_rank, get_pg_size(dp_group), (0, tp_rank, 0)
-    key, data, axis = prefix + saved_state.KEY, saved_state.pack(histories, slot or 0), len(offsets)
+    key, axis = prefix + saved_state.KEY, len(offsets)
     _sources[data] = (histories, slot)
     shard = ShardedTensor.from_rank_offsets(
         key, data, *offsets, (axis, copy, copies), replica_id=replica, prepend_axis_num=axis + 1
@@ -78,15 +88,19 @@ def shard_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kw
 
 def source_of(value: Any) -> tuple[Sequence[AmaxHistory], int | None]:
     """The histories and the slot that `shard_histories` made this value of, if it did."""
-    is_shard = isinstance(value, ShardedTensor) and value.data is not None
-    return _sources.get(value.data, ((), None)) if is_shard else ((), None)
+    return _sources[value.data] if _holds_histories(value) else ((), None)
+
+
+def _holds_histories(value: Any) -> bool:
+    return isinstance(value, ShardedTensor) and value.data is not None and value.data in _sources
 
 
 def _refresh(value: Any) -> Any:
-    histories, slot = source_of(value)
-    if not histories:
+    if not _holds_histories(value):
         return value
+    histories, slot = source_of(value)
     replica = value.replica_id
     if value.global_shape[-3] > 1:  # Megatron's experts mark all but one rank's as replicas
         replica = (*replica[:2], 0)
-    return replace(value, data=saved_state.pack(histories, slot or 0), replica_id=replica)
+    data = saved_state.pack(histories, slot or 0) if histories else value.data
+    return replace(value, data=data, replica_id=replica)

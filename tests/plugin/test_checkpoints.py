@@ -30,6 +30,7 @@ KEY = "amax_history_v1"
 DELAYED = dict(LLAMA, **FP8["delayed"], fp8_amax_history_len=4, fp8_amax_compute_algo="max")
 # One dense layer, and one of experts.
 MOE = dict(DELAYED, num_moe_experts=4, moe_layer_freq=[0, 1], moe_token_dispatcher_type="allgather")
+BF16_ENDS = dict(num_layers=3, first_last_layers_bf16=True)
 FC2 = "decoder.layers.mlp.linear_fc2"
 
 
@@ -123,8 +124,13 @@ def check_resume(folder, fields, steps=3, pending=False, **ddp):
         (dict(DELAYED, fp8_margin=2), 0, True),
         (DELAYED, 0, False),
         (dict(GPT, **FP8["delayed"], tied=True), 3, True),
+        (dict(MOE, **BF16_ENDS, moe_layer_freq=1, moe_grouped_gemm=True), 3, False),
+        (dict(MOE, **BF16_ENDS, moe_layer_freq=1, moe_grouped_gemm=False), 3, False),
     ],
-    ids=["experts", "at-the-start-distributed", "at-the-start", "history-of-one"],
+    ids=[
+        *("experts", "at-the-start-distributed", "at-the-start", "history-of-one"),
+        *("bf16-ends", "bf16-ends-sequential"),
+    ],
 )
 def test_resume_is_exact(one_rank, tmp_path, fields, steps, distributed):
     start_megatron(fp8_output_head=True)

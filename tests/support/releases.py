@@ -37,7 +37,7 @@ SELECTION = """
     model::opt_ins_*[blockwise-all] other_models::mla* other_models::multi_token_*
     other_models::bert other_models::t5 other_models::tensor_*
     experts::against_*[llama] experts::against_*[shared-overlap] experts::against_*[other-*
-    experts::fusions_*[blockwise] experts::histories_* experts::two_ranks_*[tp]
+    experts::fusions_*[blockwise] experts::histories_* experts::two_ranks_*
     parallelism::*[tp-sp-pp] parallelism::an_* parallelism::data_*
     overlap::the_core_api_* sequences::context_parallelism_*[cp]
     sequences::packed_equals_* memory_savers::offload_and_recompute_*[blockwise]
