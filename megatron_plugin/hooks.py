@@ -213,6 +213,7 @@ _NEWEST = (
         _TIED,
     ),
     Hook("core.optimizer:Adam", by(FusedAdam), _ADAM),
+    Hook("core.optimizer:SGD", by(torch.optim.SGD), "it would be TE's or Apex's, if one is there"),
     Hook("core.optimizer:USING_PYTORCH_OPTIMIZER", by(False), _ADAM),
     Hook("core.optimizer.distrib_optimizer:Adam", by(FusedAdam), _ADAM),
     Hook("core.optimizer.distrib_optimizer:HAVE_APEX_OR_TE", by(True), _ADAM),

@@ -7,6 +7,7 @@ is first asked, in a dry run, whether it could get them.
 import argparse
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from setuptools.build_meta import *  # noqa: F403  (the hooks that stay as they 
 
 INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--index", "--default-index")
 SHORT_OPTIONS = {"--index-url": ["-i"], "--find-links": ["-f"]}
+NOT_THERE = re.compile(b"No matching distribution|No solution found")  # from pip, and from uv
 PATIENCE = 120  # seconds
 
 
@@ -46,8 +48,8 @@ def _index_lacks(requirements: list[str]) -> bool:
     try:
         command = _dry_run(os.fsdecode((installer / "cmdline").read_bytes()).split("\0"))
 
-        def finds(*wanted: str) -> bool:
-            job = subprocess.run(
+        def ask(*wanted: str) -> subprocess.CompletedProcess[bytes]:
+            return subprocess.run(
                 [*command, *wanted],
                 cwd=installer / "cwd",
                 # A constraint on the user's own packages need not bind the build's.
@@ -56,10 +58,9 @@ def _index_lacks(requirements: list[str]) -> bool:
                 capture_output=True,
                 timeout=PATIENCE,
             )
-            return job.returncode == 0
 
         # The installer has just found pybind11. A dry run that cannot is looking somewhere else.
-        return finds("pybind11") and not finds(*requirements)
+        return ask("pybind11").returncode == 0 and bool(NOT_THERE.search(ask(*requirements).stderr))
     except (OSError, subprocess.TimeoutExpired, argparse.ArgumentError):
         return False
 

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import megatron.core
+import pytest
 import torch
 import torch.distributed as dist
 from support import models
@@ -47,6 +48,11 @@ def calls_into_te():
     sys.setprofile(None)
 
 
+def stock_layer(config):
+    """One layer's spec, which leaves the final norm to Megatron."""
+    return models.local_spec(config).layer_specs[0]
+
+
 def ours(folder):
     models.start_megatron(graphs=torch.cuda.is_available())
     import megatron_plugin.hybrid_spec  # noqa: F401  (imports may run TE's code; training may not)
@@ -58,13 +64,11 @@ def ours(folder):
         ).items():
             model = models.load(models.save(make_model(**fields), folder / name), folder / name)
             losses[name] = Trainer(model, use_distributed_optimizer=name == "dense").train(3)
-    refusal = None
-    if sys.modules.get("transformer_engine"):
-        try:
-            megatron.core.extensions.transformer_engine.TEColumnParallelLinear(8, 8)
-        except ValueError as error:
-            refusal = str(error)
-    return dict(losses=losses, calls=sorted(calls), refusal=refusal)
+        losses["local"] = Trainer(make_model(stock_layer, **models.STOCK)).train(3)
+    for name in ("TEColumnParallelLinear", "TENorm"):
+        with pytest.raises(ValueError, match=f"names Transformer Engine's {name},"):
+            getattr(megatron.core.extensions.transformer_engine, name)(8, 8)
+    return dict(losses=losses, calls=sorted(calls))
 
 
 def stock():

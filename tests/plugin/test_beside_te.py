@@ -27,7 +27,6 @@ def test_enabled_it_runs_none_of_tes_code_and_gives_the_same_bits(tmp_path):
     with ThreadPoolExecutor() as pool:
         alone, beside = pool.map(train, (tmp_path / "alone", tmp_path / "beside"), (False, True))
     assert beside["calls"] == []
-    assert "names Transformer Engine's TEColumnParallelLinear" in beside["refusal"]
     for name, expected in alone["losses"].items():
         assert torch.equal(beside["losses"][name], expected), name
 

@@ -101,3 +101,11 @@ def test_enable_reads_the_file_that_the_variable_names(tmp_path, monkeypatch):
     monkeypatch.setattr(options, "_selected", None)
     megatron_plugin.enable()
     assert options.selected() == Options(fast_backward=True, loss_chunk_tokens=2048)
+
+
+@pytest.mark.parametrize("name", ["TERowParallelLinear", "TEDotProductAttention", "TENorm"])
+def test_a_spec_that_names_one_of_tes_classes_is_refused(megatron, name):
+    from megatron.core.extensions import transformer_engine
+
+    with pytest.raises(ValueError, match=f"names Transformer Engine's {name}, but"):
+        getattr(transformer_engine, name)(config=None, name="layer")
