@@ -68,7 +68,7 @@ def test_what_cannot_work_is_refused_with_a_way_out(monkeypatch):
         bootstrap.bootstrap_for(dist.group.WORLD, "ucc")
 
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    with pytest.raises(RuntimeError, match=r"rank 0 .*install 'te-backend\[mpi\]'.*nccl or gloo"):
+    with pytest.raises(RuntimeError, match=r"rank 0 .*pip install mpi4py.*nccl or gloo"):
         bootstrap.bootstrap_for(dist.group.WORLD, "mpi")
     assert bootstrap.bootstrap_for(dist.group.WORLD, "gloo").all_gather(7) == [7]
 

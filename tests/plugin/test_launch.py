@@ -98,7 +98,9 @@ def test_mpich_on_one_node_needs_no_mpi4py(adopt):
 
 
 def test_without_mpi4py_it_says_what_to_set(adopt):
-    with pytest.raises(ValueError, match=r"set MASTER_ADDR to the host of rank 0, on .*\[mpi\]"):
+    with pytest.raises(
+        ValueError, match=r"set MASTER_ADDR to the host of rank 0, on .*install mpi4py"
+    ):
         adopt(OPEN_MPI)
     with pytest.raises(ValueError, match="set MASTER_PORT"):
         adopt(MPICH)
