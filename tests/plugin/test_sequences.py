@@ -170,7 +170,7 @@ def test_context_parallelism_matches_one_rank(alone, sizes):
 
 LLAMA_FLAGS = (
     "--mock-data --swiglu --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0 "
-    "--use-cpu-initialization --disable-bias-linear --lr 1e-3"
+    "--disable-bias-linear --lr 1e-3"
 )
 
 
