@@ -114,6 +114,7 @@ def test_lone_tasks_get_free_ports_that_torch_can_use(adopt):
 
 
 REPORT = f"""
+os.environ.pop("LOCAL_RANK", None)  # the tests set it where ranks share a GPU
 from megatron_plugin.launch import adopt_launcher
 launcher = adopt_launcher()
 os.write(1, f"<{{launcher}} {{' '.join(map(os.environ.get, {NAMES}))}}>".encode())
