@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.jobs import ROOT, TINY, losses
+from support.jobs import ROOT, TINY, losses, run
 
 COMPILER = {
     "nvidia_cuda_nvcc": "13.0.1",
@@ -80,28 +80,17 @@ class Machine:
 
     def python(self, *arguments, check=True, **environment):
         unwanted = ("PIP_", "PYTHONPATH", "NVCC_", "TE_BACKEND")
-        job = subprocess.run(
-            [self.folder / "venv/bin/python", *arguments],
-            env={
-                **{
-                    name: text for name, text in os.environ.items() if not name.startswith(unwanted)
-                },
-                "PATH": str(self.folder / "bin"),
-                "CUDA_HOME": str(self.folder / "cuda"),
-                "CUDA_VISIBLE_DEVICES": "",
-                "OMP_NUM_THREADS": "1",
-                "PIP_CONFIG_FILE": os.devnull,
-                "PIP_NO_CACHE_DIR": "1",
-                **environment,
-            },
-            cwd=self.folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=600,
-        )
-        assert (job.returncode == 0) == check, job.stdout[-6000:]
-        return job.stdout
+        environment = {
+            **{name: text for name, text in os.environ.items() if not name.startswith(unwanted)},
+            "PATH": str(self.folder / "bin"),
+            "CUDA_HOME": str(self.folder / "cuda"),
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_NO_CACHE_DIR": "1",
+            **environment,
+        }
+        return run([self.folder / "venv/bin/python", *arguments], environment, self.folder, check)
 
     def install(self, *arguments, **settings):
         flags = "-m pip install --verbose --no-index --no-deps --ignore-installed --no-compile"

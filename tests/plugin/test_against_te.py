@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support.jobs import ROOT, python
+from support.jobs import python, search_path
 from support.models import DEVICE, FP8, LLAMA, Trainer, batch, make_model, token_losses
 from support.numerics import error
 
@@ -157,8 +157,7 @@ def test_checkpoints_pass_to_and_from_real_te(tmp_path, experts):
     (tmp_path / "ours").mkdir()
     dist_checkpointing.save(trainer.model.sharded_state_dict(), str(tmp_path / "ours"))
     torch.save({"fields": fields, "tokens": tokens}, tmp_path / "job.pt")
-    paths = [os.environ["TE_PATH"], str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
-    python("-m", "support.real_te", tmp_path, PYTHONPATH=os.pathsep.join(filter(None, paths)))
+    python("-m", "support.real_te", tmp_path, PYTHONPATH=search_path(with_te=True))
     te = torch.load(tmp_path / "results.pt")
 
     def loaded(name, **overrides):

@@ -5,16 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.jobs import ROOT, losses, pretrain, python
+from support.jobs import ROOT, losses, pretrain, python, search_path
 
 pytestmark = pytest.mark.skipif(
     "TE_PATH" not in os.environ, reason="TE_PATH names the folder that holds TE"
 )
-
-
-def search_path(with_te):
-    paths = [with_te and os.environ["TE_PATH"], ROOT, ROOT / "tests", os.environ.get("PYTHONPATH")]
-    return os.pathsep.join(map(str, filter(None, paths)))
 
 
 def train(folder, with_te, *arguments):

@@ -36,14 +36,24 @@ def has_open_mpi():
     return "Open MPI" in subprocess.run(["mpirun", "-V"], capture_output=True, text=True).stdout
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def search_path(with_te):
+    """A `PYTHONPATH` for the programs among the tests."""
+    paths = [with_te and os.environ["TE_PATH"], ROOT, ROOT / "tests", os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(map(str, filter(None, paths)))
+
+
 def _launch(launcher, ranks):
     if launcher == "mpirun":
         if not has_open_mpi():
             pytest.skip("needs Open MPI's mpirun, which Debian has in openmpi-bin")
         return [*MPIRUN.split(), "--host", f"localhost:{ranks}", "-np", str(ranks)]
     assert launcher == "torchrun", launcher
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --no-python"
     return [sys.executable, "-m", "torch.distributed.run", *flags.split()]
 
@@ -60,10 +70,15 @@ def python(*arguments, ranks=None, launcher="torchrun", check=True, **environmen
         "OMP_NUM_THREADS": "1",
         **environment,
     }
+    return run(command, environment, ROOT, check)
+
+
+def run(command, environment, folder, check=True):
+    """All that the command printed. It must succeed, or without `check` fail."""
     job = subprocess.run(
         command,
         env={name: value for name, value in environment.items() if value is not None},
-        cwd=ROOT,
+        cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
