@@ -40,4 +40,6 @@ def _main(rank, count, folder, function, args):
         torch.cuda.synchronize()
     store.set(f"done{rank}", "")
     store.wait([f"done{other}" for other in range(count)])
+    for child in multiprocessing.active_children():  # a save on megatron-core 0.16 leaves one
+        child.kill()
     os._exit(0)  # NCCL waits for ever to shut down while a captured graph lives
