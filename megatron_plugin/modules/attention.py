@@ -84,6 +84,8 @@ class CoreAttention(te_backend.Attention):
         packings, lacks_batch = packings_of(packed_seq_params, self._is_cross), query.dim() == 3
         if packings and lacks_batch:
             query, key, value = (x[:, None] for x in (query, key, value))
+        if packings and kind == "arbitrary" and attention_mask is not None:
+            raise ValueError("packed sequences take no arbitrary mask; leave one of the two out")
         mask, paddings = None, None
         if not packings and (kind == "arbitrary" or "padding" in kind):
             mask, paddings = self._read_mask(attention_mask, kind, len(query) == len(key))

@@ -213,6 +213,7 @@ def test_lengths_that_were_refilled_without_a_trace_are_read_anew(megatron):
 
 def test_settings_that_would_be_ignored_are_refused(megatron):
     from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.transformer.enums import AttnMaskType
 
     from megatron_plugin.packed import packings_of
 
@@ -220,6 +221,12 @@ def test_settings_that_would_be_ignored_are_refused(megatron):
         make_model(softmax_type="off_by_one")
     with pytest.raises(ValueError, match="cu_seqlens_kv must equal"):
         packings_of(PackedSeqParams("thd", sums([2, 10], "cpu"), sums([6, 6], "cpu")), False)
+    attention = make_model().decoder.layers[0].self_attention.core_attention
+    x, lengths = torch.ones(12, 4, 16, device=DEVICE), sums([2, 10], DEVICE)
+    packed = PackedSeqParams("thd", lengths, lengths, max_seqlen_q=10, max_seqlen_kv=10)
+    mask = torch.eye(12, dtype=torch.bool, device=DEVICE)[None, None]
+    with pytest.raises(ValueError, match="packed sequences take no arbitrary mask"):
+        attention(x, x, x, mask, AttnMaskType.arbitrary, packed_seq_params=packed)
 
 
 def test_angles_that_differ_across_the_batch(megatron):
