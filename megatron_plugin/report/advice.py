@@ -2,13 +2,12 @@
 
 import glob
 import math
-from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 import yaml
 
-from megatron_plugin.report.ranking import Measure, Peak, one_a_layer, peaks
+from megatron_plugin.report.ranking import Measure, Peak, one_a_layer, peaks, standing_out
 from megatron_plugin.report.series import Run
 
 MOST_LAYERS = 5
@@ -25,23 +24,10 @@ def advise(run: Run, measure: Measure | None) -> Advice:
     in_fp8 = [peak for peak in every if run.recipes.get(peak.layer, "off") != "off"]
     if not in_fp8:
         return Advice("No layer that is now in FP8 is ranked, so there is nothing to try.", "")
-    limits = _limits(every, measure) if measure else {}
-    outliers = one_a_layer([peak for peak in in_fp8 if peak.value > limits.get(peak.tensor, 0)])
+    outliers = one_a_layer([peak for peak in standing_out(every, measure) if peak in in_fp8])
     chosen = outliers[:MOST_LAYERS] or in_fp8[:1]
     recipes = {peak.layer: _recipe(run, measure, peak) for peak in chosen}
     return Advice(_verdict(len(outliers)), _snippet(recipes))
-
-
-def _limits(every: list[Peak], measure: Measure) -> dict[str, float]:
-    """By tensor, since a healthy gradient has twice the error of a healthy activation."""
-    values: dict[str, list[float]] = {}
-    for peak in every:
-        if math.isfinite(peak.value):
-            values.setdefault(peak.tensor, []).append(peak.value)
-    return {
-        tensor: measure.factor * median_low(some) + measure.margin
-        for tensor, some in values.items()
-    }
 
 
 def _recipe(run: Run, measure: Measure | None, peak: Peak) -> str:

@@ -1,5 +1,7 @@
 """Orders layers by their worst tensor's worst step."""
 
+import math
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -45,9 +47,9 @@ def best_measure(run: Run) -> Measure | None:
 
 
 def peaks(run: Run, measure: Measure | None) -> list[Peak]:
-    """Of every tensor, the worst first. A non-finite value is worse than any number."""
+    """Of every tensor, the worst first. Those that stand out are worse than any that do not."""
     found = []
-    if first := run.non_finite:
+    if (first := run.non_finite) and not first.is_aftermath:
         found.append(Peak(first.layer, first.tensor, first.step, np.inf))
     for layer in run.recipes:
         for tensor in TENSORS:
@@ -55,7 +57,22 @@ def peaks(run: Run, measure: Measure | None) -> list[Peak]:
                 worst = series.values.argmax()
                 step, value = int(series.steps[worst]), float(series.values[worst])
                 found.append(Peak(layer, tensor, step, value))
-    return sorted(found, key=lambda peak: -peak.value)
+    outliers = set(standing_out(found, measure))
+    return sorted(found, key=lambda peak: (peak not in outliers, -peak.value))
+
+
+def standing_out(every: list[Peak], measure: Measure | None) -> list[Peak]:
+    """Among tensors of their kind: a healthy gradient has twice a healthy activation's error."""
+    values: dict[str, list[float]] = {}
+    for peak in every:
+        if math.isfinite(peak.value):
+            values.setdefault(peak.tensor, []).append(peak.value)
+    limits = {
+        tensor: measure.factor * median_low(some) + measure.margin
+        for tensor, some in values.items()
+        if measure
+    }
+    return [peak for peak in every if peak.value > limits.get(peak.tensor, 0)]
 
 
 def one_a_layer(ordered: list[Peak]) -> list[Peak]:

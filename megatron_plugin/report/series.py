@@ -43,6 +43,11 @@ class NonFinite(NamedTuple):
     layer: str
     tensor: str
 
+    @property
+    def is_aftermath(self) -> bool:
+        """One bad gradient spoils every weight, so this layer is merely the first to run."""
+        return self.tensor == "weight"
+
 
 @dataclass(frozen=True)
 class Run:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from megatron_plugin.report.advice import Advice, advise
 from megatron_plugin.report.ranking import MEASURES, Measure, Peak, best_measure, one_a_layer, peaks
 from megatron_plugin.report.series import Run
+from megatron_plugin.watching.log import SPOILT_EARLIER
 
 WORST = 10
 TEXT_COLUMNS = ("layer", "recipe", "tensor")  # numbers follow
@@ -46,12 +47,15 @@ def _alarm(run: Run) -> str:
     return (
         f"First non-finite value: {first.layer}, {first.tensor}, "
         f"step {first.step}, rank {first.rank}, microbatch {first.microbatch}."
-    )
+    ) + f" {SPOILT_EARLIER}" * first.is_aftermath
 
 
 def _basis(measure: Measure | None) -> str:
     if measure:
-        return f"Layers are ranked by {measure.name}, in the worst step of their worst tensor."
+        return (
+            f"Layers are ranked by {measure.name}, in the worst step of their worst tensor. "
+            "Those that stand out come first."
+        )
     names = ", ".join(name for measure in MEASURES for name in measure.statistics)
     return f"To rank layers, log one of {names}."
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT, VERSION = "te-backend statistics", 1
+SPOILT_EARLIER = "That weight was spoilt before this step. To find the cause, watch earlier ones."
 
 
 class Log:

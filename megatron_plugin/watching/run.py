@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron_plugin.notices import notice
 from megatron_plugin.options import Options
 from megatron_plugin.watching.layers import depth_of
-from megatron_plugin.watching.log import Log
+from megatron_plugin.watching.log import SPOILT_EARLIER, Log
 from te_backend.stats.names import View
 from te_backend.stats.probe import Probe, rank_and_count
 from te_backend.stats.rules import Watch
@@ -75,7 +75,9 @@ class Run:
         self._has_named = True
         print(
             f"te-backend: the first non-finite {what} is in the {found.tensor} of {found.layer}: "
-            f"step {self._step}, microbatch {found.microbatch}, rank {found.rank}",
+            f"step {self._step}, microbatch {found.microbatch}, rank {found.rank}"
+            + f". {SPOILT_EARLIER}"
+            * (found.tensor == "weight"),
             flush=True,
         )
         details = found._asdict()

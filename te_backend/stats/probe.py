@@ -22,6 +22,9 @@ from te_backend.stats.rules import Intervention
 from te_backend.stats.treatments import scaling_for, treatments_of
 
 Dump = Callable[[Tensor, Fp8Matrix | None, Groups | None], None]
+Scalings = tuple[Scaling | None, Scaling | None]  # of a tensor as it lies, and transposed
+
+NOT_CAST = (None, None)
 
 
 @dataclasses.dataclass
@@ -66,11 +69,11 @@ class Probe:
         wanted: Wanted,
         operand: Operand,
         microbatch: int,
-        scaling: Scaling | None = None,
+        scalings: Scalings = NOT_CAST,
         groups: Groups | None = None,
         sharers: dist.ProcessGroup | None = None,
     ) -> None:
-        """`scaling` is what training casts it with. `sharers` hold the rest of its rows."""
+        """`scalings` are what training casts it with. `sharers` hold the rest of its rows."""
         x = operand.values.detach()
         rank, ranks = rank_and_count()
         if group := self._share.terms.get(tensor):
@@ -82,7 +85,9 @@ class Probe:
             ready = operand.transposed if view.columnwise else operand.rowwise
             if ready is not None and not view.recipe:
                 return ready
-            used = scaling_for(view.recipe, tensor, self.core.recipe) if view.recipe else scaling
+            used = scalings[view.columnwise]
+            if view.recipe:
+                used = scaling_for(view.recipe, tensor, self.core.recipe)
             request = Request.one_layout(used, view.columnwise, groups)
             made = _cast(x, request, sharers) if used else operand
             return made.transposed if view.columnwise else made.rowwise

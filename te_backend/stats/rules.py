@@ -12,6 +12,11 @@ OPERANDS = {
     "dgrad": ("gradient", "weight"),
     "wgrad": ("gradient", "activation"),
 }
+READERS = {  # the GEMMs that read a tensor as it lies, and transposed
+    "activation": ("fprop", "wgrad"),
+    "weight": ("fprop", "dgrad"),
+    "gradient": ("dgrad", "wgrad"),
+}
 RESULTS = {"fprop": "output", "dgrad": "dgrad"}  # a weight gradient is summed as it is made
 
 

@@ -18,7 +18,8 @@ from te_backend.ops.grouped_gemm import grouped_weight_grad
 from te_backend.ops.operand import EMPTY, Operand, Request, Scaling
 from te_backend.parallel.collectives import Pending
 from te_backend.parallel.routes import Arriving
-from te_backend.stats.probe import Probe
+from te_backend.stats.probe import NOT_CAST, Probe, Scalings
+from te_backend.stats.rules import READERS
 from te_backend.stats.treatments import scaling_for
 
 
@@ -43,8 +44,9 @@ class WatchedCall(LinearCall):
         if self._wanted and not _recomputing():
             self._show_weights()
             sharers = self.core.input_group if self._gathers_input else None
-            self._show("activation", False, x, self._input_scaling, self.groups, sharers)
-            self._show("output", False, Operand(output), None, self.groups)
+            scalings = self._scalings("activation", self._input_scaling)
+            self._show("activation", False, x, scalings, self.groups, sharers)
+            self._show("output", False, Operand(output), NOT_CAST, self.groups)
         return output
 
     def grad_request(self, needs_input_grad: bool = True) -> Request:
@@ -59,14 +61,15 @@ class WatchedCall(LinearCall):
         pending = super().input_grad(grad)
         return Pending(
             pending.tensor,
-            lambda: self._show("dgrad", True, Operand(pending.wait()), None, self.groups),
+            lambda: self._show("dgrad", True, Operand(pending.wait()), NOT_CAST, self.groups),
         )
 
     def weight_grad(self, grad: Arriving, x: Arriving) -> Tensor | None:
         result = super().weight_grad(grad, x)
         own, self._own_grad = self._own_grad, EMPTY
         sharers = self.core.output_group if self._gathers_grad else None
-        self._show("gradient", True, own, self._grad_scaling(grad), self.groups, sharers)
+        scalings = self._scalings("gradient", self._grad_scaling(grad))
+        self._show("gradient", True, own, scalings, self.groups, sharers)
         return result
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
@@ -77,6 +80,17 @@ class WatchedCall(LinearCall):
 
     def _grad_scaling(self, grad: Arriving) -> Scaling | None:
         return grad.scaling()
+
+    def _scalings(self, tensor: str, rowwise: Scaling | None) -> Scalings:
+        """Another GEMM reads the transposed form, and may treat it in another way."""
+        first, second = (self._probe.treatments[gemm, tensor] for gemm in READERS[tensor])
+        if rowwise and first == second:
+            return rowwise, rowwise
+        other = scaling_for(second, tensor, self.core.recipe)
+        if other and second == "delayed" and tensor != "weight" and self._delayed:
+            history = self.core.histories[tensor == "gradient"]
+            other = history.scaling(other, record=False, must_measure=True)
+        return rowwise, other
 
     def _plain_weights(self) -> list[Tensor]:
         weights = self._weights_as_stored()
@@ -95,7 +109,7 @@ class WatchedCall(LinearCall):
             scaling = scaling_for(treatment, "weight", self.core.recipe)
             self._wanted["weight"].has_errors = not any(map(_is_held, self._weights_as_stored()))
             for weight in self._plain_weights():
-                self._show("weight", False, Operand(weight), scaling)
+                self._show("weight", False, Operand(weight), self._scalings("weight", scaling))
             del self._wanted["weight"]  # once a step
 
     def _show(self, tensor: str, backward: bool, operand: Operand, *how: Any) -> None:

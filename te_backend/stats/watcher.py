@@ -20,12 +20,11 @@ from te_backend.stats.altered import AlteredCall, AlteredGroupedCall
 from te_backend.stats.dumps import Dumps
 from te_backend.stats.names import CAST_TENSORS, Blocks, Statistic, View
 from te_backend.stats.probe import Probe, Wanted, rank_and_count
-from te_backend.stats.rules import Watch
+from te_backend.stats.rules import READERS, Watch
 from te_backend.stats.treatments import Treatments
 from te_backend.stats.watched import WatchedCall, WatchedGroupedCall
 
 FORWARD, BACKWARD = ("weight", "activation", "output"), ("gradient", "dgrad", "wgrad")
-FIRST_READERS = {"activation": "fprop", "weight": "fprop", "gradient": "dgrad"}
 
 Slot = tuple[str, str, View | Blocks]  # a layer, a tensor, and how it is looked at
 Values = dict[str, dict[str, dict[str, float]]]  # by layer, tensor and statistic
@@ -149,6 +148,6 @@ class Watcher:
             return view
         if tensor not in CAST_TENSORS:
             return None
-        if view.recipe == self._layers[layer][FIRST_READERS[tensor], tensor]:
+        if view.recipe == self._layers[layer][READERS[tensor][view.columnwise], tensor]:
             return view._replace(recipe="")
         return None if view.recipe == "delayed" else view  # only a history could tell

@@ -21,7 +21,8 @@ STORED_TEXT = """\
 First non-finite value: decoder.layers.0.self_attention.linear_qkv, gradient, step 21, rank 1, \
 microbatch 0.
 
-Layers are ranked by relative_error%, in the worst step of their worst tensor.
+Layers are ranked by relative_error%, in the worst step of their worst tensor. Those that stand \
+out come first.
 
 layer recipe tensor worst step relative_error% underflows% overflows%
 decoder.layers.0.self_attention.linear_qkv delayed gradient 21 non-finite - -
@@ -269,6 +270,7 @@ def test_five_layers_are_treated_and_none_that_is_off(tmp_path):
 def test_a_layer_is_compared_with_the_same_tensor_of_others(tmp_path):
     gradients = [line | {"gradient": {ERROR: 4.5}} for line in healthy()]
     write(tmp_path, [*gradients, record("bad", {ERROR: 4}) | {"gradient": {ERROR: 4.4}}])
+    assert summarize(read(tmp_path)).ranking[0] == ("bad", "activation", 1, 4)
     assert rules(tmp_path) == {"bad": "off"}
 
 

@@ -1,6 +1,7 @@
 """Statistics through Megatron, against FP64 on the gathered tensors."""
 
 import contextlib
+import math
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -30,6 +31,9 @@ from support.overlap import no_plain_collectives
 from support.ranks import run_ranks
 from support.statistics import logged, records
 
+from megatron_plugin.report import reading
+from megatron_plugin.report.summary import summarize
+
 TENSORS = ["activation", "weight", "gradient", "output", "dgrad", "wgrad"]
 PLAIN = ["min", "max", "mean", "std", "l1_norm", "l2_norm", "amax", "dynamic_range", "non_finite"]
 FP8_STATS = [
@@ -40,6 +44,9 @@ FP8_STATS = [
     "scale_inv_min",
     "scale_inv_max",
 ]
+READERS = dict(
+    activation=("fprop", "wgrad"), weight=("fprop", "dgrad"), gradient=("dgrad", "wgrad")
+)
 VIEWS = ["{}", "{}_columnwise", "tensorwise_{}", "blockwise_{}", "blockwise_{}_columnwise"]
 EVERYTHING = {
     "tensors": TENSORS,
@@ -120,6 +127,39 @@ def test_every_statistic_equals_fp64_on_the_gathered_tensor(tmp_path, layout):
         if not (tensor == "wgrad" and "range" in name):
             floor = 1e-6 * expected[layer, tensor, "std"] if name == "mean" else 0
             assert found[key] == pytest.approx(value, rel=1e-5, abs=floor), key
+
+
+@pytest.mark.parametrize("model", [LLAMA, MOE], ids=["dense", "moe"])
+@pytest.mark.parametrize("recipe", ["blockwise", "off"])
+@pytest.mark.parametrize("gemms", [["wgrad"], ["fprop", "dgrad"]], ids="+".join)
+def test_each_layout_follows_the_gemm_that_reads_it(megatron, tmp_path, model, recipe, gemms):
+    """Step 1 fills the histories. Scales tell the recipes apart: only blockwise has powers of 2."""
+    rule = dict(types="fc1", stats=["scale_inv_max", "scale_inv_max_columnwise"], steps=2)
+    change = dict(interventions=[dict(types="fc1", gemms=gemms, recipe=recipe)])
+    trainer = Trainer(watched_model(tmp_path, rule, options=change, **model, **FP8["delayed"]))
+    layers = {n: m for n, m in trainer.model.named_modules() if n.endswith("linear_fc1")}
+    trainer.train(2)
+    found = logged(tmp_path, 2)
+    for tensor, readers in READERS.items():
+        for gemm, name in zip(readers, rule["stats"], strict=True):
+            for layer in layers:
+                scale = found.get((layer, tensor, name))
+                kind = "delayed" if scale and math.log2(scale) % 1 else "blockwise"
+                assert (kind if scale else "off") == (recipe if gemm in gemms else "delayed")
+
+
+def test_a_transposed_form_keeps_its_history_or_its_absence(megatron, tmp_path):
+    rule = dict(layers=FC2, stats="scale_inv_max_columnwise", tensors=["activation", "gradient"])
+    change = dict(interventions=[dict(layers=FC2, gemms=["fprop", "dgrad"], recipe="off")])
+    for name, options, more in (("off", change, {}), ("bf16", {}, dict(fp8_wgrad=False))):
+        plain = dict(layers=FC2, stats="amax")
+        fields = dict(LLAMA, **FP8["delayed"], **more)
+        Trainer(watched_model(tmp_path / name, rule, plain, options=options, **fields)).train(2)
+    first, second = (logged(tmp_path / "off", step) for step in (1, 2))
+    for tensor, limit in (("activation", 448), ("gradient", 57344)):
+        wanted = first[FC2, tensor, "amax"] / limit
+        assert second[FC2, tensor, "scale_inv_max_columnwise"] == pytest.approx(wanted)
+    assert {name for *_, name in logged(tmp_path / "bf16", 2)} == {"amax"}
 
 
 def in_fp32(folder, model, sizes):
@@ -312,6 +352,18 @@ def test_the_first_value_that_is_not_finite_is_named(megatron, tmp_path, capsys,
     assert (first["step"], first["layer"]) == (2, "decoder.layers.0.self_attention.linear_proj")
     found = first["first_non_finite"]
     assert (found["tensor"], found["microbatch"], found["rank"]) == ("activation", 1, "tp" in sizes)
+
+
+def test_a_weight_that_an_unwatched_step_spoilt_is_not_blamed(megatron, tmp_path, capsys):
+    trainer = Trainer(watched_model(tmp_path, dict(every=2), **LLAMA, **FP8["tensorwise"]))
+    last = trainer.model.decoder.layers[1].mlp.linear_fc2
+    with last.register_forward_pre_hook(lambda _, inputs: inputs[0] * torch.inf):
+        trainer.step()
+    trainer.step()
+    assert "That weight was spoilt before this step" in capsys.readouterr().out
+    summary = summarize(reading.read(tmp_path, pytest.fail))
+    assert "That weight was spoilt before this step" in summary.alarm
+    assert all(math.isfinite(peak.value) for peak in summary.ranking)
 
 
 def test_wandb_gets_the_values(megatron, tmp_path):
