@@ -45,6 +45,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("activation_backward", &activation_backward);
   module.def("plan_groups", &plan_groups);
   module.def("upload_addresses", &upload_addresses);
+  module.def("route", &route);
+  module.def("spread_over_choices", &spread_over_choices);
   module.def("permute", &permute);
   module.def("unpermute", &unpermute);
   module.def("grouped_gemm", &grouped_gemm);

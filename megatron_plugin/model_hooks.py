@@ -69,6 +69,13 @@ def _require(original: Original, requirement: str | None, *args: Any, **kwargs: 
         original(requirement, *args, **kwargs)
 
 
+def _add_residual(original: Original, x_with_bias: Any, residual: Any, dropout: float) -> Any:
+    x, bias = x_with_bias
+    if bias is None and not dropout and x.dtype == residual.dtype:
+        return residual + x
+    return original(x_with_bias, residual, dropout)
+
+
 _GPT = "core.models.gpt.gpt_model:GPTModel"
 _HYBRID = "core.models.hybrid.hybrid_model:HybridModel"
 _HEAD = "the output head runs as the model's `output_processor`"
@@ -94,6 +101,11 @@ HOOKS = (
         around(_require),
         "the stock BERT and T5 specs ask whether TE is installed",
         everywhere=True,
+    ),
+    Hook(
+        "core.fusions.fused_bias_dropout:bias_dropout_add_fused_train",
+        around(_add_residual),
+        "a compiled function takes the host far longer than the one add that it may come to",
     ),
     Hook("core.models.bert.bert_model:BertModel.__init__", around(_build), _LOCAL),
     Hook("core.models.T5.t5_model:T5Model.__init__", around(_build), _LOCAL),

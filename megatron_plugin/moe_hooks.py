@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from megatron_plugin import routing
 from megatron_plugin.patching import Hook, Original, around, by
-from te_backend.ops.permute import Routing
+from te_backend.ops.gemm import gemm
+from te_backend.ops.routing import Routing
 
 
 def _build_layer(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +44,18 @@ def _unfused(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{**kwargs, "fused": False})
 
 
+def _gating_gemm(
+    a: Tensor, b: Tensor, dtype: torch.dtype, layout: str, bias: Tensor | None = None, **_: Any
+) -> tuple[Tensor]:
+    """TE's GEMM as the router calls it: `b @ a`, of which `layout` says which to transpose."""
+    a, b = (x.t() if letter == "T" else x for x, letter in zip((a, b), layout, strict=True))
+    bias = None if bias is None else bias.to(dtype)
+    if a.dtype == b.dtype != dtype:  # always one algorithm, so that recompute routes alike
+        return (gemm(b, a.t(), dtype, bias=bias, deterministic=True),)
+    a, b = a.to(dtype), b.to(dtype)
+    return (torch.mm(b, a) if bias is None else torch.addmm(bias, b, a),)
+
+
 _LOCAL = "Megatron's dispatchers read the counts back even where no token leaves the rank"
 _PERMUTE = "`moe_permute_fusion` wants TE's kernels"
 _ROUTER = "`moe_router_fusion` wants TE's kernels; Megatron's own code runs in their place"
@@ -53,6 +69,12 @@ HOOKS = (
     Hook(f"{_DISPATCHERS}:permute", around(_permute), _PERMUTE),
     Hook(f"{_DISPATCHERS}:unpermute", around(_unpermute), _PERMUTE),
     Hook(f"{_DISPATCHERS}:sort_chunks_by_idxs", around(_sort_chunks), _PERMUTE),
+    Hook(
+        "core.transformer.moe.moe_utils:te_general_gemm",
+        by(_gating_gemm),
+        "without it, FP32 logits take an FP32 copy of the input",
+        absent=True,
+    ),
     Hook(
         "core.extensions.transformer_engine:te_supports_deterministic_moe_aux_loss",
         by(lambda: True),

@@ -399,12 +399,6 @@ def _old_hooks() -> Iterator[Hook]:
             "its spec would build mocks, or TE's layers without FP8",
         ),
         Hook(
-            f"{transformer}.moe.moe_utils:te_general_gemm",
-            by(None),
-            "without TE, the router reads a name that was never set",
-            absent=True,
-        ),
-        Hook(
             f"{transformer}.moe.shared_experts:is_te_min_version",
             by(lambda *_: False),
             "without TE, asking for its version raises",

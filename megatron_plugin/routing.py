@@ -11,7 +11,7 @@ from megatron_plugin.modules.base import can_skip
 from megatron_plugin.modules.experts import GroupedExperts
 from te_backend.layers.grouped_functions import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.groups import Groups
-from te_backend.ops.permute import Routing
+from te_backend.ops.routing import Routing
 
 
 class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
@@ -42,8 +42,8 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
         rows = len(tokens) * config.moe_router_topk
         if config.moe_pad_expert_input_to_capacity:  # generation turns this on as it runs
             rows = count * get_capacity(rows, count, config.moe_expert_capacity_factor)
-        routing, counts = Routing.of_choices(self.routing_map, rows), self.routing_map.sum(0)
-        weights = row_weights(probs, routing)
+        routing = Routing.of_choices(self.routing_map, rows)
+        counts, weights = routing.counts, row_weights(probs, routing)
         if (
             config.moe_permute_fusion
             and can_skip(experts, GroupedExperts)

@@ -116,6 +116,12 @@ void activation_backward(Queue queue, Matrix shape, Activation function, bool ga
 void plan_groups(Queue queue, Address counts, int rows, Groups groups, Address report);
 void upload_addresses(Queue queue, const std::vector<Address>& addresses, Address table);
 
+// Fills the fields of a Routing, from [tokens, experts] booleans.
+void route(Queue queue, Address chosen, int tokens, int experts, int rows, Address token_of_row,
+           Address row_of_choice, Address choice_of_row, Address counts);
+void spread_over_choices(Queue queue, Address per_row, int rows, Address row_of_choice,
+                         int64_t choices, Address per_choice);
+
 // In both, `shape` is that of the permuted rows, and `weights`, if given, multiply them.
 void permute(Queue queue, Matrix shape, Address tokens, Address token_of_row, Address weights,
              Sink sink);

@@ -14,7 +14,7 @@ from megatron_plugin.modules.grouped_linear import GroupedLinear
 from megatron_plugin.modules.mlp import activation_of
 from te_backend.layers import grouped
 from te_backend.ops.groups import Counts, Groups
-from te_backend.ops.permute import Routing
+from te_backend.ops.routing import Routing
 
 
 class GroupedExperts(TEGroupedMLP):

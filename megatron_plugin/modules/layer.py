@@ -12,6 +12,7 @@ from megatron_plugin import releases
 from megatron_plugin.modules.base import can_skip
 from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
 from megatron_plugin.modules.mlp import MLP, can_fuse_now
+from megatron_plugin.modules.norm import LayerNorm, RMSNorm
 from megatron_plugin.modules.rope import layer_rotation
 from te_backend.layers import blocks
 
@@ -41,10 +42,11 @@ class TransformerLayer(transformer_layer.TransformerLayer):
         rotation = (
             None if angles is None else layer_rotation(attention, hidden_states, angles, packed)
         )
-        releases.wait_for_parameters(attention.linear_qkv)
+        qk_norms = _qk_norms(attention)
+        releases.wait_for_parameters(attention.linear_qkv, *qk_norms)
         assert self._heads is not None
         *qkv, residual = blocks.project_qkv(
-            attention.linear_qkv, hidden_states, self._heads, rotation
+            attention.linear_qkv, hidden_states, self._heads, rotation, qk_norms
         )
         context = attention.core_attention(
             *qkv,
@@ -68,8 +70,6 @@ class TransformerLayer(transformer_layer.TransformerLayer):
         config, attention = self.config, self.self_attention
         if (
             type(attention) is not SelfAttention
-            or attention.q_layernorm is not None
-            or attention.k_layernorm is not None
             or attention.checkpoint_core_attention
             or config.num_query_groups < attention.world_size
             or config.attention_output_gate
@@ -93,6 +93,7 @@ class TransformerLayer(transformer_layer.TransformerLayer):
             and all(can_skip(children.get(name), IdentityOp) for name in PASSING_CHILDREN)
             and can_skip(self.self_attention, SelfAttention)
             and can_skip(self.self_attention.linear_qkv, NormLinear)
+            and all(map(_can_skip_norm, _qk_norms(self.self_attention)))
         )
 
     def _can_fuse_mlp(self) -> bool:
@@ -106,3 +107,12 @@ class TransformerLayer(transformer_layer.TransformerLayer):
             and can_skip(self.mlp, MLP)
             and self.mlp.can_fuse()
         )
+
+
+def _qk_norms(attention: Any) -> tuple[Any, ...]:
+    norms = attention.q_layernorm, attention.k_layernorm
+    return () if norms == (None, None) else norms
+
+
+def _can_skip_norm(norm: Any) -> bool:
+    return can_skip(norm, RMSNorm) or can_skip(norm, LayerNorm)

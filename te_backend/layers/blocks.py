@@ -3,6 +3,8 @@
 They round wherever the single layers do, so both ways give the same bits.
 """
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +16,16 @@ from te_backend.layers.functions import (
     Grads,
     NormLinearCall,
     activated_linear_backward,
+    norm_grads,
     save,
     saved,
 )
 from te_backend.layers.linear import Linear, NormLinear
+from te_backend.layers.norm import LayerNorm, RMSNorm
 from te_backend.layers.shapes import as_rows, check_input, from_rows
 from te_backend.ops.activation import Activation, activation_forward
 from te_backend.ops.cast import cast
-from te_backend.ops.norm import NormInput
+from te_backend.ops.norm import Norm, NormInput, norm_forward
 from te_backend.ops.operand import PLAIN
 from te_backend.ops.rope import Rotation, gather_heads
 
@@ -35,16 +39,23 @@ class Heads(NamedTuple):
 
 
 def project_qkv(
-    layer: NormLinear, x: Tensor, heads: Heads, rotation: Rotation | None
+    layer: NormLinear,
+    x: Tensor,
+    heads: Heads,
+    rotation: Rotation | None,
+    qk_norms: Sequence[LayerNorm | RMSNorm] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Norm, projection and RoPE of [sequence, batch, features].
+    """Norm, projection and RoPE of [sequence, batch, features]. `qk_norms`, if given, are those of
+    the queries and of the keys, and come before RoPE.
 
     Returns query, key and value as [sequence, batch, heads, width], then `x` for use as the
     residual, whose gradient the norm's kernel then adds in.
     """
     check_input(x, layer.weight)
     call = layer._norm_call()
-    return _ProjectQkv.apply(call, heads, rotation, x, *call.parameters)
+    norms = [_HeadNorm(module._norm(), module._accumulate_main_grad) for module in qk_norms]
+    of_norms = (parameter for head in norms for parameter in (head.norm.weight, head.norm.bias))
+    return _ProjectQkv.apply(call, heads, rotation, norms, x, *call.parameters, *of_norms)
 
 
 def mlp(
@@ -61,6 +72,26 @@ def mlp(
     return _Mlp.apply(up, activation, down, x, branch, *up.parameters, down.weight, down.bias)
 
 
+class _HeadNorm(NamedTuple):
+    """Over each head of a [sequence, batch, group, head, width] view."""
+
+    norm: Norm
+    accumulate_main_grad: bool
+
+    def forward(self, part: Tensor) -> tuple[Tensor, NormInput]:
+        rows = gather_heads([part], None, PLAIN).values.view(-1, part.shape[-1])
+        output, kept = norm_forward(rows, self.norm, PLAIN)
+        return output.values.view(part.shape), kept
+
+    def backward(
+        self, grad: Tensor, rotation: Rotation | None, kept: NormInput
+    ) -> tuple[Tensor, Grads]:
+        """`grad` is that of the rotated output."""
+        rows = gather_heads([grad], rotation, PLAIN, inverse=True).values.view(kept.x.shape)
+        grad_input, *others = norm_grads(rows, kept, self.norm, self.accumulate_main_grad)
+        return grad_input.view(grad.shape), tuple(others)
+
+
 class _ProjectQkv(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -68,18 +99,23 @@ class _ProjectQkv(torch.autograd.Function):
         call: NormLinearCall,
         heads: Heads,
         rotation: Rotation | None,
+        norms: Sequence[_HeadNorm],
         x: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
         packed, kept = call.forward(as_rows(x))
-        ctx.call, ctx.heads, ctx.rotation = call, heads, rotation
-        ctx.save_for_backward(*kept, *parameters)
-
         groups, queries, width = heads
         packed = packed.view(-1, x.shape[1], groups, queries + 2, width)
-        if rotation is None and queries == 1:  # attention can read these where they lie
+        parts, all_kept = list(packed.split_with_sizes((queries, 1, 1), 3)), [*kept]
+        for index, norm in enumerate(norms):
+            parts[index], kept = norm.forward(parts[index])
+            all_kept += kept
+        ctx.call, ctx.heads, ctx.rotation, ctx.norms = call, heads, rotation, norms
+        ctx.save_for_backward(*all_kept, *parameters)
+
+        if rotation is None and queries == 1 and not norms:  # attention reads these where they lie
             return *packed.unbind(3), x
-        unpacked = gather_heads(packed.split_with_sizes((queries, 1, 1), 3), rotation, PLAIN).values
+        unpacked = gather_heads(parts, rotation, PLAIN).values
         unpacked = unpacked.view(-1, x.shape[1], groups * (queries + 2), width)
         return *unpacked.split_with_sizes((groups * queries, groups, groups), 2), x
 
@@ -87,13 +123,18 @@ class _ProjectQkv(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Grads:
         *grad_qkv, grad_residual = grads
-        call = ctx.call
+        call, tensors = ctx.call, iter(ctx.saved_tensors)
+        kept = NormInput(*islice(tensors, 3))
         parts = [grad.unflatten(2, (ctx.heads.groups, -1)) for grad in grad_qkv]
-        request = call.linear.grad_request()
-        grad = gather_heads(parts, ctx.rotation, request, inverse=True, grouped=True)
-        kept = NormInput(*ctx.saved_tensors[:3])
-        grad_input, parameter_grads = call.backward(grad, kept, as_rows(grad_residual))
-        return None, None, None, grad_input.view(grad_residual.shape), *parameter_grads
+        of_norms: Grads = ()
+        for index, norm in enumerate(ctx.norms):
+            of_head = NormInput(*islice(tensors, 3))
+            parts[index], of_norm = norm.backward(parts[index], ctx.rotation, of_head)
+            of_norms += of_norm
+        rotation, request = None if ctx.norms else ctx.rotation, call.linear.grad_request()
+        grad = gather_heads(parts, rotation, request, inverse=True, grouped=True)
+        grad_input, of_call = call.backward(grad, kept, as_rows(grad_residual))
+        return None, None, None, None, grad_input.view(grad_residual.shape), *of_call, *of_norms
 
 
 class _Mlp(torch.autograd.Function):

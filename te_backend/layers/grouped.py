@@ -18,7 +18,7 @@ from te_backend.layers.shapes import autocast, check_input
 from te_backend.layers.skipping import can_skip
 from te_backend.ops.activation import Activation, Function
 from te_backend.ops.groups import MOST_GROUPS, Counts, Groups
-from te_backend.ops.permute import Routing
+from te_backend.ops.routing import Routing
 
 ACTIVATIONS = {
     "swiglu": Activation(Function.SILU, gated=True),

@@ -23,8 +23,9 @@ from te_backend.ops.activation import Activation, activation_backward, activatio
 from te_backend.ops.cast import cast
 from te_backend.ops.groups import Groups
 from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand, Request
-from te_backend.ops.permute import Routing, permute, unpermute
+from te_backend.ops.permute import permute, unpermute
 from te_backend.ops.quantized import Fp8Matrix
+from te_backend.ops.routing import Routing
 
 
 class _Origin(NamedTuple):

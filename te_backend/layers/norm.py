@@ -54,7 +54,7 @@ class _Norm(nn.Module):
 
     def reset_parameters(self) -> None:
         """Makes the scale one, and the bias zero."""
-        reset_norm(Norm(self.weight, self.bias, self.eps, self.zero_centered))
+        reset_norm(self._norm())
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalizes [..., features]."""
@@ -67,6 +67,9 @@ class _Norm(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.weight.numel()}, eps={self.eps}, zero_centered={self.zero_centered}"
+
+    def _norm(self) -> Norm:
+        return Norm(self.weight, self.bias, self.eps, self.zero_centered)
 
 
 class LayerNorm(_Norm):

@@ -1,61 +1,13 @@
 """Copies tokens to the rows of the experts that they chose, and sums those rows back."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_kernels
-from te_backend.ops.groups import MOST_GROUPS
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
-
-
-class Routing(NamedTuple):
-    """Make one with `of_choices` or `of_chunks`. Neither reads anything back from the device."""
-
-    token_of_row: Tensor  # int32; a spare row names some token
-    row_of_choice: Tensor  # int32 [tokens, experts]; -1 where there is none
-    choice_of_row: Tensor  # int64; it counts through all tokens for one expert after another
-
-    @classmethod
-    def of_choices(cls, chosen: Tensor, rows: int) -> "Routing":
-        """From [tokens, experts] booleans. Choices past the last of `rows` are left out."""
-        if chosen.dtype != torch.bool or chosen.dim() != 2 or chosen.shape[1] > MOST_GROUPS:
-            raise ValueError(
-                f"the routing map is {chosen.dtype} with shape {tuple(chosen.shape)}; pass "
-                f"booleans of shape [tokens, experts], with at most {MOST_GROUPS} experts"
-            )
-        tokens, experts = chosen.shape
-        if rows and not chosen.numel():
-            raise ValueError(f"{rows} rows cannot be filled from no tokens")
-        by_expert = chosen.t().flatten()
-        taken = by_expert.cumsum(0, dtype=torch.int32)
-        row_of_choice = torch.where(by_expert & (taken <= rows), taken - 1, -1)
-        numbers = torch.arange(rows, dtype=torch.int32, device=chosen.device)
-        choice_of_row = torch.searchsorted(taken[:-1], numbers, right=True)
-        return cls(
-            (choice_of_row % max(tokens, 1)).int(),
-            row_of_choice.view(experts, tokens).t().contiguous(),
-            choice_of_row,
-        )
-
-    @classmethod
-    def of_chunks(cls, sizes: Tensor, order: Tensor, rows: int) -> "Routing":
-        """Puts consecutive chunks, whose sizes add up to `rows`, into a new order."""
-        ends, new_ends = sizes.cumsum(0), sizes[order].cumsum(0)
-        numbers = torch.arange(rows, device=sizes.device)
-        chunk = torch.searchsorted(new_ends[:-1], numbers, right=True)
-        source = (numbers + (ends[order] - new_ends)[chunk]).clamp_(0, max(rows - 1, 0))
-        target = torch.full_like(numbers, -1).scatter_(0, source, numbers)
-        return cls(source.int(), target.int()[:, None], source)
-
-    def per_row(self, per_choice: Tensor) -> Tensor:
-        return torch.take(per_choice.t(), self.choice_of_row)
-
-    def per_choice(self, per_row: Tensor) -> Tensor:
-        return F.pad(per_row, (0, 1))[self.row_of_choice]
+from te_backend.ops.routing import Routing
 
 
 def permute(

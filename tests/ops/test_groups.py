@@ -11,8 +11,9 @@ from te_backend.ops.cast import cast, cast_stack, sum_groups
 from te_backend.ops.grouped_gemm import cut
 from te_backend.ops.groups import MOST_GROUPS, Groups, raise_reported
 from te_backend.ops.operand import PLAIN, Request, Scaling
-from te_backend.ops.permute import Routing, permute, unpermute
+from te_backend.ops.permute import permute, unpermute
 from te_backend.ops.quantized import E4M3, Granularity
+from te_backend.ops.routing import Routing
 
 
 def assert_cast_group_by_group(operand, plain, groups, scaling):
@@ -125,6 +126,25 @@ def test_permute_and_unpermute(device, tokens, experts, cols):
     grads = [*grads[:2], grads[2][:used]]
     wanted_grads = [*wanted_grads[:2], wanted_grads[2][:used]]
     assert max(map(error, (found, *grads), (wanted, *wanted_grads))) < 1e-5
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (2500, 7), (1024, 33), (9, MOST_GROUPS)])
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+@pytest.mark.parametrize("spare", [-5, 0, 3000])
+def test_rows_go_by_expert_and_then_by_token(device, tokens, experts, share, spare):
+    chosen = (torch.rand(experts, tokens) < share).t()
+    rows = max(int(chosen.sum()) + spare, 0)
+    expert, token = chosen.t().nonzero()[:rows].t()
+    used, probs = len(token), torch.rand(tokens, experts)
+    poison_free_memory(device)
+    routing = Routing.of_choices(chosen.to(device), rows)
+    assert routing.counts.tolist() == chosen.sum(0).tolist()
+    assert routing.token_of_row.tolist() == token.tolist() + [tokens - 1] * (rows - used)
+    places = torch.full((tokens, experts), -1).index_put_((token, expert), torch.arange(used))
+    assert routing.row_of_choice.tolist() == places.tolist()
+    per_row = routing.per_row(probs.to(device))
+    assert torch.equal(per_row[:used].cpu(), probs[token, expert])
+    assert torch.equal(routing.per_choice(per_row).cpu(), probs * (places >= 0))
 
 
 def test_choices_past_the_buffer_are_left_out(device):

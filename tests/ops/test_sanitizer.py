@@ -18,9 +18,9 @@ from te_backend.ops.activation import Activation, Function
 from te_backend.ops.cast import cast, measure_amax
 from te_backend.ops.groups import Groups, raise_reported
 from te_backend.ops.operand import Request, Scaling
-from te_backend.ops.permute import Routing
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.rope import Rotation
+from te_backend.ops.routing import Routing
 from te_backend.ops.sum_parts import sum_parts
 from te_backend.ops.tally import empty_totals, tally
 
@@ -63,8 +63,8 @@ def experts(recipe, hidden, ffn, device):
     routing, weights = Routing.of_choices(chosen, 280), torch.rand(280, device=device)
     layers = (mlp.linear_fc1, Activation(Function.SILU, True), mlp.linear_fc2)
     te_backend.begin_step(mlp)
-    fused_mlp(*layers, x, Groups(chosen.sum(0), 280, x), weights, routing).sum().backward()
-    assert x.grad.isfinite().all()
+    fused_mlp(*layers, x, Groups(routing.counts, 280, x), weights, routing).sum().backward()
+    assert x.grad.isfinite().all() and routing.per_choice(weights).any()
     for counts in ([-5, 100, 0, 1], [100, 100, 2**33, 0]):
         with pytest.raises(ValueError, match="is given"):
             groups = Groups(torch.tensor(counts, device=device), 140, x)

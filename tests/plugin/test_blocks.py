@@ -51,8 +51,14 @@ def fused_blocks(model):
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 @pytest.mark.parametrize(
     "shape",
-    [LLAMA, {}, dict(num_query_groups=2, ffn_hidden_size=72, fp8_wgrad=False)],
-    ids=["llama", "gpt", "ragged"],
+    [
+        LLAMA,
+        {},
+        dict(num_query_groups=2, ffn_hidden_size=72, fp8_wgrad=False),
+        dict(LLAMA, qk_layernorm=True),
+        dict(qk_layernorm=True, layernorm_zero_centered_gamma=True),
+    ],
+    ids=["llama", "gpt", "ragged", "llama-qk-norm", "gpt-qk-norm"],
 )
 def test_fused_and_single_layers_give_the_same_bits(shape, precision):
     fused, single = (Trainer(make_model(**shape, **precision)) for _ in range(2))
@@ -67,6 +73,7 @@ def test_fused_and_single_layers_give_the_same_bits(shape, precision):
     [
         ("decoder.layers.0.self_attention", [1, 2, 1]),
         ("decoder.layers.0.self_attention.linear_qkv", [1, 2, 1]),
+        ("decoder.layers.0.self_attention.k_layernorm", [1, 2, 1]),
         ("decoder.layers.0.self_attention.core_attention", [2, 2, 1]),
         ("decoder.layers.0.mlp", [2, 2, 1]),
         ("decoder.layers.0.mlp.linear_fc2", [2, 1, 1]),
@@ -75,7 +82,7 @@ def test_fused_and_single_layers_give_the_same_bits(shape, precision):
 )
 @pytest.mark.parametrize("way", ["forward_hook", "forward_pre_hook", "forward"])
 def test_a_hooked_child_is_called(path, blocks, way):
-    model, calls = make_model(**LLAMA), []
+    model, calls = make_model(**LLAMA, qk_layernorm=True), []
     child = model.get_submodule(path)
     if way == "forward":
         original = child.forward

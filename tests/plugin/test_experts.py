@@ -131,6 +131,21 @@ def test_padding_that_generation_turns_on_changes_nothing(megatron):
         assert error(token_losses(model, batch(0)), plain) < 1e-6
 
 
+@pytest.mark.parametrize("experts", [5, 64])
+@pytest.mark.parametrize("bias", [False, True])
+def test_fp32_logits_of_bf16_tokens(megatron, experts, bias):
+    fields = dict(MOE, num_moe_experts=experts, add_bias_linear=bias, moe_router_dtype="fp32")
+    router = make_model(**fields, num_layers=1).decoder.layers[0].mlp.router
+    x = torch.randn(33, 2, 64).to(router.weight).requires_grad_()
+    inputs = [x, *router.parameters()]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    found, wanted = router.gating(x), torch.nn.functional.linear(*exact)
+    assert len(inputs) == 2 + bias and found.dtype == torch.float32 and error(found, wanted) < 1e-6
+    grad = torch.randn_like(found)
+    grads = torch.autograd.grad(found, inputs, grad), torch.autograd.grad(wanted, exact, grad)
+    assert max(map(error, *grads)) < 4e-3
+
+
 def test_parameters_have_tes_names_and_order(megatron):
     experts = make_model(**GPT, **ROUTED).decoder.layers[0].mlp.experts
     assert [name for name, _ in experts.named_parameters()] == [
