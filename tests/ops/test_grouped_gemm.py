@@ -114,6 +114,25 @@ def test_the_loop_that_other_gpus_take(monkeypatch, kind):
     check_all_three("cuda", kind, *COUNTS["whole-tiles"], 136, 264)
 
 
+@pytest.mark.parametrize("kind", ["bf16", "hybrid", "blockwise"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_old_gradients_count_once_in_sums_of_any_length(device, kind, tied):
+    dtype, x_scaling, _, grad_scaling = KINDS[kind]
+    counts, n, k = [128 * steps - 5 for steps in (*range(1, 14), 37)], 136, 328
+    x, grad = (torch.randn(sum(counts), cols, device=device).to(dtype) for cols in (k, n))
+    groups = Groups(counts, len(x), x)
+    xs = cast(x, request(x_scaling).within(groups))
+    grads = cast(grad, request(grad_scaling).within(groups))
+    totals = 100 * torch.randn(len(counts), n, k, device=device)
+    owners, exact = [g % 2 if tied else g for g in range(len(counts))], totals.double()
+    outputs = [totals[owner] for owner in owners]
+    grouped_weight_grad(grads.matrix_t(), xs.matrix_t(), groups, outputs, accumulate=True)
+    for owner, rows in zip(owners, spans(counts), strict=True):
+        a, b = as_read(grad[rows], grad_scaling, True), as_read(x[rows], x_scaling, True)
+        exact[owner] += a @ b.t()
+    assert max(map(error, totals, exact)) < (FP8_SUM if x_scaling else 1e-5)
+
+
 def test_unaligned_weights_and_gradients(device):
     def unaligned(dtype):
         return list(torch.randn(1 + 2 * 16 * 24, device=device).to(dtype)[1:].view(2, 16, 24))

@@ -73,6 +73,17 @@ def experts(recipe, hidden, ffn, device):
             raise_reported()
 
 
+def long_experts(recipe, device):
+    """Only in a long sum is there time to fetch the gradient's old values."""
+    settings = dict(recipe=recipe, accumulate_main_grad=True, device=device, dtype=torch.bfloat16)
+    layer = te_backend.GroupedLinear(2, 264, 72, bias=False, **settings)
+    for parameter in layer.parameters():
+        parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+    te_backend.begin_step(layer)
+    layer(torch.randn(2100, 264, device=device).bfloat16(), [1500, 600]).sum().backward()
+    assert all(parameter.main_grad.any() for parameter in layer.parameters())
+
+
 def leave_out_cublaslt():
     """racecheck finds hazards in cuBLASLt's Hopper kernels, and crashes if told to skip them."""
     reference = gemm._reference
@@ -93,6 +104,7 @@ def small_cases(device):
         one_layer(recipe, 33, 8200, 72, 16, False, device)
         experts(recipe, 264, 128, device)
         experts(recipe, 71, 20, device)
+    long_experts(delayed, device)
     for cols in (8, 13):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
         sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])

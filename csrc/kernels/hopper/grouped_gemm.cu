@@ -1,5 +1,6 @@
 // The grouped GEMM: one block an SM, for the whole launch. One thread feeds a ring of stages in
 // shared memory, and two warpgroups each multiply 64 rows of what arrives.
+#include "old_values.cuh"
 #include "output.cuh"
 #include "tensor_map.h"
 
@@ -24,16 +25,18 @@ struct Kind {
   static constexpr bool kColumnScales = kBlockwise && kWeightGrad;
   static constexpr bool kTileScales = kBlockwise && !kWeightGrad;  // one for each half of `b`
   static constexpr int kStepDepth = kFp8 ? kLineBytes : kLineBytes / 2;
-  using Writer = OutputWriter<kWeightGrad, kColumnScales ? 1 : 2>;  // as shared memory allows
+  static constexpr int kBuffers = kColumnScales ? 1 : 2;  // as shared memory allows
+  // With one buffer, fetching gains nothing. Sums that are not FP8's are the tensor cores' own.
+  static constexpr bool kFetchesOld = kFp8 && kWeightGrad && !kBlockwise;
 };
 
 template <typename K>
 struct Shared {
   uint8_t a[kStages][kHalfBytes], b[kStages][2][kHalfBytes];
-  typename K::Writer::Buffers outgoing[kMultiplyingWarps];
+  Chunks<K::kBuffers> chunks[kMultiplyingWarps];
   float a_scales[kStages][kTileRows],
       b_scales[kStages][K::kColumnScales ? kTileCols : 2 * kScalesALoad];
-  Barrier filled[kStages], freed[kStages];
+  Barrier filled[kStages], freed[kStages], fetched[kMultiplyingWarps][K::kBuffers];
 };
 
 struct Ring {
@@ -134,9 +137,15 @@ template <typename K>
 class Multiplier {
  public:
   __device__ Multiplier(const Problem& problem, Shared<K>& shared, int warp)
-      : problem_(problem), shared_(shared), warp_(warp) {}
+      : problem_(problem),
+        shared_(shared),
+        warp_(warp),
+        old_values_(problem, shared.chunks[warp], shared.fetched[warp], warp) {}
+
+  __device__ int complete_chunks() const { return old_values_.added(); }
 
   __device__ __forceinline__ void run(const Work& work, Sums& sums) {
+    if constexpr (K::kFetchesOld) old_values_.begin(work);
     for (float& sum : sums) sum = 0;
     if (work.depth > 0) {
       if constexpr (K::kFp8) {
@@ -162,7 +171,7 @@ class Multiplier {
 
   // Both blocks' feeders write into a stage, so both must hear of it.
   __device__ void release(unsigned stage) const {
-    if (threadIdx.x % 32 < kClusterBlocks) shared_.freed[stage].arrive_in(threadIdx.x % 32);
+    if (lane() < kClusterBlocks) shared_.freed[stage].arrive_in(lane());
   }
 
   __device__ __forceinline__ void sum_plain(const Work& work, Sums& sums) {
@@ -201,9 +210,10 @@ class Multiplier {
     for (int done = 0; done < work.depth; done += K::kStepDepth) {
       const Ring now = ring_;
       start_products(part, a, b);
-      const Scales scales = scales_in(now.stage, work.b_sum + done);
+      const Scales scales = scales_in(now.stage, work.b_sum + done, tensor_scale);
       ring_.advance();
       const Ring next = done + K::kStepDepth < work.depth ? ring_ : now;
+      if constexpr (K::kFetchesOld) old_values_.attend(work, done / K::kStepDepth, sums);
       wait_for_products<0>();
       promote<0>(part, scales, sums);
 
@@ -217,9 +227,6 @@ class Multiplier {
         __syncwarp();
         release(now.stage);
       }
-    }
-    if constexpr (!K::kBlockwise) {
-      for (float& sum : sums) sum *= tensor_scale;
     }
   }
 
@@ -235,15 +242,15 @@ class Multiplier {
   struct Scales {
     float2 rows, tiles;     // a thread's two rows of `a`, and the two halves of a weight
     const float2* columns;  // in a weight gradient, in place of `tiles`
+    float tensors;          // the product of both, where there are no blocks
   };
 
-  __device__ Scales scales_in(unsigned stage, unsigned sum) const {
-    const int lane = threadIdx.x % 32;
-    const float* const rows = shared_.a_scales[stage] + warp_ * kWarpRows + lane / 4;
+  __device__ Scales scales_in(unsigned stage, unsigned sum, float tensors) const {
+    const float* const rows = shared_.a_scales[stage] + warp_ * kWarpRows + lane() / 4;
     const float* const tiles = shared_.b_scales[stage] + sum / kBlock % kScalesALoad;
     return {K::kBlockwise ? float2{rows[0], rows[8]} : float2{},
             K::kTileScales ? float2{tiles[0], tiles[kScalesALoad]} : float2{},
-            reinterpret_cast<const float2*>(shared_.b_scales[stage]) + lane % 4};
+            reinterpret_cast<const float2*>(shared_.b_scales[stage]) + lane() % 4, tensors};
   }
 
   template <int kHalf>
@@ -259,7 +266,7 @@ class Multiplier {
         const float row = i & 2 ? scales.rows.y : scales.rows.x;
         sums[place] = fmaf(part[i], row * (i & 1 ? pair.y : pair.x), sums[place]);
       } else {
-        sums[place] += part[i];
+        sums[place] = fmaf(part[i], scales.tensors, sums[place]);
       }
     }
   }
@@ -267,6 +274,7 @@ class Multiplier {
   const Problem& problem_;
   Shared<K>& shared_;
   int warp_;
+  OldValues<K::kBuffers> old_values_;
   Ring ring_;
 };
 
@@ -282,6 +290,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     shared.filled[threadIdx.x].reset(1);
     shared.freed[threadIdx.x].reset(kClusterBlocks * kMultiplyingWarps);
   }
+  if (warp < kMultiplyingWarps && lane() < K::kBuffers) shared.fetched[warp][lane()].reset(1);
   sync_cluster();
   wait_for_earlier_kernels();
 
@@ -291,12 +300,12 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     Multiplier<K> multiplier(problem, shared, warp);
-    typename K::Writer writer(problem, shared.outgoing[warp], warp);
+    OutputWriter<K::kWeightGrad, K::kBuffers> writer(problem, shared.chunks[warp], warp);
     for_each_tile<K>(problem, [&](const Work& work) {
       Sums sums;
       writer.begin(work);
       multiplier.run(work, sums);
-      writer.write(work, sums);
+      writer.write(work, sums, multiplier.complete_chunks());
     });
     writer.end();
   }
@@ -343,6 +352,14 @@ Problem problem_of(Groups groups, const Stored& a, const Stored& b, const Stored
   return problem;
 }
 
+// Whether no two of these FP32 matrices overlap, as those of tied weights do.
+bool are_apart(std::vector<Address> starts, const Stored& shape) {
+  const size_t bytes = sizeof(float) * shape.rows * shape.cols;
+  std::sort(starts.begin(), starts.end(), [](Address a, Address b) { return a.value < b.value; });
+  const auto overlap = [&](Address a, Address b) { return b.value - a.value < bytes; };
+  return std::adjacent_find(starts.begin(), starts.end(), overlap) == starts.end();
+}
+
 }  // namespace
 }  // namespace te_backend::hopper
 
@@ -376,6 +393,8 @@ void grouped_weight_grad(Queue queue, Groups groups, Stored grad, Stored input, 
   problem.a = grad.scales ? describe(grad, kBlock) : describe_ragged(grad, kTransposedBoxRows);
   problem.b = grad.scales ? describe(input, kBlock) : describe_ragged(input, kTransposedBoxRows);
   problem.accumulate = accumulate;
+  problem.may_fetch_old =
+      accumulate && output.dtype == DType::kFloat32 && are_apart(outputs, output);
   describe_each(queue, describe(output, kWarpRows), outputs, workspace);
   run<Pass::kWeightGrad>(queue, problem, blockwise);
 }

@@ -1,22 +1,14 @@
 // Writes one warp's 16 x 256 sums, through shared memory, while the next tile is multiplied.
 #pragma once
 
-#include "instructions.cuh"
-#include "schedule.cuh"
+#include "chunk.cuh"
 
 namespace te_backend::hopper {
-
-constexpr int kWarpRows = 16, kLineBytes = 128;
-
-// Of every 8 columns, a thread holds two in one row, and the same two 8 rows below.
-using Sums = float[kTileCols / 2];
 
 template <bool kWeightGrad, int kBuffers>
 class OutputWriter {
  public:
-  using Buffers = uint8_t[kBuffers][kWarpRows * kLineBytes];
-
-  __device__ OutputWriter(const Problem& problem, Buffers& buffers, int warp)
+  __device__ OutputWriter(const Problem& problem, Chunks<kBuffers>& buffers, int warp)
       : problem_(problem), buffers_(buffers), first_row_(warp * kWarpRows) {}
 
   __device__ __forceinline__ void begin(const Work& work) {
@@ -25,15 +17,16 @@ class OutputWriter {
     acquired_ = work.group;
   }
 
-  __device__ __forceinline__ void write(const Work& work, Sums& sums) {
+  // The first `complete` chunks already include the output's old values.
+  __device__ __forceinline__ void write(const Work& work, Sums& sums, int complete) {
     if (first_row_ >= work.rows) return;
     switch (problem_.output_stored.dtype) {
       case DType::kFloat32:
-        return write_as<float>(work, sums);
+        return write_as<float>(work, sums, complete);
       case DType::kFloat16:
-        return write_as<half>(work, sums);
+        return write_as<half>(work, sums, 0);
       default:
-        return write_as<nv_bfloat16>(work, sums);
+        return write_as<nv_bfloat16>(work, sums, 0);
     }
   }
 
@@ -42,18 +35,12 @@ class OutputWriter {
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % 32; }
-
   __device__ const CUtensorMap* map(const Work& work) const {
     return kWeightGrad ? problem_.maps + work.group : &problem_.output;
   }
 
-  __device__ static uint8_t* swizzled(uint8_t* buffer, int row, int byte) {
-    return buffer + row * kLineBytes + (byte ^ row % 8 * 16);
-  }
-
   template <typename T>
-  __device__ __forceinline__ void write_as(const Work& work, Sums& sums) {
+  __device__ __forceinline__ void write_as(const Work& work, Sums& sums, int complete) {
     constexpr int kCols = kLineBytes / sizeof(T);
     if (!kWeightGrad && problem_.bias && work.owner >= 0) add_bias<T>(work, sums);
 #pragma unroll
@@ -65,17 +52,16 @@ class OutputWriter {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kCols / 2; i += 2) {
-        const int row = lane() / 4 + i % 4 * 4, col = i / 4 * 8 + lane() % 4 * 2;
         const Floats<2> pair{{sums[first / 2 + i], sums[first / 2 + i + 1]}};
-        te_backend::store(reinterpret_cast<T*>(swizzled(buffer, row, col * sizeof(T))),
-                          narrow<T>(pair));
+        te_backend::store(pair_in<T>(buffer, i), narrow<T>(pair));
       }
       show_writes_to_copy_engine();
       __syncwarp();
       if (!kWeightGrad && work.rows - first_row_ < kWarpRows) {
         copy_last_rows<T>(work, work.col + first, buffer);
       } else if (lane() == 0) {
-        store({map(work), work.col + first, work.row + first_row_}, buffer, problem_.accumulate);
+        const bool add = problem_.accumulate && first >= complete * kCols;
+        store({map(work), work.col + first, work.row + first_row_}, buffer, add);
       }
       if (lane() == 0) commit_stores();
     }
@@ -108,7 +94,7 @@ class OutputWriter {
   }
 
   const Problem& problem_;
-  Buffers& buffers_;
+  Chunks<kBuffers>& buffers_;
   int first_row_, turn_ = 0, acquired_ = -1;
 };
 

@@ -21,6 +21,7 @@ struct Problem {
   int b_rows_a_group, b_cols_a_group;  // one of them steps through stacked FP8 weights
   Address bias;
   bool accumulate;
+  bool may_fetch_old;  // the outputs are FP32, and no two groups share one
 };
 
 struct Work {
