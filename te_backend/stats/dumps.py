@@ -9,6 +9,8 @@ from torch import Tensor
 from te_backend.ops.groups import Groups
 from te_backend.ops.quantized import Fp8Matrix
 
+METADATA = {"te-backend dump": "1"}  # the version; other tools give "format" a meaning of their own
+
 
 class Dumps:
     """One rank's files of one step."""
@@ -27,4 +29,5 @@ class Dumps:
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{name}.{self._counts[name]}.safetensors"
         self._counts[name] += 1
-        save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, path)
+        on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+        save_file(on_host, path, METADATA)

@@ -345,3 +345,31 @@ def test_a_version_1_checkpoint_loads(megatron):
     assert sums == pytest.approx(expected["sums"], rel=1e-9)
     model.set_is_first_microbatch()
     assert token_losses(model, batch(9)).mean().item() == pytest.approx(expected["loss"], rel=1e-3)
+
+
+SMALL_MOE = dict(SMALL, **BF16_ENDS, num_moe_experts=2, tp_only_amax_red=True)
+
+
+def optimizer_sums(trainer):
+    """For each parameter, of this rank's share of its FP32 copy and of Adam's two averages."""
+    names, sums = {weight: name for name, weight in trainer.model.named_parameters()}, {}
+    for part in trainer.optimizer.chained_optimizers:
+        for weight in part.model_param_group_index_map:
+            state = part._get_main_param_and_optimizer_states(weight)
+            for key in ("param", "exp_avg", "exp_avg_sq"):
+                sums[f"{names[weight]} {key}"] = state[key].double().sum().item()
+    return sums
+
+
+def test_a_version_1_checkpoint_with_experts_and_an_optimizer_loads(one_rank):
+    """Two data-parallel ranks wrote it after three steps, each with a copy of the histories."""
+    folder = VERSION_1.with_name("checkpoint-v1-experts")
+    expected = json.loads((folder / "expected.json").read_text())
+    start_megatron(fp8_output_head=True)
+    trainer = resume(Trainer(make_model(**SMALL_MOE), use_distributed_optimizer=True), folder)
+    found = {key: state.tolist() for key, state in histories(trainer.model).items()}
+    assert found == expected["histories"]
+    assert optimizer_sums(trainer) == pytest.approx(expected["sums"], rel=1e-9)
+    assert trainer.step().mean().item() == pytest.approx(expected["loss"], rel=1e-3)
+    groups = trainer.optimizer.param_groups
+    assert {group["step"] for group in groups if group["params"]} == {4}

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from support import statistics as exact
 from support.jobs import losses, pretrain
@@ -313,6 +314,8 @@ def test_dumps_hold_the_tensors(megatron, tmp_path):
     found = load_file(second / f"{FC2}.weight.0.safetensors")
     assert torch.equal(found["values"], weight)
     assert 0.01 < (found["dequantized"] - weight).norm() / weight.float().norm() < 0.04
+    with safe_open(second / f"{FC2}.weight.0.safetensors", "pt") as file:
+        assert file.metadata() == {"te-backend dump": "1"}
     rows = load_file(first / "decoder.layers.0.mlp.experts.linear_fc1.activation.1.safetensors")
     assert len(rows["values"]) == rows["counts"].sum() == 128
 
