@@ -14,10 +14,16 @@ from torch import nn
 
 import megatron_plugin
 import te_backend
+from megatron_plugin.check import command, kernels
+from megatron_plugin.report import reading, series
+from te_backend.fp8.recipes import RECIPES
 from te_backend.offload.forward_pass import ForwardPass
 from te_backend.offload.offload import Summary
+from te_backend.stats import names as statistics
 
-DOWNWARDS = ("stats", "layers", "fp8", "parallel", "attention", "offload", "ops", "optimizer")
+CHAIN = ("stats", "layers", "fp8", "parallel", "attention", "ops")
+MAY_IMPORT = {name: CHAIN[place:] for place, name in enumerate(CHAIN)}
+MAY_IMPORT |= {"offload": ("offload", "ops"), "optimizer": ()}
 
 # Users' code depends on every word here. A release may add to it, and must change nothing.
 LAYER = (
@@ -107,9 +113,9 @@ def test_imports_point_one_way():
     package = ROOT / "te_backend"
     paths = [path for path in package.rglob("*.py") if path != package / "__init__.py"]
     levels = {path: path.relative_to(package).parts[0].removesuffix(".py") for path in paths}
-    assert {*levels.values()} == {*DOWNWARDS}
+    assert {*levels.values()} == {*MAY_IMPORT}
     for path in (package / "__init__.py", *paths):
-        allowed = DOWNWARDS[DOWNWARDS.index(levels.get(path, DOWNWARDS[0])) :]
+        allowed = MAY_IMPORT[levels[path]] if path in levels else MAY_IMPORT
         for top, *rest in (name.split(".") for name in imports_of(path)):
             assert not top.startswith("megatron"), path
             assert top != "te_backend" or (rest and rest[0] in allowed), (path, rest)
@@ -127,6 +133,12 @@ def test_no_modules_of_the_backend_import_each_other():
     }
     order = list(graphlib.TopologicalSorter(needs).static_order())  # raises on a cycle
     assert order.index("te_backend.layers.core") < order.index("te_backend.layers.linear")
+
+
+def test_modules_that_start_without_torch_have_the_backends_names():
+    assert series.TENSORS == statistics.TENSORS
+    assert {"": "", **reading.PREFIXES} == statistics._PREFIXES
+    assert command.RECIPES == tuple(kernels.RECIPES) == ("bf16", *RECIPES)
 
 
 def public():

@@ -28,6 +28,8 @@ DEFAULT_STATISTICS = tuple(STATISTICS[name] for name in QUANTIZED)
 
 
 def rules_of(option: Entry) -> list[Watch | Intervention]:
+    if _is_empty_mapping(option):
+        return []
     return [READERS[option.name](item) for item in option.items()]
 
 
@@ -112,6 +114,10 @@ def _statistic(item: Entry) -> Statistic:
     if item.text().lower().startswith(("mxfp8", "nvfp4")):
         item.refuse("te-backend has no such recipe; try the prefix blockwise_")
     return STATISTICS[item.choice(STATISTICS)]
+
+
+def _is_empty_mapping(entry: Entry) -> bool:
+    return isinstance(entry.node, yaml.MappingNode) and not entry.node.value
 
 
 def _fields(rule: Entry, keys: Collection[str]) -> Fields:

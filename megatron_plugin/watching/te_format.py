@@ -1,7 +1,7 @@
 """Reads the sections of Transformer Engine's debug file, as rules of our own."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import yaml
 
@@ -96,7 +96,7 @@ def _layers(entry: Entry) -> Layers:
             conditions.append(own_format.types_of(types))
         numbers = fields.get("layer_numbers")
         if numbers and all(item.text().lower() != "all" for item in listed(numbers)):
-            conditions.append(tuple(_numbered(*run) for run in own_format.ranges_of(numbers)))
+            conditions.append(_numbered(own_format.ranges_of(numbers)))
     return Layers(entry.where, tuple(conditions))
 
 
@@ -106,9 +106,14 @@ def _our_name(name: str) -> str:
     return own if own == name else re.sub(r"(?<=layers\.)\d+", lambda n: str(int(n[0]) - 1), own)
 
 
-def _numbered(first: int, last: int) -> Pattern:
-    numbers = "|".join(map(str, range(first, min(last, MOST_LAYERS) + 1)))
-    return Pattern(f"decoder.layers.{first}", rf"\.layers\.({numbers})\.")
+def _numbered(runs: Iterable[tuple[int, int]]) -> tuple[Pattern, ...]:
+    """Runs that overlap spell each number out only once."""
+    patterns, spelt = [], -1
+    for first, last in sorted(runs):
+        rest = range(max(first, spelt) + 1, min(last, MOST_LAYERS) + 1)
+        numbers, spelt = "|".join(map(str, (first, *rest))), max(spelt, last)
+        patterns.append(Pattern(f"decoder.layers.{first}", rf"\.layers\.({numbers})\."))
+    return tuple(patterns)
 
 
 def _watch(feature: Entry, layers: Layers, fields: Fields) -> Watch:

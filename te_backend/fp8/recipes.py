@@ -1,6 +1,7 @@
 """The FP8 recipes, as data."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import ClassVar, Literal
 
 from te_backend.ops.operand import Scaling
@@ -27,6 +28,9 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.format not in ("hybrid", "e4m3"):
             raise ValueError(f"the FP8 format is {self.format!r}; choose 'hybrid' or 'e4m3'")
+        for name in ("fp8_wgrad", "fast_backward"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise TypeError(f"{name} is {value!r}; set it to True or False")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +68,9 @@ class DelayedScaling(Recipe):
             raise ValueError(
                 f"the amax algorithm is {self.algorithm!r}; choose 'max' or 'most_recent'"
             )
+        for name in ("history_length", "margin"):
+            if not isinstance(value := getattr(self, name), Integral):
+                raise TypeError(f"{name} is {value!r}; set it to a whole number")
         if self.history_length < 1:
             raise ValueError(f"the amax history length is {self.history_length}; make it 1 or more")
         if abs(self.margin) > 32:

@@ -236,3 +236,12 @@ def test_a_bad_history_leaves_the_layer_alone(key, state, message):
     with pytest.raises(ValueError, match=message):
         model.load_state_dict({"0.weight": torch.zeros(8, 8), f"0.{key}": state})
     assert model[0].weight.all()
+
+
+@pytest.mark.parametrize(
+    "field",
+    [dict(history_length=2.5), dict(margin="1"), dict(fp8_wgrad="no"), dict(fast_backward=2)],
+)
+def test_a_recipe_refuses_values_of_another_type(field):
+    with pytest.raises(TypeError, match=f"{next(iter(field))} is .*; set it to"):
+        DelayedScaling(**field)

@@ -180,3 +180,15 @@ def test_rules_in_python_take_the_same_checks():
         Options(statistics=[{}, {"stats": ["l2norm"]}])
     with pytest.raises(ValueError, match="a list of rules"):
         Options(dumps={"every": 2})
+
+
+def test_overlapping_runs_of_layers_take_their_union(tmp_path):
+    runs = ["20-30", "3-9", "5-6", "8-12", 7, 40, *["50-9999"] * 2000]
+    (path := tmp_path / "debug.yaml").write_text(
+        f"section:\n  enabled: yes\n  layers: {{layer_numbers: {runs}}}\n"
+        "  transformer_engine: {DisableQuantizationLayer: {enabled: yes}}"
+    )
+    [rule] = options.read(path).interventions
+    taken = [n for n in range(60) if rule.layers.include(f"decoder.layers.{n}.mlp.linear_fc1")]
+    assert taken == [*range(3, 13), *range(20, 31), 40, *range(50, 60)]
+    assert sum(len(pattern.expression) for pattern in rule.layers.conditions[0]) < 100_000

@@ -39,6 +39,7 @@ SAVED = {
     "words": "fast_backward: Yes\nfp8_fc1_output: off\nloss_chunk_tokens: 2_048",
     "digits": "fast_backward: 1\nfp8_fc1_output: 0\nloss_chunk_tokens: '2048'",
     "json": '{"fast_backward": true, "loss_chunk_tokens": 2048}',
+    "empty mappings": f"{PLAIN}statistics: {{}}\ndumps: {{}}\ninterventions: {{}}",
     "empty sections": f"{PLAIN}statistics:\ndumps: []\ninterventions: null\nstatistics_folder:",
     "merge": "<<: {fast_backward: on, loss_chunk_tokens: 1}\nloss_chunk_tokens: 2048",
 }
