@@ -279,6 +279,7 @@ HOOKS = releases.adapt(_NEWEST)
 @functools.cache
 def install() -> None:
     without_te.install()
-    patching.install(HOOKS)
-    if not torch.cuda.is_available():
-        without_gpu.install()
+    if torch.cuda.is_available():
+        patching.install(HOOKS)
+    else:
+        without_gpu.install(HOOKS)

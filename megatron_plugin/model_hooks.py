@@ -69,11 +69,11 @@ def _require(original: Original, requirement: str | None, *args: Any, **kwargs: 
         original(requirement, *args, **kwargs)
 
 
-def _add_residual(original: Original, x_with_bias: Any, residual: Any, dropout: float) -> Any:
+def _add_residual(original: Original, x_with_bias: Any, residual: Any, prob: float) -> Any:
     x, bias = x_with_bias
-    if bias is None and not dropout and x.dtype == residual.dtype:
+    if bias is None and not prob and x.dtype == residual.dtype:
         return residual + x
-    return original(x_with_bias, residual, dropout)
+    return original(x_with_bias, residual, prob)
 
 
 _GPT = "core.models.gpt.gpt_model:GPTModel"

@@ -50,7 +50,8 @@ def _gating_gemm(
     """TE's GEMM as the router calls it: `b @ a`, of which `layout` says which to transpose."""
     a, b = (x.t() if letter == "T" else x for x, letter in zip((a, b), layout, strict=True))
     bias = None if bias is None else bias.to(dtype)
-    if a.dtype == b.dtype != dtype:  # always one algorithm, so that recompute routes alike
+    if a.dtype == b.dtype != dtype and not torch.compiler.is_compiling():
+        # Always one algorithm, so that recompute routes alike.
         return (gemm(b, a.t(), dtype, bias=bias, deterministic=True),)
     a, b = a.to(dtype), b.to(dtype)
     return (torch.mm(b, a) if bias is None else torch.addmm(bias, b, a),)

@@ -13,7 +13,7 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -203,9 +203,11 @@ HOOKS = (
 )
 
 
-def install() -> None:
-    for_each_megatron_module(_adapt)
-    patching.install(HOOKS)
+def install(usual_hooks: Sequence[Hook]) -> None:
+    for_each_megatron_module(
+        _adapt
+    )  # first, so that hooks wrap the functions that are not compiled
+    patching.install((*usual_hooks, *HOOKS))
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]
     torch.cuda.set_device = do_nothing

@@ -170,7 +170,8 @@ def test_an_install_holds_the_packages_and_the_hook_and_no_more(checkout, instal
 def test_without_a_compiler_it_installs_and_trains_on_the_cpu(installed):
     assert "for CPU use only, because there was no CUDA compiler. Let pip fetch" in installed.log
     flags = f"{TINY} --mock-data --bf16 --fp8-format hybrid --num-layers 1 --train-iters 3"
-    log = installed.python("venv/bin/te-backend", "pretrain", *flags.split())
+    no_compiling = dict(CXX="missing", TORCHINDUCTOR_CACHE_DIR=str(installed.folder / "inductor"))
+    log = installed.python("venv/bin/te-backend", "pretrain", *flags.split(), **no_compiling)
     assert losses(log)[3] < losses(log)[1]
     assert "te-backend: this install cannot run on a GPU with FP8 units" in log
 

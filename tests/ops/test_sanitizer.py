@@ -76,11 +76,12 @@ def experts(recipe, hidden, ffn, device):
 def long_experts(recipe, device):
     """Only in a long sum is there time to fetch the gradient's old values."""
     settings = dict(recipe=recipe, accumulate_main_grad=True, device=device, dtype=torch.bfloat16)
-    layer = te_backend.GroupedLinear(2, 264, 72, bias=False, **settings)
+    layer = te_backend.GroupedLinear(70, 264, 72, bias=False, **settings)
     for parameter in layer.parameters():
         parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
     te_backend.begin_step(layer)
-    layer(torch.randn(2100, 264, device=device).bfloat16(), [1500, 600]).sum().backward()
+    counts = [1500, *[520] * 69]  # more tiles than blocks, so that buffers are used again
+    layer(torch.randn(sum(counts), 264, device=device).bfloat16(), counts).sum().backward()
     assert all(parameter.main_grad.any() for parameter in layer.parameters())
 
 

@@ -146,6 +146,20 @@ def test_fp32_logits_of_bf16_tokens(megatron, experts, bias):
     assert max(map(error, *grads)) < 4e-3
 
 
+def test_the_routers_gemm_compiles_whole(megatron):
+    router = make_model(**MOE, moe_router_dtype="fp32").decoder.layers[0].mlp.router
+    x = torch.randn(33, 2, 64).to(router.weight)
+    from megatron.core.transformer.moe.moe_utils import router_gating_linear
+
+    compiled = torch.compile(router_gating_linear, backend="aot_eager", fullgraph=True)
+    assert error(compiled(x, router.weight, None, torch.float32), router.gating(x)) < 1e-6
+
+
+def test_a_plain_residual_add_is_megatrons_fused_one(megatron):
+    trainers = (Trainer(make_model(**MOE, bias_dropout_fusion=on)) for on in (True, False))
+    assert_same_training(*trainers)
+
+
 def test_parameters_have_tes_names_and_order(megatron):
     experts = make_model(**GPT, **ROUTED).decoder.layers[0].mlp.experts
     assert [name for name, _ in experts.named_parameters()] == [
@@ -224,7 +238,8 @@ def test_two_ranks_match_one(alone, sizes):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
 def test_the_layer_never_waits_for_the_gpu(megatron, precision, dispatcher):
-    model = make_model(**{**MOE, **SHARED, **PRECISIONS[precision], **DISPATCHERS[dispatcher]})
+    fields = {**MOE, **SHARED, **PRECISIONS[precision], **DISPATCHERS[dispatcher]}
+    model = make_model(**fields, moe_router_dtype="fp32" if precision == "blockwise" else None)
     model.set_is_first_microbatch()
     token_losses(model, batch(0)).sum().backward()
     x = torch.randn(32, 2, 64).to(model.output_layer.weight).requires_grad_()

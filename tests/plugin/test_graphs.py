@@ -8,6 +8,7 @@ pytestmark = pytest.mark.gpu
 
 DROPOUT = dict(hidden_dropout=0.1, attention_dropout=0.1)
 EXPERTS = dict(num_moe_experts=8, moe_permute_fusion=True, moe_aux_loss_coeff=0.01)
+QWEN = dict(EXPERTS, qk_layernorm=True, moe_router_dtype="fp32")
 
 
 def eager_and_graphed(impl, extra):
@@ -34,7 +35,7 @@ def eager_and_graphed(impl, extra):
 
 
 @pytest.mark.parametrize("impl", ["local", "full_iteration"])
-@pytest.mark.parametrize("extra", [DROPOUT, EXPERTS], ids=["dropout", "experts"])
+@pytest.mark.parametrize("extra", [DROPOUT, EXPERTS, QWEN], ids=["dropout", "experts", "qwen"])
 def test_graphs_equal_eager_over_several_steps(impl, extra):
     """Each step has other tokens, and so another routing. Warming up draws no dropout masks."""
     for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl, extra)[0].items():

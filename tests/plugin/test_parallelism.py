@@ -9,6 +9,7 @@ from support.ranks import run_ranks
 MODELS = {
     "gpt-fp32": dict(GPT, **FP32, tied=True),
     "llama-fp32": dict(LLAMA, **FP32),
+    "qk-norm-fp32": dict(LLAMA, **FP32, qk_layernorm=True),
     **{f"llama-{name}": dict(LLAMA, **fields) for name, fields in FP8.items()},
 }
 OVERLAP = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True)
