@@ -124,6 +124,8 @@ def small_cases(device):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_is_clean(tool):
     command = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=te_backend"
+    if tool == "synccheck":  # its own guess overflows, and it then ends the kernel
+        command += " --num-cuda-barriers 4096"
     job = subprocess.run(
         [*command.split(), sys.executable, __file__, tool],
         # With torch's allocator, an access past one tensor would land in the next.

@@ -327,7 +327,7 @@ def poisoned(folder, sizes, raises):
     def forward(model, tokens):
         found = token_losses(model, tokens)
         if raises and not found.isfinite().all():
-            raise RuntimeError("the loss is NaN")
+            raise FloatingPointError("the loss is NaN")
         return found
 
     trainer, calls = Trainer(model, forward=forward), []
@@ -338,7 +338,7 @@ def poisoned(folder, sizes, raises):
 
     if torch.distributed.get_rank() == ("tp" in sizes):
         model.decoder.layers[0].self_attention.linear_proj.register_forward_pre_hook(spoil)
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(FloatingPointError):
         trainer.step(), trainer.gradients(), trainer.gradients()
 
 
