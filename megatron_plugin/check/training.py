@@ -42,6 +42,7 @@ class Training:
         warnings.filterwarnings("ignore", module="megatron")
         megatron_plugin.enable()
         ours: dict[str, Any] = dict(overlap_auto=False, overlap_timeout_seconds=self._timeout)
+        ours |= dict(statistics=(), dumps=(), interventions=())  # those are of a job's own model
         options.select(dataclasses.replace(options.selected(), **ours))
         from megatron.core import parallel_state
 

@@ -15,6 +15,12 @@ from te_backend.ops import norm
 
 ON_GPU = torch.cuda.is_available()
 SMALL = ("--tokens", 256, "--hidden-size", 256) if ON_GPU else ("--tokens", 32)
+JOB_OPTIONS = """
+statistics: [{{}}]
+dumps: [{{steps: 2}}]
+interventions: [{{layers: decoder.layers.30.*, recipe: "off"}}]
+statistics_folder: {folder}
+"""
 WRAPPER = """
 import os, signal, time
 from megatron_plugin import cli
@@ -42,7 +48,12 @@ def names(checks, status):
 
 def test_two_ranks_pass_under_mpirun(tmp_path):
     pytest.importorskip("mpi4py")
-    log, report, checks, suite = run(tmp_path, "--bootstrap", "mpi", launcher="mpirun")
+    of_a_job = tmp_path / "options.yaml"
+    of_a_job.write_text(JOB_OPTIONS.format(folder=tmp_path / "statistics"))
+    log, report, checks, suite = run(
+        tmp_path, "--bootstrap", "mpi", launcher="mpirun", TE_BACKEND_CONFIG=str(of_a_job)
+    )
+    assert not (tmp_path / "statistics").exists()
     assert (report["format_version"], report["passed"], report["complete"]) == (1, True, True)
     assert (report["settings"]["launcher"], report["settings"]["tp"]) == ("Open MPI", 2)
     assert report["groups"] == [{"ranks": [0, 1], "shares_a_card": ON_GPU}]
