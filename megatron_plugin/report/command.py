@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
             print(f"warning: {warning}", file=sys.stderr)
 
     summary = summarize(run)
-    print(summary.text(), flush=True)  # first, so that a read-only folder gives this much
+    _say(summary.text())  # first, so that a read-only folder gives this much
 
     from megatron_plugin.report import page  # matplotlib is slow to import
 
@@ -34,7 +34,15 @@ def main(arguments: list[str]) -> None:
         _replace(output.resolve(), page.render(run, summary, flags.folder.resolve().name, warnings))
     except OSError as error:
         sys.exit(f"error: cannot write {output}: {error.strerror}; give --output another file")
-    print(f"\nThe page is {output}")
+    _say(f"\nThe page is {output}")
+
+
+def _say(text: str) -> None:
+    """A reader such as `head` may have left. The page is still wanted."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _replace(path: Path, text: str) -> None:

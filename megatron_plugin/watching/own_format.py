@@ -30,6 +30,8 @@ DEFAULT_STATISTICS = tuple(STATISTICS[name] for name in QUANTIZED)
 def rules_of(option: Entry) -> list[Watch | Intervention]:
     if _is_empty_mapping(option):
         return []
+    if isinstance(option.node, yaml.ScalarNode) and not option.is_empty:
+        option.refuse("write a list of rules, such as [{every: 10}], or [] for none")
     return [READERS[option.name](item) for item in option.items()]
 
 

@@ -64,6 +64,8 @@ class Packing:
     ) -> None:
         slots = cu_seqlens if cu_seqlens_padded is None else cu_seqlens_padded
         for name, sums in (("cu_seqlens", cu_seqlens), ("cu_seqlens_padded", slots)):
+            if not isinstance(sums, Tensor):
+                raise TypeError(f"{name} is a {type(sums).__name__}; pass a tensor of integers")
             if sums.dtype not in (torch.int32, torch.int64):
                 raise TypeError(f"{name} is {sums.dtype}; convert it to int32 or int64")
         if cu_seqlens.dim() != 1 or len(cu_seqlens) < 2 or slots.shape != cu_seqlens.shape:

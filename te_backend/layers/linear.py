@@ -11,7 +11,7 @@ from te_backend.fp8.recipes import Recipe
 from te_backend.layers import traced
 from te_backend.layers.core import LinearCall, LinearCore
 from te_backend.layers.functions import LinearFunction, NormLinearCall, NormLinearFunction
-from te_backend.layers.norm import norm_parameters, reset_norm
+from te_backend.layers.norm import checked_eps, norm_parameters, reset_norm
 from te_backend.layers.owner import CoreOwner
 from te_backend.layers.shapes import autocast, check_input
 from te_backend.ops.norm import Norm
@@ -197,7 +197,7 @@ class NormLinear(ColumnParallelLinear):
             sequence_parallel=sequence_parallel,
             **settings,
         )
-        self.eps, self.zero_centered = eps, zero_centered
+        self.eps, self.zero_centered = checked_eps(eps), zero_centered
         self.layer_norm_weight, norm_bias = norm_parameters(
             normalization, in_features, self.weight.device, self.weight.dtype
         )

@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm."""
 
+import math
+from numbers import Real
 from typing import ClassVar
 
 import torch
@@ -25,6 +27,12 @@ def norm_parameters(
     return weight, nn.Parameter(torch.empty_like(weight)) if normalization == "LayerNorm" else None
 
 
+def checked_eps(eps: float) -> float:
+    if not (isinstance(eps, Real) and 0 <= eps < math.inf):
+        raise ValueError(f"eps is {eps!r}; give a finite number, 0 or more")
+    return float(eps)
+
+
 def reset_norm(norm: Norm) -> None:
     nn.init.constant_(norm.weight, 0 if norm.zero_centered else 1)
     if norm.bias is not None:
@@ -46,7 +54,7 @@ class _Norm(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.eps, self.zero_centered = eps, zero_centered
+        self.eps, self.zero_centered = checked_eps(eps), zero_centered
         self._accumulate_main_grad = accumulate_main_grad
         self.weight, bias = norm_parameters(self._normalization, features, device, dtype)
         self.register_parameter("bias", bias)

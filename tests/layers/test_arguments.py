@@ -20,6 +20,7 @@ from te_backend import (
     LayerNorm,
     Linear,
     NormLinear,
+    Packing,
     RMSNorm,
     RowParallelLinear,
     TensorwiseScaling,
@@ -153,3 +154,15 @@ def test_retain_pinned_buffers(retains):
         with offload.forward_pass():
             pass
     assert bool(offload.summary().pinned_bytes) == retains
+
+
+@pytest.mark.parametrize("eps", [None, -1e-5, float("nan"), "1e-5"])
+def test_a_bad_eps_is_refused_at_once(eps):
+    for build in (RMSNorm, lambda size, eps: NormLinear(size, 8, eps=eps)):
+        with pytest.raises(ValueError, match="give a finite number"):
+            build(8, eps)
+
+
+def test_a_packing_asks_for_a_tensor():
+    with pytest.raises(TypeError, match="cu_seqlens is a list; pass a tensor"):
+        Packing([0, 3, 8])

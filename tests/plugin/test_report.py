@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -321,3 +322,13 @@ def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
 def test_a_sparse_log_gives_a_page(tmp_path, line, recipe, figures):
     write(tmp_path, [line], a=recipe)
     assert Page(tmp_path).tags.count("svg") == figures
+
+
+def test_the_page_is_written_though_nobody_reads_the_text(tmp_path):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    page = tmp_path / "page.html"
+    program = [sys.executable, "-m", "megatron_plugin", "report", STORED, "--output", page]
+    job = subprocess.run(program, stdout=write_end, stderr=subprocess.PIPE, text=True, cwd=ROOT)
+    os.close(write_end)
+    assert (job.returncode, "BrokenPipe" in job.stderr, page.exists()) == (0, False, True)
