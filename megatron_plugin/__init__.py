@@ -23,6 +23,7 @@ def enable(options: Options | None = None) -> None:
 
     Under mpirun or srun it also sets those of torchrun's variables that are missing.
     """
+    import os
     import warnings
 
     from megatron_plugin import options as stored
@@ -36,9 +37,11 @@ def enable(options: Options | None = None) -> None:
     import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
 
     import megatron_plugin.releases  # noqa: F401  (first, so that its warning precedes any error)
-    from megatron_plugin import hooks
+    from megatron_plugin import hooks, notices
 
     hooks.install()
+    if options is not None and (path := os.environ.get("TE_BACKEND_CONFIG")):
+        notices.notice(f"{path} is not used, because enable() was given Options in its place")
 
 
 def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:

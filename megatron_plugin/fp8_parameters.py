@@ -116,10 +116,6 @@ def _check_optimizer(original: Original, config: Any, model_chunks: Any, *a: Any
                 f"te-backend does not support fp8_param with optimizer={config.optimizer!r}; "
                 "choose adam or sgd"
             )
-        if held and config.optimizer_cpu_offload:
-            raise ValueError(
-                "te-backend does not support fp8_param with optimizer_cpu_offload; turn one off"
-            )
     return original(config, model_chunks, *a, **k)
 
 

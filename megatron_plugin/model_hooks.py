@@ -9,7 +9,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from packaging.version import Version
 
 from megatron_plugin import settings
-from megatron_plugin.modules.head import attach_head, head_of
+from megatron_plugin.modules.head import attach_head, head_of, refuse_head_options
 from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, Original, around, by
 
@@ -22,6 +22,11 @@ def _build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
 def _build_with_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     _build(original, model, *args, **kwargs)
     attach_head(model)
+
+
+def _build_without_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    _build(original, model, *args, **kwargs)
+    refuse_head_options(model)
 
 
 def _build_hybrid(original: Original, *args: Any, **kwargs: Any) -> None:
@@ -38,8 +43,8 @@ def _build_hybrid(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def _run_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("labels") is not None and kwargs.get("output_processor") is None:
-        kwargs["output_processor"] = head_of(model)
+    if kwargs.get("output_processor") is None and (head := head_of(model, kwargs.get("labels"))):
+        kwargs["output_processor"] = head
     return original(model, *args, **kwargs)
 
 
@@ -79,7 +84,7 @@ def _add_residual(original: Original, x_with_bias: Any, residual: Any, prob: flo
 _GPT = "core.models.gpt.gpt_model:GPTModel"
 _HYBRID = "core.models.hybrid.hybrid_model:HybridModel"
 _HEAD = "the output head runs as the model's `output_processor`"
-_LOCAL = "Megatron's local layers would ignore `fp8`"
+_LOCAL = "Megatron's local layers would ignore `fp8`, and its heads our options"
 
 HOOKS = (
     Hook(f"{_GPT}.__init__", around(_build_with_head), "the output head is outside the layer spec"),
@@ -107,8 +112,8 @@ HOOKS = (
         around(_add_residual),
         "a compiled function takes the host far longer than the one add that it may come to",
     ),
-    Hook("core.models.bert.bert_model:BertModel.__init__", around(_build), _LOCAL),
-    Hook("core.models.T5.t5_model:T5Model.__init__", around(_build), _LOCAL),
+    Hook("core.models.bert.bert_model:BertModel.__init__", around(_build_without_head), _LOCAL),
+    Hook("core.models.T5.t5_model:T5Model.__init__", around(_build_without_head), _LOCAL),
     Hook(
         "core.models.bert.bert_lm_head:LocalSpecProvider",
         _choose_head_norm,

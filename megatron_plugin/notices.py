@@ -34,9 +34,24 @@ def announce(config: Any) -> None:
         precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
         precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
     notice(f"linear layers compute in {precision}")
-    if active := [
+    _announce_options(config)
+
+
+def _announce_options(config: Any) -> None:
+    chosen = vars(options.selected())
+    changed = {name: value for name, value in chosen.items() if value != options.DEFAULTS[name]}
+    if listed := [
         f"{name}={len(value)} rule(s)" if isinstance(value, tuple) else f"{name}={value}"
-        for name, value in vars(options.selected()).items()
-        if value != options.DEFAULTS[name]
+        for name, value in changed.items()
     ]:
-        notice(f"options: {', '.join(active)}")
+        notice(f"options: {', '.join(listed)}")
+    recipe = config.fp8 and config.fp8_recipe
+    needs = {
+        "fast_backward": ("per-tensor FP8", recipe in ("delayed", "tensorwise")),
+        "async_amax_reduction": ("delayed scaling", recipe == "delayed"),
+        "overlap_auto": ("tp_comm_overlap", config.tp_comm_overlap),
+        "tp_comm_overlap_cfg": ("tp_comm_overlap", config.tp_comm_overlap),
+    }
+    for name, (need, is_met) in needs.items():
+        if name in changed and not is_met:
+            notice(f"{name} has no effect without {need}")

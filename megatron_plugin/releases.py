@@ -347,7 +347,7 @@ def _old_hooks() -> Iterator[Hook]:
         return cross_entropy if is_ours else None
 
     def run_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-        head = None if args or kwargs.get("labels") is None else head_of(model)
+        head = None if args else head_of(model, kwargs.get("labels"))
         if head is None:
             return original(model, *args, **kwargs)
         tied = model.share_embeddings_and_output_weights

@@ -88,7 +88,7 @@ def check_flags(args: Any) -> None:
 
 
 def check_optimizer(config: Any) -> None:
-    for name in ("use_precision_aware_optimizer", "optimizer_cuda_graph"):
+    for name in ("optimizer_cpu_offload", "use_precision_aware_optimizer", "optimizer_cuda_graph"):
         if getattr(config, name):
             raise ValueError(f"te-backend's Adam does not support {name}; turn it off")
 
@@ -104,6 +104,11 @@ def check_model(model: Any) -> None:
 
 
 def check_config(config: Any) -> None:
+    if config.transformer_impl != OUR_NAME:  # Megatron and our hooks would treat them as its own
+        raise ValueError(
+            "te-backend's layers cannot be built under "
+            f"transformer_impl={config.transformer_impl!r}; leave it at its default"
+        )
     problems = [
         f"{name}={getattr(config, name)!r} (set it to {' or '.join(map(repr, allowed))})"
         for name, allowed in NEUTRAL_VALUES.items()

@@ -72,17 +72,27 @@ def attach_head(model: Any) -> None:
     head = Head(model.config, weight, model.output_layer.tp_group)
     obstacle = _obstacle(model)
     if head.was_asked_for and obstacle:
-        raise ValueError(
-            f"fp8_output_head and loss_chunk_tokens do not work with {obstacle}; turn one off"
-        )
+        raise _does_not_work_with(obstacle)
     if head.was_asked_for or (model.vocab_parallel_cross_entropy is cross_entropy and not obstacle):
         model.fused_head = head
 
 
-def head_of(model: Any) -> Head | None:
-    """The model's head, unless somebody wants to see the output layer run."""
+def refuse_head_options(model: Any) -> None:
+    chosen = options.selected()
+    if model.config.transformer_impl == OUR_NAME and (
+        chosen.fp8_output_head or chosen.loss_chunk_tokens
+    ):
+        raise _does_not_work_with(type(model).__name__)
+
+
+def head_of(model: Any, labels: Tensor | None) -> Head | None:
+    """The model's head, unless somebody wants the logits, or to see the output layer run."""
     head = model._modules.get("fused_head")
     if head is None:
+        return None
+    if labels is None:
+        if head.was_asked_for:
+            notice("a call without `labels=` takes Megatron's output head, not ours")
         return None
     if (
         can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
@@ -109,3 +119,9 @@ def _obstacle(model: Any) -> str | None:
         **releases.head_obstacles(model),
     }
     return next((name for name, present in obstacles.items() if present), None)
+
+
+def _does_not_work_with(obstacle: str) -> ValueError:
+    return ValueError(
+        f"fp8_output_head and loss_chunk_tokens do not work with {obstacle}; turn them off"
+    )

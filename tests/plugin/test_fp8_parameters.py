@@ -193,9 +193,12 @@ def test_what_cannot_work_is_refused_by_name(megatron):
         with pytest.raises(ValueError, match=message):
             Trainer(make_model(**TENSORWISE, fp8_param=held), **ddp)
     chunks = [make_trainer(True, TENSORWISE).ddp]
-    for name, value in (("optimizer", "muon"), ("optimizer_cpu_offload", True)):
-        config = OptimizerConfig(use_distributed_optimizer=True, **{name: value})
-        with pytest.raises(ValueError, match=f"fp8_param with {name}"):
+    for setting, message in (
+        (dict(optimizer="muon"), "fp8_param with optimizer"),
+        (dict(optimizer_cpu_offload=True), "does not support optimizer_cpu_offload"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            config = OptimizerConfig(use_distributed_optimizer=True, **setting)
             get_megatron_optimizer(config, chunks)
 
 

@@ -233,3 +233,12 @@ def test_tensor_and_sequence_parallelism_match_one_rank(one_rank, tmp_path):
     for name, found in run_ranks(2, train_all, tmp_path, 2)[0].items():
         assert error(found[0], expected[name][0]) < 1e-4, name
         assert error(found[1], expected[name][1]) < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    ("build", "option"), [(bert, dict(fp8_output_head=True)), (t5, dict(loss_chunk_tokens=8))]
+)
+def test_the_heads_options_are_refused_where_it_does_not_run(megatron, build, option):
+    start_megatron(**option)
+    with pytest.raises(ValueError, match=r"do not work with (Bert|T5)Model"):
+        build(**FP8["tensorwise"])

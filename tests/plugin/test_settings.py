@@ -3,7 +3,8 @@ import importlib
 from types import ModuleType
 
 import pytest
-from support.models import local_spec, make_config, make_model, start_megatron
+import torch
+from support.models import DEVICE, FP8, local_spec, make_config, make_model, start_megatron
 
 import megatron_plugin
 from megatron_plugin import Options, notices, options
@@ -39,6 +40,12 @@ def test_fp8_on_local_layers_and_a_precision_aware_optimizer_are_refused():
         OptimizerConfig(
             use_precision_aware_optimizer=True, use_distributed_optimizer=True
         ).validate()
+
+
+@pytest.mark.parametrize("pattern", [None, "*-"])
+def test_our_layers_refuse_another_transformer_impl(pattern):
+    with pytest.raises(ValueError, match="cannot be built under transformer_impl='local'"):
+        make_model(pattern=pattern, transformer_impl="local")
 
 
 def test_a_setting_changed_later_is_refused_too():
@@ -93,6 +100,37 @@ def test_the_notice_lists_only_changed_options(capsys):
     notices.notice.cache_clear()
     notices.announce(make_config())
     assert "te-backend: options: overlap_auto=True\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("fields", "idle"),
+    [
+        ({}, ["fast_backward", "async_amax_reduction", "overlap_auto"]),
+        (FP8["tensorwise"], ["async_amax_reduction", "overlap_auto"]),
+        (dict(FP8["delayed"], tp_comm_overlap=True, deterministic_mode=False), []),
+    ],
+)
+def test_options_without_effect_are_named(capsys, fields, idle):
+    start_megatron(fast_backward=True, async_amax_reduction=True, overlap_auto=True)
+    notices.notice.cache_clear()
+    notices.announce(make_config(**fields))
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1] for line in lines if "has no effect" in line] == idle
+
+
+def test_a_call_without_labels_says_that_it_passes_the_head_by(capsys):
+    start_megatron(loss_chunk_tokens=8)
+    notices.notice.cache_clear()
+    tokens = torch.arange(8, device=DEVICE)[None]
+    assert make_model()(tokens, tokens, None).shape == (1, 8, 256)
+    assert "without `labels=` takes Megatron's output head" in capsys.readouterr().out
+
+
+def test_options_replace_the_file_and_say_so(monkeypatch, capsys):
+    monkeypatch.setenv("TE_BACKEND_CONFIG", "unread.yaml")
+    megatron_plugin.enable(Options(fast_backward=True))
+    assert options.selected() == Options(fast_backward=True)
+    assert "unread.yaml is not used" in capsys.readouterr().out
 
 
 def test_enable_reads_the_file_that_the_variable_names(tmp_path, monkeypatch):
