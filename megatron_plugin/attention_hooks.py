@@ -1,7 +1,11 @@
-"""The rows of the hook table that attention needs: RoPE, packed sequences and MLA."""
+"""The rows of the hook table that attention needs: RoPE, masks, packing and MLA."""
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 
 from megatron_plugin import packed
 from megatron_plugin.modules import linear, rope
@@ -20,6 +24,36 @@ def _read_lengths_anew(original: Original, block: Any, *args: Any, **kwargs: Any
     if (params := kwargs.get("packed_seq_params")) is not None:
         packed.forget(params)
     return original(block, *args, **kwargs)
+
+
+def _build_mla(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+    original(layer, *args, **kwargs)
+    config, down = layer.config, layer.linear_kv_down_proj
+    is_split = layer.tp_group.size() > 1 and not config.sequence_parallel
+    if is_split and isinstance(down, linear.Linear):
+        down.register_forward_hook(partial(_share_rotary, config.kv_lora_rank, layer.tp_group))
+
+
+def _share_rotary(start: int, group: Any, module: Any, inputs: Any, outputs: Any) -> Any:
+    """Every rank's heads read the keys' rotary part, so its gradient is the sum of theirs."""
+    (latent, rotary), bias = outputs[0].tensor_split([start], -1), outputs[1]
+    return torch.cat([latent, copy_to_tensor_model_parallel_region(rotary, group)], -1), bias
+
+
+def _pass_masks_by(original: Original, function: Original, distribute: bool, *args: Any) -> Any:
+    pairs = {place: arg for place, arg in enumerate(args) if _is_pair_of_masks(arg)}
+
+    def with_pairs(*inputs: Any) -> Any:
+        return function(*(pairs.get(place, arg) for place, arg in enumerate(inputs)))
+
+    others = (None if place in pairs else arg for place, arg in enumerate(args))
+    return original(with_pairs if pairs else function, distribute, *others)
+
+
+def _is_pair_of_masks(value: Any) -> bool:
+    return isinstance(value, tuple) and all(
+        mask is None or getattr(mask, "dtype", None) is torch.bool for mask in value
+    )
 
 
 def _keep_input(layer: Any) -> None:
@@ -47,6 +81,17 @@ HOOKS = (
     *(
         Hook(f"{block}.forward", around(_read_lengths_anew), "its layers share a batch's lengths")
         for block in BLOCKS
+    ),
+    Hook(
+        "core.tensor_parallel:checkpoint",
+        around(_pass_masks_by),
+        "recompute takes only tensors, and cross-attention's masks are a pair",
+        everywhere=True,
+    ),
+    Hook(
+        f"{_MLA}:MLASelfAttention.__init__",
+        around(_build_mla),
+        "without sequence parallelism, nothing sums the gradient of the keys' rotary part",
     ),
     Hook(f"{_MLA}:TELinear", by(linear.Linear), _BY_NAME),
     Hook(f"{_MLA}:TEColumnParallelLinear", by(linear.ColumnParallelLinear), _BY_NAME),

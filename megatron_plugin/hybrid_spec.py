@@ -44,17 +44,11 @@ def stack_spec() -> ModuleSpec:
     return ModuleSpec(stock.module, submodules=layers)
 
 
-def check_pattern(config: Any, pattern: str | None) -> None:
+def check_pattern(pattern: str | None) -> None:
     if others := sorted({*(pattern or "")} - {*SYMBOLS}):
         raise ValueError(
             f"te-backend has no hybrid layer for {', '.join(others)} in the pattern {pattern!r}; "
             "use * for attention, + for MLA, - for an MLP and E for experts"
-        )
-    parts = {getattr(part, "name", part) for part in config.cuda_graph_modules or ()}
-    if parts & {"moe_router", "moe_preprocess"}:
-        raise ValueError(
-            "te-backend does not support cuda_graph_modules with moe_router or moe_preprocess in "
-            "a hybrid model; leave it empty, which captures whole layers"
         )
 
 

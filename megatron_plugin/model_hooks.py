@@ -35,10 +35,10 @@ def _build_hybrid(original: Original, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     given, stock = call.arguments, hybrid_spec.hybrid_layer_specs.hybrid_stack_spec
     if given["config"].transformer_impl == settings.OUR_NAME:
-        if given.get("hybrid_stack_spec") is stock:
+        if given.get("hybrid_stack_spec") is None or given["hybrid_stack_spec"] is stock:
             given["hybrid_stack_spec"] = hybrid_spec.stack_spec()
         if given.get("hybrid_stack_spec") is hybrid_spec.stack_spec():
-            hybrid_spec.check_pattern(given["config"], given.get("hybrid_layer_pattern"))
+            hybrid_spec.check_pattern(given.get("hybrid_layer_pattern"))
     _build_with_head(original, *call.args, **call.kwargs)
 
 

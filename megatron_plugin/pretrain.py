@@ -32,6 +32,8 @@ def configure() -> Any:
     args = parse_and_validate_args()
     if args.sft:
         raise ValueError("this command does not read --sft data; run a script with TE_BACKEND=1")
+    if (args.spec or [""])[-1] == "hybrid_stack_spec" and args.hybrid_layer_pattern is None:
+        raise ValueError("hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'")
     if args.transformer_impl == "transformer_engine":
         args.create_attention_mask_in_dataloader = False  # causal attention never reads it
     if not torch.cuda.is_available():

@@ -81,6 +81,9 @@ class CoreAttention(te_backend.Attention):
     ) -> Tensor:
         """As in TE, only the padding and arbitrary types read `attention_mask`."""
         kind = (attn_mask_type or self.attn_mask_type).name
+        # With a cache Megatron passes no_mask, which is right only for one new and unpadded token.
+        if kind == "no_mask" and not self._is_cross and len(query) < len(key):
+            kind = self.attn_mask_type.name
         packings, lacks_batch = packings_of(packed_seq_params, self._is_cross), query.dim() == 3
         if packings and lacks_batch:
             query, key, value = (x[:, None] for x in (query, key, value))
@@ -89,11 +92,8 @@ class CoreAttention(te_backend.Attention):
         mask, paddings = None, None
         if not packings and (kind == "arbitrary" or "padding" in kind):
             mask, paddings = self._read_mask(attention_mask, kind, len(query) == len(key))
-        # With a cache Megatron passes no_mask, which is right for one new token, but not for more.
-        has_cache = not self._is_cross and len(query) < len(key)
-        causal = "causal" in kind or (self.causal and has_cache)
         top_left = self._is_cross and kind in ("causal", "padding_causal")
-        problem = self._problem(query, causal, not top_left, mask, attention_bias)
+        problem = self._problem(query, "causal" in kind, not top_left, mask, attention_bias)
         sinks: Tensor | None = self.softmax_offset
         if self.config.softmax_type == "off-by-one":
             sinks = query.new_zeros(query.shape[2])
@@ -117,9 +117,16 @@ class CoreAttention(te_backend.Attention):
     ) -> tuple[Tensor | None, Paddings | None]:
         """A padding mask is [batch, 1, 1, sequence], or for cross-attention a pair of those."""
         if isinstance(given, tuple | list):
-            of_queries, of_keys = (mask.flatten(1) for mask in given)
+            of_queries, of_keys = (None if mask is None else mask.flatten(1) for mask in given)
             return None, (of_queries, of_keys)
-        if given is None or kind == "arbitrary" or given.shape[1:3] != (1, 1):
+        if given is None or kind == "arbitrary":
+            return given, None
+        if given.dim() < 2 or given.shape[1:-1].numel() != 1:
+            if given.dim() != 4:  # it would broadcast over the heads
+                raise ValueError(
+                    f"the padding mask has shape {tuple(given.shape)}; "
+                    "pass [batch, 1, 1, keys], or [batch, 1, queries, keys]"
+                )
             return given, None
         padding = given.flatten(1)
         return None, (padding if is_square and not self._is_cross else None, padding)

@@ -134,6 +134,13 @@ def test_the_stock_hybrid_spec_builds_our_layers_and_offloads(megatron):
         make_model(pattern="M*")
 
 
+def test_a_hybrid_model_without_a_spec_gets_ours(megatron):
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+    model = HybridModel(seeded_config(**LLAMA), None, VOCABULARY, SEQUENCE, "*-")
+    assert isinstance(model.decoder.layers[0].self_attention.core_attention, te_backend.Attention)
+
+
 def real_tokens(tokens):
     return torch.arange(SEQUENCE, device=DEVICE) < 5 + tokens[:, :1] % 27
 
@@ -195,6 +202,19 @@ def test_t5(megatron, tmp_path):
     assert_close(train(ours, forward=t5_losses), train(theirs, forward=stock_losses))
 
 
+@pytest.mark.parametrize(
+    "recompute",
+    [
+        dict(recompute_granularity="selective"),
+        dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
+    ],
+    ids=["selective", "full"],
+)
+def test_t5_recomputes_with_its_pair_of_masks(megatron, recompute):
+    plain, again = (train(t5(**FP32, **SHARP, **x), forward=t5_losses) for x in ({}, recompute))
+    assert error(again[0], plain[0]) < 1e-6 and error(again[1], plain[1]) < 1e-6
+
+
 MODELS = {
     "mla": (functools.partial(make_model, **MLA), {}),
     "mtp": (functools.partial(make_model, **LLAMA, mtp_num_layers=1), {}),
@@ -225,6 +245,8 @@ def train_all(folder, tp):
         if name != "t5-relative":  # Megatron's table of biases is not made for it
             model = build(**FP32, **SHARP, sequence_parallel=tp > 1)
             found[name] = train((load if tp > 1 else save)(model, folder / name), **settings)
+    whole_sequences = make_model(**MLA, **FP32, **SHARP)
+    found["mla, no sequence parallelism"] = train(load(whole_sequences, folder / "mla"))
     return found
 
 

@@ -100,6 +100,7 @@ def test_cuda_graphs_give_the_eager_losses(graphs):
         ("--data-path {folder}/absent", "absent.idx is missing"),
         ("--data-path {folder}/empty", "empty.idx is empty"),
         ("--mock-data --reset-attention-mask", "does not support --reset-attention-mask"),
+        ("--mock-data --spec megatron_plugin hybrid_stack_spec", "needs --hybrid-layer-pattern"),
         (f"{FP8} --fp8-param-gather --stream-ckpt-dequant", "with --stream-ckpt-dequant"),
         (f"{FP8} --fp8-recipe mxfp8", "fp8_recipe='mxfp8' (choose one of delayed"),
     ],

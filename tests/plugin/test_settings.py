@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
         (dict(fp8="e4m3", fp8_recipe="blockwise", fp8_param=True), "fp8_param with fp8_recipe"),
         (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
         (dict(attn_logit_softcapping=30.0), "attn_logit_softcapping"),
+        (dict(rmsnorm_impl="liger"), "rmsnorm_impl='liger'"),
         (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
     ],
 )
@@ -42,7 +43,7 @@ def test_fp8_on_local_layers_and_a_precision_aware_optimizer_are_refused():
         ).validate()
 
 
-@pytest.mark.parametrize("pattern", [None, "*-"])
+@pytest.mark.parametrize("pattern", [None, "*-"], ids=["gpt", "hybrid"])
 def test_our_layers_refuse_another_transformer_impl(pattern):
     with pytest.raises(ValueError, match="cannot be built under transformer_impl='local'"):
         make_model(pattern=pattern, transformer_impl="local")

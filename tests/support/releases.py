@@ -18,7 +18,7 @@ INAPPLICABLE = {
     "0.21's checkpoint format and key aliases": """
         checkpoints::a_version_1_* checkpoints::*_the_local_spec[experts]
     """,
-    "HybridModel": "other_models::*hybrid* sequences::*hybrid*",
+    "HybridModel": "other_models::*hybrid* sequences::*hybrid* settings::*hybrid*",
     "CUDA graphs that work here": """
         graphs::* *::graphs_* *::cuda_graphs_* *::*_cuda_graph* memory_savers::refusals[*cuda_graph*
     """,
@@ -35,7 +35,7 @@ SELECTION = """
     releases::* check::two_ranks_pass_* blocks::*
     model::one_seed_* model::fp8_follows_* model::without_ddp_* model::the_stock_te_*
     model::opt_ins_*[blockwise-all] other_models::mla* other_models::multi_token_*
-    other_models::bert other_models::t5 other_models::tensor_*
+    other_models::bert other_models::t5* other_models::tensor_*
     experts::against_*[llama] experts::against_*[shared-overlap] experts::against_*[other-*
     experts::fusions_*[blockwise] experts::histories_* experts::two_ranks_*
     parallelism::*[tp-sp-pp] parallelism::an_* parallelism::data_*
