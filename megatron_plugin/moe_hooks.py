@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_plugin import routing
+from megatron_plugin import options, routing
+from megatron_plugin.modules.experts import GroupedExperts
+from megatron_plugin.notices import notice
 from megatron_plugin.patching import Hook, Original, around, by
+from megatron_plugin.settings import OUR_NAME
 from te_backend.ops.gemm import gemm
 from te_backend.ops.routing import Routing
 
@@ -14,6 +17,37 @@ from te_backend.ops.routing import Routing
 def _build_layer(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
     routing.choose_dispatcher(layer)
+    config = layer.config
+    if config.transformer_impl != OUR_NAME:
+        return
+    if problem := _graph_problem(layer):
+        raise ValueError(f"te-backend does not support {problem}")
+    keeps_fp8 = options.selected().fp8_fc1_output or config.activation_func_fp8_input_store
+    if keeps_fp8 and (layer.use_shared_expert or not isinstance(layer.experts, GroupedExperts)):
+        notice("shared and ungrouped experts run Megatron's MLP, which fp8_fc1_output passes by")
+
+
+def _graph_problem(layer: Any) -> str | None:
+    config = layer.config
+    if config.cuda_graph_impl == "none":
+        return None
+    parts = {part.name for part in config.cuda_graph_modules or ()}
+    if named := sorted(parts & {"moe", "moe_router", "moe_preprocess"}):
+        return f"cuda_graph_modules with {', '.join(named)} (leave it empty, for whole layers)"
+    recomputes = config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+    if recomputes and config.cuda_graph_impl == "local":
+        return "moe in recompute_modules with cuda_graph_impl='local' (leave one out)"
+    reads_counts = (
+        config.moe_token_dispatcher_type in ("alltoall", "allgather")
+        and not config.moe_pad_expert_input_to_capacity
+        and not isinstance(layer.token_dispatcher, routing.LocalDispatcher)
+    )
+    if reads_counts and not parts:
+        return (
+            "CUDA graphs of experts whose counts are read back (use moe_grouped_gemm without "
+            "expert parallelism, or moe_pad_expert_input_to_capacity)"
+        )
+    return None
 
 
 def _compute(original: Original, layer: Any, tokens: Any, probs: Any) -> Any:

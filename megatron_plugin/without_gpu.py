@@ -100,6 +100,18 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
     torch.distributed.init_process_group(*args, **kwargs)
 
 
+def _all_gather(
+    tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+) -> Any:
+    """NCCL takes pieces of unequal size, as expert-tensor parallelism has them. gloo does not."""
+    if async_op or all(piece.shape == tensor.shape for piece in tensor_list):
+        return torch.distributed.all_gather(tensor_list, tensor, group, async_op)
+    tensor_list[torch.distributed.get_rank(group)].copy_(tensor)
+    for rank, piece in enumerate(tensor_list):
+        torch.distributed.broadcast(piece, group=group, group_src=rank)
+    return None
+
+
 @functools.cache
 def _torch_for_megatron() -> ModuleType:
     cuda = _StandIn(
@@ -122,7 +134,9 @@ def _torch_for_megatron() -> ModuleType:
         set_rng_state=_set_rng_state,
         random=SimpleNamespace(get_rng_state=_get_rng_state),
     )
-    distributed = _StandIn(torch.distributed, init_process_group=_init_process_group)
+    distributed = _StandIn(
+        torch.distributed, init_process_group=_init_process_group, all_gather=_all_gather
+    )
     factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
     device = _DeviceType("device", (), {})
     return _StandIn(torch, cuda=cuda, device=device, distributed=distributed, **factories)

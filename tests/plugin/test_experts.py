@@ -25,6 +25,8 @@ from support.models import (
 from support.numerics import error
 from support.ranks import run_ranks
 
+from megatron_plugin import notices
+
 ROUTED = dict(num_moe_experts=4, moe_ffn_hidden_size=48, moe_token_dispatcher_type="alltoall")
 MOE = dict(LLAMA, **ROUTED)
 FUSIONS = dict(moe_permute_fusion=True, moe_router_fusion=True)
@@ -173,8 +175,7 @@ def test_parameters_have_tes_names_and_order(megatron):
 PARALLEL = {
     "fp32": FP32,
     "bf16": {},
-    "tensorwise": FP8["tensorwise"],
-    "blockwise": FP8["blockwise"],
+    **FP8,
 }
 DISPATCHERS = {
     "alltoall, fused": FUSIONS,
@@ -201,7 +202,7 @@ def train_in_parallel(folder, sizes):
             if precision == "fp32" or dispatcher == "alltoall, fused":
                 model = load(make_model(**{**fields, **numerics, **settings}), folder / "start")
                 found[precision, dispatcher] = train(model, **(OVERLAP if sizes else {}))
-    for precision in ("fp32", "blockwise"):
+    for precision in ("fp32", "delayed", "blockwise"):
         model = load(make_model(**fields, **PARALLEL[precision], **FUSIONS), folder / "start")
         found[precision, "starved"] = train(starve_the_last_experts(model))
     if sizes:
@@ -232,6 +233,28 @@ def test_two_ranks_match_one(alone, sizes):
         load(make_model(**MOE, **SHARED), folder / name) for name in ("start", str(sizes))
     )
     assert all(map(torch.equal, start.parameters(), back.parameters()))
+
+
+def train_in_both_ways(folder):
+    start_megatron(tp=2, etp=2, ep=2)
+    model = make_model(**MOE, **SHARED, **FP32, **FUSIONS, sequence_parallel=True)
+    return train(load(model, folder / "start"))
+
+
+def test_expert_and_expert_tensor_parallelism_together(alone):
+    """The ranks of an expert-tensor group then gather unequal counts of rows."""
+    (folder, expected), name = alone, ("fp32", "alltoall, fused")
+    found, norms = run_ranks(4, train_in_both_ways, folder)[0]
+    assert error(found, expected[name][0][: len(found)]) < 1e-5
+    assert error(norms, expected[name][1]) < 1e-4
+
+
+@pytest.mark.parametrize("fields", [SHARED, dict(moe_grouped_gemm=False)], ids=["shared", "apart"])
+def test_experts_that_keep_no_fp8_output_say_so(megatron, capsys, fields):
+    start_megatron(fp8_fc1_output=True)
+    notices.notice.cache_clear()
+    make_model(**MOE, **fields)
+    assert "which fp8_fc1_output passes by" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.gpu
 
 DROPOUT = dict(hidden_dropout=0.1, attention_dropout=0.1)
 EXPERTS = dict(num_moe_experts=8, moe_permute_fusion=True, moe_aux_loss_coeff=0.01)
+SHARED = dict(num_moe_experts=8, moe_shared_expert_intermediate_size=32)  # and not fused
 QWEN = dict(EXPERTS, qk_layernorm=True, moe_router_dtype="fp32")
 
 
@@ -35,9 +36,26 @@ def eager_and_graphed(impl, extra):
 
 
 @pytest.mark.parametrize("impl", ["local", "full_iteration"])
-@pytest.mark.parametrize("extra", [DROPOUT, EXPERTS, QWEN], ids=["dropout", "experts", "qwen"])
+@pytest.mark.parametrize(
+    "extra", [DROPOUT, EXPERTS, SHARED, QWEN], ids=["dropout", "experts", "shared", "qwen"]
+)
 def test_graphs_equal_eager_over_several_steps(impl, extra):
     """Each step has other tokens, and so another routing. Warming up draws no dropout masks."""
     for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl, extra)[0].items():
         assert replays >= 4, name
         assert torch.equal(eager, graphed), name
+
+
+def refusals():
+    start_megatron(graphs=True)
+    for fields, message in (
+        (dict(cuda_graph_modules=["moe_router"]), r"cuda_graph_modules with .*moe_router"),
+        (dict(recompute_granularity="selective", recompute_modules=["moe"]), "moe in recompute_"),
+        (dict(moe_grouped_gemm=False), "whose counts are read back"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            make_model(**LLAMA, **EXPERTS, **fields, cuda_graph_impl="local")
+
+
+def test_what_a_graph_would_ignore_or_cannot_hold_is_refused():
+    run_ranks(1, refusals)  # a graph's manager would outlive the test in this process
