@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
+import torch.distributed as dist
+from torch import Tensor
 
 from megatron_plugin import packed
 from megatron_plugin.modules import linear, rope
@@ -34,10 +35,16 @@ def _build_mla(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Non
         down.register_forward_hook(partial(_share_rotary, config.kv_lora_rank, layer.tp_group))
 
 
-def _share_rotary(start: int, group: Any, module: Any, inputs: Any, outputs: Any) -> Any:
+def _share_rotary(start: int, group: Any, module: Any, inputs: Any, outputs: Any) -> None:
     """Every rank's heads read the keys' rotary part, so its gradient is the sum of theirs."""
-    (latent, rotary), bias = outputs[0].tensor_split([start], -1), outputs[1]
-    return torch.cat([latent, copy_to_tensor_model_parallel_region(rotary, group)], -1), bias
+
+    def summed(grad: Tensor) -> Tensor:
+        rotary = grad[..., start:].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(rotary, group=group)
+        return torch.cat([grad[..., :start], rotary], -1)
+
+    if outputs[0].requires_grad:
+        outputs[0].register_hook(summed)
 
 
 def _pass_masks_by(original: Original, function: Original, distribute: bool, *args: Any) -> Any:

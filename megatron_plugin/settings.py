@@ -105,12 +105,16 @@ def check_model(model: Any) -> None:
         )
 
 
-def check_config(config: Any) -> None:
-    if config.transformer_impl != OUR_NAME:  # Megatron and our hooks would treat them as its own
+def check_selected(config: Any) -> None:
+    """Under another name, the hooks would take our layers for Megatron's, and guard nothing."""
+    if config.transformer_impl != OUR_NAME:
         raise ValueError(
             "te-backend's layers cannot be built under "
             f"transformer_impl={config.transformer_impl!r}; leave it at its default"
         )
+
+
+def check_config(config: Any) -> None:
     problems = [
         f"{name}={getattr(config, name)!r} (set it to {' or '.join(map(repr, allowed))})"
         for name, allowed in NEUTRAL_VALUES.items()

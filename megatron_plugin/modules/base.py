@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from megatron_plugin.notices import announce
-from megatron_plugin.settings import check_config, recipe_of
+from megatron_plugin.settings import check_config, check_selected, recipe_of
 from te_backend.layers import skipping
 
 
@@ -24,6 +24,7 @@ def parameter_settings(config: Any) -> dict[str, Any]:
 
 
 def linear_settings(config: Any) -> dict[str, Any]:
+    check_selected(config)  # not for norms, which an old release's local T5 takes from TE
     return {
         **parameter_settings(config),
         "recipe": recipe_of(config),

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 
 DROPOUT = dict(hidden_dropout=0.1, attention_dropout=0.1)
 EXPERTS = dict(num_moe_experts=8, moe_permute_fusion=True, moe_aux_loss_coeff=0.01)
-SHARED = dict(num_moe_experts=8, moe_shared_expert_intermediate_size=32)  # and not fused
+SHARED = dict(num_moe_experts=8, moe_shared_expert_intermediate_size=32, add_bias_linear=False)
 QWEN = dict(EXPERTS, qk_layernorm=True, moe_router_dtype="fp32")
 
 
