@@ -63,6 +63,13 @@ def _accumulate_only_under_ddp(original: Original, layer: Any, *args: Any, **kwa
     return original(layer, *args, **kwargs)
 
 
+def _say_which_grads_are_awaited(original: Original, ddp: Any, *args: Any, **kwargs: Any) -> None:
+    original(ddp, *args, **kwargs)
+    awaits = ddp.ddp_config.overlap_grad_reduce or ddp.config.cuda_graph_impl == "local"
+    for parameter in ddp.module.parameters():
+        parameter.grad_is_awaited = awaits
+
+
 def _use_our_layer(original: Original, *args: Any, **kwargs: Any) -> Any:
     spec = original(*args, **kwargs)
     spec.module = TransformerLayer
@@ -191,6 +198,11 @@ _NEWEST = (
         "core.tensor_parallel.layers:ColumnParallelLinear._forward_impl",
         around(_accumulate_only_under_ddp),
         "without DDP there is no `main_grad`, and the output layer must fill `.grad`",
+    ),
+    Hook(
+        "core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
+        around(_say_which_grads_are_awaited),
+        "only overlapped reduction and per-layer graphs need a placeholder for each gradient",
     ),
     Hook("core.tensor_parallel.layers:_grad_accum_fusion_available", by(True), _WEIGHT_GRAD),
     *(

@@ -14,6 +14,16 @@ def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
     return getattr(parameter, "main_grad", None)
 
 
+def is_awaited(parameter: Tensor) -> bool:
+    """Whether autograd must still visit it, once its gradient is in `main_grad`. Whoever keeps
+    that buffer may say that it waits for no such visit."""
+    return bool(
+        getattr(parameter, "grad_is_awaited", True)
+        or parameter._backward_hooks
+        or parameter._post_accumulate_grad_hooks
+    )
+
+
 def placeholder_grad(parameter: Tensor, blank: Tensor | None = None) -> Tensor | None:
     """What autograd gets once the true gradient is in `main_grad`.
 
@@ -44,7 +54,8 @@ def vector_grad(
 
 def vector_placeholder(parameter: Tensor) -> Tensor | None:
     """True zeros, which DDP goes on to add: a regularizer may give this one a gradient too."""
-    return _zeros(parameter) if hasattr(parameter, "grad_added_to_main_grad") else None
+    is_needed = hasattr(parameter, "grad_added_to_main_grad") and is_awaited(parameter)
+    return _zeros(parameter) if is_needed else None
 
 
 def _zeros(parameter: Tensor) -> Tensor:

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_placeholder
+from te_backend.layers.gradients import (
+    is_awaited,
+    main_grad_of,
+    placeholder_grad,
+    vector_placeholder,
+)
 from te_backend.ops.cast import cast_stack
 from te_backend.ops.operand import PLAIN
 
@@ -18,8 +23,14 @@ class Stack:
 
     def __init__(self, members: Sequence[Tensor], accumulate_main_grad: bool) -> None:
         self.members, self._accumulate = members, accumulate_main_grad
-        self.tensor = _Stacked.apply(accumulate_main_grad, *members)
-        self._versions = _versions(members) if torch.is_grad_enabled() else None
+        self._versions = self._unawaited = None
+        if torch.is_grad_enabled():
+            self._versions = _versions(members)
+            self._unawaited = _unawaited_main_grads(members, accumulate_main_grad)
+        if self._unawaited:  # autograd's visit to each member would take longer than the GEMM
+            self.tensor = _stand_in(members).requires_grad_()
+        else:
+            self.tensor = _Stacked.apply(accumulate_main_grad, *members)
 
     def check_unchanged(self) -> None:
         """autograd does not see the members being read, so it cannot notice."""
@@ -29,7 +40,7 @@ class Stack:
     def gradient(self, write: Callable[[Sequence[Tensor], bool], None]) -> Tensor | None:
         """The gradient of `tensor`, or None once `write(outputs, accumulate)` has added it to each
         member's `main_grad`."""
-        if main_grads := _main_grads(self.members, self._accumulate):
+        if main_grads := self._unawaited or _main_grads(self.members, self._accumulate):
             write(main_grads, True)
             return None
         grad = self.tensor.new_empty(self.tensor.shape)
@@ -52,16 +63,28 @@ def _main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | N
     return found
 
 
+def _unawaited_main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | None:
+    """None unless autograd can leave all members out."""
+    if any(is_awaited(member) or not member.requires_grad for member in members):
+        return None
+    return _main_grads(members, accumulate)
+
+
+def _stand_in(members: Sequence[Tensor]) -> Tensor:
+    first = members[0]
+    if first.dim() == 1:
+        with torch.no_grad():
+            return cast_stack(members, PLAIN).values
+    shape = (len(members), *first.shape)
+    return torch.empty_strided(shape, (0, 0, 0), dtype=first.dtype, device=first.device)
+
+
 class _Stacked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, accumulate: bool, *members: Tensor) -> Tensor:
         ctx.members, ctx.accumulate = members, accumulate
         ctx.set_materialize_grads(False)
-        first = members[0]
-        if first.dim() == 1:
-            return cast_stack(members, PLAIN).values
-        shape = (len(members), *first.shape)
-        return torch.empty_strided(shape, (0, 0, 0), dtype=first.dtype, device=first.device)
+        return _stand_in(members)
 
     @staticmethod
     @once_differentiable

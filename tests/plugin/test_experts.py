@@ -286,3 +286,37 @@ def test_pretrain_with_every_fusion_resumes_exactly(tmp_path):
     assert losses(pretrain(f"{flags} --load {tmp_path} --ckpt-step 3")) == {
         step: whole[step] for step in (4, 5, 6)
     }
+
+
+@pytest.mark.parametrize("model", ["llama", "bias"])
+def test_autograd_passes_the_experts_by_unless_ddp_waits_for_them(megatron, model):
+    trainers, visits = [], []
+    for overlaps in (False, True):
+        trainers.append(Trainer(make_model(**VARIANTS[model]()), overlap_grad_reduce=overlaps))
+        weight = trainers[-1].model.decoder.layers[1].mlp.experts.linear_fc1.weight2
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_hook(lambda *_, overlaps=overlaps: visits.append(overlaps))
+    assert_same_training(*trainers)
+    assert set(visits) == {True}
+
+
+def test_a_hooked_expert_is_still_visited(megatron):
+    trainer, visits = Trainer(make_model(**MOE)), []
+    weight = trainer.model.decoder.layers[0].mlp.experts.linear_fc2.weight3
+    weight.register_post_accumulate_grad_hook(visits.append)
+    trainer.gradients()
+    assert len(visits) == trainer.microbatches and weight.main_grad.any()
+
+
+def test_a_penalty_on_an_expert_reaches_its_main_grad(megatron):
+    def penalized(model, tokens):
+        weight = model.module.decoder.layers[0].mlp.experts.linear_fc1.weight0
+        weight.zero_out_wgrad = True
+        return token_losses(model, tokens) + weight.sum()
+
+    found = []
+    for forward in (token_losses, penalized):
+        trainer = Trainer(make_model(**MOE, **FP32), forward=forward)
+        trainer.gradients()
+        found.append(trainer.main_grads()["decoder.layers.0.mlp.experts.linear_fc1.weight0"])
+    assert error(found[1], found[0] + 1) < 1e-6
