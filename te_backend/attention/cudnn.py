@@ -1,5 +1,6 @@
 """cuDNN's fused attention, the fastest on Hopper."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-from te_backend.attention.cudnn_graphs import Form, Layout, graph_for
+from te_backend.attention.cudnn_graphs import Form, Layout, Offsets, graph_for
 from te_backend.attention.packing import Spans
 from te_backend.attention.problem import (
     Attended,
@@ -81,9 +82,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
 ) -> Grads:
-    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    if problem.spans:
-        torch._foreach_zero_([dq, dk, dv])
+    dq, dk, dv = (
+        _zeros_like(q, k, v) if problem.spans else (x.new_empty(x.shape) for x in (q, k, v))
+    )
     tensors = {
         "output": readable(result.output.contiguous()),
         "grad": readable(grad.contiguous()),
@@ -94,6 +95,13 @@ def backward(
         tensors["dbias"] = dbias = q.new_zeros(1, q.shape[2], len(q), len(k))
     _run(True, q, k, v, problem, result.state, dq=dq, dk=dk, dv=dv, **tensors)
     return dq, dk, dv, None if dbias is None or bias is None else dbias.sum_to_size(bias.shape)
+
+
+def _zeros_like(*tensors: Tensor) -> list[Tensor]:
+    """In one launch, since short sequences leave the GPU waiting for the host."""
+    sizes = [x.numel() for x in tensors]
+    parts = tensors[0].new_zeros(sum(sizes)).split_with_sizes(sizes)
+    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
 
 
 def _policy(q: Tensor, k: Tensor, problem: Problem) -> str | None:
@@ -132,10 +140,7 @@ def _run(
     for name, x, copy in zip("qkv", (q, k, v), _needs_copy(q, k, v, problem), strict=True):
         tensors[name] = x.clone(memory_format=torch.contiguous_format) if copy else x
     if problem.spans:
-        count = layout.inputs[0].shape[0]
-        for key in graph.offsets:
-            tensors[key] = _offsets(problem.spans[key.of_keys], count, key.stride)
-        tensors["q_lengths"], tensors["k_lengths"] = (_lengths(s, count) for s in problem.spans)
+        tensors |= _tables(problem.spans, layout.inputs[0].shape[0], tuple(graph.offsets))
     if layout.bias:
         bias = q.new_empty(layout.bias)
         bias[:] = 0 if problem.bias is None else problem.bias.clamp(min=HIDDEN)
@@ -153,7 +158,7 @@ def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Layout:
         q.get_device(),
         q.dtype,
         (_form(q, copy_q, queries), _form(k, copy_k, keys), _form(v, copy_v, keys)),
-        (_bucket(len(q), 128), _bucket(len(k), 128)) if problem.spans else None,
+        (_bucket(q.shape[0], 128), _bucket(k.shape[0], 128)) if problem.spans else None,
         (problem.left, problem.right, _at_bottom_right(q, k, problem)),
         problem.scale,
         problem.dropout,
@@ -163,10 +168,18 @@ def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Layout:
 
 
 def _form(x: Tensor, copied: bool, spans: Spans | None) -> Form:
-    length, batch, heads, width = x.shape
-    token, row, head = (batch * heads * width, heads * width, width) if copied else x.stride()[:3]
-    if spans:
-        length, batch = _bucket(spans.longest, 128), _bucket(len(spans.starts), 8)
+    packed = None if spans is None else (spans.longest, spans.count)
+    return _form_of(x.shape, None if copied else x.stride(), packed)
+
+
+@functools.lru_cache(maxsize=256)
+def _form_of(
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, packed: tuple[int, int] | None
+) -> Form:
+    length, batch, heads, width = shape
+    token, row, head = strides[:3] if strides else (batch * heads * width, heads * width, width)
+    if packed:
+        length, batch = _bucket(packed[0], 128), _bucket(packed[1], 8)
         row = length * token
     return Form((batch, heads, length, width), (row, head, token, 1))
 
@@ -176,16 +189,29 @@ def _bucket(size: int, least: int) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
+def _tables(pair: tuple[Spans, Spans], count: int, keys: tuple[Offsets, ...]) -> dict[Any, Tensor]:
+    """The lengths and offsets of packed sequences, with empty ones up to `count`."""
+
+    def make() -> dict[Any, Tensor]:
+        tables: dict[Any, Tensor] = {k: _offsets(pair[k.of_keys], count, k.stride) for k in keys}
+        return tables | {
+            "q_lengths": _lengths(pair[0], count),
+            "k_lengths": _lengths(pair[1], count),
+        }
+
+    other = None if pair[0] is pair[1] else pair[1]  # in its own key, it would never be freed
+    return pair[0].remember(("tables", other, count, keys), make)
+
+
 def _offsets(spans: Spans, count: int, stride: int) -> Tensor:
     def make() -> Tensor:
-        missing = count + 1 - len(spans.starts)
-        return F.pad(spans.starts, (0, missing), value=spans.tokens) * stride
+        return F.pad(spans.starts, (0, count + 1 - spans.count), value=spans.tokens) * stride
 
     return spans.remember(("offsets", count, stride), make)
 
 
 def _lengths(spans: Spans, count: int) -> Tensor:
-    missing = count - len(spans.starts)
+    missing = count - spans.count
     return spans.remember(("lengths", count), lambda: F.pad(spans.lengths.int(), (0, missing)))
 
 

@@ -64,11 +64,12 @@ class Graph:
         self._workspace_bytes = graph.get_workspace_size()
 
     def run(self, tensors: dict[Any, Tensor]) -> None:
-        q, handle = tensors["q"], _handle(self._layout.device)
+        q, device = tensors["q"], self._layout.device
+        handle = _handle(device)
         workspace = q.new_empty(self._workspace_bytes, dtype=torch.uint8)
         addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
         frontend().set_stream(handle, queue(q)[1])
-        with torch.cuda.device(q.device):
+        with torch.cuda.device(device):
             self._graph.execute(addresses, workspace.data_ptr(), handle)
 
     def _add_forward(self) -> None:

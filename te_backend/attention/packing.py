@@ -33,7 +33,7 @@ class Spans(Remembers):
     def __init__(self, starts: Tensor, lengths: Tensor, longest: int, tokens: int) -> None:
         super().__init__(starts.device)
         self.starts, self.lengths = starts.long(), lengths.long()
-        self.longest, self.tokens = min(longest, tokens), tokens
+        self.count, self.longest, self.tokens = len(starts), min(longest, tokens), tokens
 
     def locate(self) -> tuple[Tensor, Tensor, Tensor]:
         """For each row: its span, its place in that span, and whether it is padding."""

@@ -1,5 +1,6 @@
 """What a kernel is asked to compute. Tensors are [sequence, batch, heads, width] throughout."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Kernel(NamedTuple):
 
 
 def needs_tensor_cores(q: Tensor, k: Tensor) -> str | None:
-    if not q.is_cuda or torch.cuda.get_device_capability(q.device) < (8, 0):
+    if not q.is_cuda or _capability(q.get_device()) < (8, 0):
         return "needs an Ampere or later GPU"
     if q.dtype == torch.float32:
         return "needs BF16 or FP16"
@@ -88,9 +89,19 @@ def needs_tensor_cores(q: Tensor, k: Tensor) -> str | None:
 
 def is_readable(x: Tensor) -> bool:
     """Whether the fused kernels can read it where it lies."""
-    *steps, last = x.stride()
-    return last == 1 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in steps)
+    return x.data_ptr() % 16 == 0 and _has_readable_rows(x.stride())
 
 
 def readable(x: Tensor) -> Tensor:
     return x if is_readable(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+@functools.cache
+def _capability(device: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_readable_rows(strides: tuple[int, ...]) -> bool:
+    *steps, last = strides
+    return last == 1 and all(step and step % 8 == 0 for step in steps)

@@ -77,6 +77,8 @@ class StackCast(WeightCast):
     """For a sequence of weights, one for each group, whose forms are those of `cast_stack`."""
 
     def _source(self, weight: Sequence[Tensor]) -> object:
+        if {*map(type, weight)} == {torch.nn.Parameter}:  # the usual case, without a call for each
+            return [(one.data_ptr(), one._version) for one in weight], optimizer_steps.count
         sources = [
             (one.store, one.store.version)
             if isinstance(one, HeldWeight)

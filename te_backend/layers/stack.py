@@ -49,7 +49,10 @@ class Stack:
 
 
 def _versions(members: Sequence[Tensor]) -> list[int]:
-    return [0 if member.is_inference() else member._version for member in members]
+    try:
+        return [member._version for member in members]
+    except RuntimeError:  # those made in inference mode have none
+        return [0 if member.is_inference() else member._version for member in members]
 
 
 def _main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | None:
