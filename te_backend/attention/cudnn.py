@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-from te_backend.attention.cudnn_graphs import Form, Layout, Offsets, graph_for
+from te_backend.attention.cudnn_graphs import Form, Layout, graph_for
 from te_backend.attention.packing import Spans
 from te_backend.attention.problem import (
     Attended,
@@ -140,7 +140,10 @@ def _run(
     for name, x, copy in zip("qkv", (q, k, v), _needs_copy(q, k, v, problem), strict=True):
         tensors[name] = x.clone(memory_format=torch.contiguous_format) if copy else x
     if problem.spans:
-        tensors |= _tables(problem.spans, layout.inputs[0].shape[0], tuple(graph.offsets))
+        count = layout.inputs[0].shape[0]
+        for key in graph.offsets:
+            tensors[key] = _offsets(problem.spans[key.of_keys], count, key.stride)
+        tensors["q_lengths"], tensors["k_lengths"] = (_lengths(s, count) for s in problem.spans)
     if layout.bias:
         bias = q.new_empty(layout.bias)
         bias[:] = 0 if problem.bias is None else problem.bias.clamp(min=HIDDEN)
@@ -187,20 +190,6 @@ def _form_of(
 def _bucket(size: int, least: int) -> int:
     """A graph takes long to build, so one serves all packed batches of about its size."""
     return max(1 << (size - 1).bit_length(), least)
-
-
-def _tables(pair: tuple[Spans, Spans], count: int, keys: tuple[Offsets, ...]) -> dict[Any, Tensor]:
-    """The lengths and offsets of packed sequences, with empty ones up to `count`."""
-
-    def make() -> dict[Any, Tensor]:
-        tables: dict[Any, Tensor] = {k: _offsets(pair[k.of_keys], count, k.stride) for k in keys}
-        return tables | {
-            "q_lengths": _lengths(pair[0], count),
-            "k_lengths": _lengths(pair[1], count),
-        }
-
-    other = None if pair[0] is pair[1] else pair[1]  # in its own key, it would never be freed
-    return pair[0].remember(("tables", other, count, keys), make)
 
 
 def _offsets(spans: Spans, count: int, stride: int) -> Tensor:

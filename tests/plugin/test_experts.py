@@ -308,7 +308,8 @@ def test_a_hooked_expert_is_still_visited(megatron):
     assert len(visits) == trainer.microbatches and weight.main_grad.any()
 
 
-def test_a_penalty_on_an_expert_reaches_its_main_grad(megatron):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_penalty_on_an_expert_reaches_its_main_grad(megatron, overlaps):
     def penalized(model, tokens):
         weight = model.module.decoder.layers[0].mlp.experts.linear_fc1.weight0
         weight.zero_out_wgrad = True
@@ -316,7 +317,7 @@ def test_a_penalty_on_an_expert_reaches_its_main_grad(megatron):
 
     found = []
     for forward in (token_losses, penalized):
-        trainer = Trainer(make_model(**MOE, **FP32), forward=forward)
+        trainer = Trainer(make_model(**MOE, **FP32), forward=forward, overlap_grad_reduce=overlaps)
         trainer.gradients()
         found.append(trainer.main_grads()["decoder.layers.0.mlp.experts.linear_fc1.weight0"])
     assert error(found[1], found[0] + 1) < 1e-6
