@@ -1,5 +1,6 @@
 """The FP8 forms of one weight, made once a step."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,8 +65,9 @@ class WeightCast:
             self._copy = EMPTY
 
     def _source(self, weight: Any) -> object:
-        """What changes when the weight does. None if it is a passing tensor."""
-        if not isinstance(weight, torch.nn.Parameter):
+        """What changes when the weight does. None if it is a passing tensor, or was made in
+        inference mode, where nothing counts its changes."""
+        if not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
             return None
         return weight.data_ptr(), weight._version, optimizer_steps.count
 
@@ -78,7 +80,8 @@ class StackCast(WeightCast):
 
     def _source(self, weight: Sequence[Tensor]) -> object:
         if {*map(type, weight)} == {torch.nn.Parameter}:  # the usual case, without a call for each
-            return [(one.data_ptr(), one._version) for one in weight], optimizer_steps.count
+            with contextlib.suppress(RuntimeError):  # some were made in inference mode
+                return [(one.data_ptr(), one._version) for one in weight], optimizer_steps.count
         sources = [
             (one.store, one.store.version)
             if isinstance(one, HeldWeight)

@@ -10,7 +10,14 @@ from support.numerics import FP8_BACKWARD, FP8_FORWARD, RECIPES, error, with_gra
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from te_backend import DelayedScaling, Linear, NormLinear, TensorwiseScaling, begin_step
+from te_backend import (
+    DelayedScaling,
+    GroupedLinear,
+    Linear,
+    NormLinear,
+    TensorwiseScaling,
+    begin_step,
+)
 from te_backend.fp8 import delayed, weight_cast
 from te_backend.optimizer import FusedAdam
 
@@ -180,6 +187,20 @@ def test_evaluation_leaves_training_alone(device, recipe, mode):
             begin_step(evaluated)
             evaluated[2](100 * torch.randn(8, 96, device=device))
         assert torch.equal(train_step(plain, x), train_step(evaluated.train(), x))
+
+
+@every_recipe
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_layer_built_in_inference_mode_follows_its_weights(device, recipe, grouped):
+    settings = dict(bias=False, recipe=recipe, device=device, dtype=torch.bfloat16)
+    x = torch.randn(32, 64, device=device).bfloat16()
+    with torch.inference_mode():
+        layer = GroupedLinear(2, 64, 64, **settings) if grouped else Linear(64, 64, **settings)
+        begin_step(layer)
+        for _ in range(2):
+            weights = [weight.neg_().double().t() for weight in layer.parameters()]
+            expected = torch.cat([*map(torch.mm, x.double().chunk(len(weights)), weights)])
+            assert error(layer(x, [16, 16]) if grouped else layer(x), expected) < FP8_FORWARD
 
 
 @every_recipe
