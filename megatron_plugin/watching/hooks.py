@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 
 from megatron_plugin import options
 from megatron_plugin.patching import Hook, Original, around
+from megatron_plugin.watching import writers
 from megatron_plugin.watching.layers import named_layers, share_of
 from megatron_plugin.watching.run import Run
 from te_backend.stats.probe import Probe, rank_and_count
@@ -114,6 +115,7 @@ def _first_microbatch(original: Original, model: Any) -> None:
 
 
 _SCHEDULES = "core.pipeline_parallel.schedules"
+_OBSERVES = "a writer that only observes training would end it when the disk is full"
 
 HOOKS = (
     *(
@@ -145,4 +147,10 @@ HOOKS = (
         around(_first_microbatch),
         "in a loop without Megatron's schedules, it parts one step from the next",
     ),
+    Hook(
+        "training.global_vars:_set_tensorboard_writer",
+        around(writers.set_tensorboard_writer),
+        _OBSERVES,
+    ),
+    Hook("training.global_vars:_set_wandb_writer", around(writers.set_wandb_writer), _OBSERVES),
 )

@@ -1,6 +1,6 @@
 """The statistics of one training run: its start-up checks, its steps, and where results go."""
 
-import sys
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,11 @@ import torch.distributed as dist
 
 from megatron_plugin.notices import notice
 from megatron_plugin.options import Options
+from megatron_plugin.watching.failures import FailureNotice, say
 from megatron_plugin.watching.layers import depth_of
 from megatron_plugin.watching.log import SPOILT_EARLIER, Log
+from megatron_plugin.watching.writers import log_scalars
+from te_backend.stats.dumps import Dumps
 from te_backend.stats.names import View
 from te_backend.stats.probe import Probe, rank_and_count
 from te_backend.stats.rules import Watch
@@ -31,13 +34,17 @@ class Run:
         for rule in options.statistics:
             _check_recipes(rule, layers)
         self._folder = Path(options.statistics_folder or DEFAULT_FOLDER).expanduser().absolute()
+        if watches:
+            _check_folder(self._folder)
+        rank, ranks = rank_and_count()
+        self._on_failure = FailureNotice(f"statistics or dumps to {self._folder}")
+        dumps = Dumps(self._folder / "dumps", rank, self._on_failure)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._watcher = Watcher(probes, layers, watches, self._folder / "dumps", device)
+        self._watcher = Watcher(probes, layers, watches, dumps, device)
         forward = {name: own["fprop", "activation"] for name, own in layers.items()}
         self._recipes = {name: OFF if how in FAKES else how for name, how in forward.items()}
-        rank, ranks = rank_and_count()
         self._writes = rank == ranks - 1  # it has Megatron's own writers
-        self._log = Log(self._folder, self._recipes) if self._writes and watches else None
+        self._log = self._open_log() if self._writes and watches else None
         self._step, self._has_named = 0, False
         if watches:
             notice(f"statistics go to {self._folder}; see them with `te-backend report`")
@@ -73,43 +80,54 @@ class Run:
         if (found := self._watcher.first_non_finite()) is None:
             return
         self._has_named = True
-        print(
-            f"te-backend: the first non-finite {what} is in the {found.tensor} of {found.layer}: "
+        say(
+            f"the first non-finite {what} is in the {found.tensor} of {found.layer}: "
             f"step {self._step}, microbatch {found.microbatch}, rank {found.rank}"
             + f". {SPOILT_EARLIER}"
-            * (found.tensor == "weight"),
-            flush=True,
+            * (found.tensor == "weight")
         )
         details = found._asdict()
         record = {"step": self._step, "layer": details.pop("layer"), "first_non_finite": details}
-        (self._log or Log(self._folder, self._recipes)).write([record])
+        (self._log or self._open_log()).write([record])
+
+    def _open_log(self) -> Log:
+        return Log(self._folder, self._recipes, self._on_failure)
 
     def _write(self, values: Values) -> None:
         assert self._log is not None
         self._log.write(
             {"step": self._step, "layer": layer, **tensors} for layer, tensors in values.items()
         )
-        board, wandb = _training_global("TENSORBOARD_WRITER"), _training_global("WANDB_WRITER")
-        if board or wandb:
-            scalars = {
-                f"fp8/{layer}/{tensor}/{name}": value
-                for layer, tensors in values.items()
-                for tensor, statistics in tensors.items()
-                for name, value in statistics.items()
-            }
-            for tag, value in scalars.items() if board else ():
-                board.add_scalar(tag, value, self._step)
-            if wandb:
-                wandb.log(scalars, self._step)
+        scalars = (
+            (f"fp8/{layer}/{tensor}/{name}", value)
+            for layer, tensors in values.items()
+            for tensor, statistics in tensors.items()
+            for name, value in statistics.items()
+        )
+        log_scalars(scalars, self._step)
+
+
+def _from_all_ranks(own: Any) -> list[Any]:
+    gathered = [own] * rank_and_count()[1]
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, own)
+    return gathered
 
 
 def _all_layers(probes: Sequence[Probe]) -> dict[str, Treatments]:
-    own = {probe.name: probe.treatments for probe in probes}
-    gathered: list[Any] = [own] * rank_and_count()[1]
-    if len(gathered) > 1:
-        dist.all_gather_object(gathered, own)
+    gathered = _from_all_ranks({probe.name: probe.treatments for probe in probes})
     layers = {name: treatments for part in gathered for name, treatments in part.items()}
     return {name: layers[name] for name in sorted(layers, key=depth_of)}
+
+
+def _check_folder(folder: Path) -> None:
+    """A name that no rank could ever write to is a mistake in the options, and no failed write."""
+    files = _from_all_ranks(next(filter(os.path.isfile, (folder, *folder.parents)), None))
+    if all(files):
+        raise ValueError(
+            f"statistics cannot be written to {folder}: {files[0]} is a file; "
+            "name another statistics_folder"
+        )
 
 
 def _check_recipes(rule: Watch, layers: dict[str, Treatments]) -> None:
@@ -123,8 +141,3 @@ def _check_recipes(rule: Watch, layers: dict[str, Treatments]) -> None:
             )
         if statistic.is_quantized and not recipe and used == {OFF}:
             notice(f"{rule.layers.where}: no FP8 runs there; try stats like tensorwise_mse")
-
-
-def _training_global(name: str) -> Any:
-    """None unless the job runs on `megatron.training`."""
-    return getattr(sys.modules.get("megatron.training.global_vars"), f"_GLOBAL_{name}", None)

@@ -7,7 +7,6 @@ maximum serve every kind of parallelism, whichever layers a rank holds or skips.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -58,10 +57,10 @@ class Watcher:
         probes: Sequence[Probe],
         layers: Mapping[str, Treatments],
         rules: Sequence[Watch],
-        dump_folder: Path,
+        dumps: Dumps,
         device: torch.device,
     ) -> None:
-        self._probes, self._layers, self._dump_folder = probes, layers, dump_folder
+        self._probes, self._layers, self._dumps = probes, layers, dumps
         self._asked = {rule: list(self._slots_of(rule)) for rule in rules}
         slots = dict.fromkeys(slot for asked in self._asked.values() for slot, _ in asked)
         self._rows = {slot: row for row, slot in enumerate(slots)}
@@ -81,7 +80,7 @@ class Watcher:
         if is_capturing(self._totals.device):
             raise RuntimeError("a CUDA graph cannot hold a step that has statistics or dumps")
         self._totals.copy_(self._empty)
-        dumps = Dumps(self._dump_folder / f"step-{step}" / f"rank-{rank_and_count()[0]}")
+        self._dumps.begin_step(step)
         wanted: dict[str, dict[str, Wanted]] = defaultdict(lambda: defaultdict(Wanted))
         for rule in self._active:
             for slot, statistic in self._asked[rule]:
@@ -91,7 +90,7 @@ class Watcher:
                 if statistic and statistic.is_quantized and isinstance(view, View):
                     what.compared.add(view)
                 if rule.dumps:
-                    what.dump = partial(dumps.write, f"{layer}.{tensor}")
+                    what.dump = partial(self._dumps.write, f"{layer}.{tensor}")
         for probe in self._probes:
             probe.begin_step(wanted[probe.name])
             connect(probe)
