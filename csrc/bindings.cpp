@@ -54,9 +54,11 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("gather_heads", &gather_heads);
   module.def("softmax_statistics", &softmax_statistics);
   module.def("cross_entropy_backward", &cross_entropy_backward);
+  module.def("cublas_version", &cublas_version);
   py::class_<Gemm>(module, "Gemm")
       .def(py::init<int, GemmOperand, GemmOperand, int64_t, DType, bool, GemmData, size_t>())
       .def_property_readonly("algorithms", &Gemm::algorithms)
+      .def("splits_like_first", &Gemm::splits_like_first)
       .def("run", &Gemm::run);
   bind_userbuffers(module.def_submodule("userbuffers"));
 }

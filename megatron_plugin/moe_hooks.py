@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_plugin import options, routing
+from megatron_plugin import matmul_hooks, options, routing
 from megatron_plugin.modules.experts import GroupedExperts
 from megatron_plugin.notices import notice
 from megatron_plugin.patching import Hook, Original, around, by
 from megatron_plugin.settings import OUR_NAME
-from te_backend.ops.gemm import gemm
+from te_backend.ops.extension import why_gemms_take_turns
+from te_backend.ops.matmul import matmul
 from te_backend.ops.routing import Routing
 
 
@@ -22,6 +23,10 @@ def _build_layer(original: Original, layer: Any, *args: Any, **kwargs: Any) -> N
         return
     if problem := _graph_problem(layer):
         raise ValueError(f"te-backend does not support {problem}")
+    if layer.use_shared_expert and config.moe_shared_expert_overlap:
+        device = torch.cuda.current_device() if torch.cuda.is_available() else -1
+        if obstacle := why_gemms_take_turns(device):
+            raise ValueError(f"{obstacle}; turn moe_shared_expert_overlap off, or upgrade cuBLAS")
     keeps_fp8 = options.selected().fp8_fc1_output or config.activation_func_fp8_input_store
     if keeps_fp8 and (layer.use_shared_expert or not isinstance(layer.experts, GroupedExperts)):
         notice("shared and ungrouped experts run Megatron's MLP, which fp8_fc1_output passes by")
@@ -83,12 +88,9 @@ def _gating_gemm(
 ) -> tuple[Tensor]:
     """TE's GEMM as the router calls it: `b @ a`, of which `layout` says which to transpose."""
     a, b = (x.t() if letter == "T" else x for x, letter in zip((a, b), layout, strict=True))
-    bias = None if bias is None else bias.to(dtype)
-    if a.dtype == b.dtype != dtype and not torch.compiler.is_compiling():
-        # Always one algorithm, so that recompute routes alike.
-        return (gemm(b, a.t(), dtype, bias=bias, deterministic=True),)
-    a, b = a.to(dtype), b.to(dtype)
-    return (torch.mm(b, a) if bias is None else torch.addmm(bias, b, a),)
+    if a.dtype != b.dtype:
+        a, b = a.to(dtype), b.to(dtype)
+    return (matmul(b, a, dtype, None if bias is None else bias.to(dtype)),)
 
 
 _LOCAL = "Megatron's dispatchers read the counts back even where no token leaves the rank"
@@ -107,7 +109,7 @@ HOOKS = (
     Hook(
         "core.transformer.moe.moe_utils:te_general_gemm",
         by(_gating_gemm),
-        "without it, FP32 logits take an FP32 copy of the input",
+        "torch's GEMM may lose terms, and for FP32 logits takes an FP32 copy of the input",
         absent=True,
     ),
     Hook(
@@ -123,4 +125,5 @@ HOOKS = (
             "switch_load_balancing_loss_func",
         )
     ),
+    *matmul_hooks.HOOKS,
 )

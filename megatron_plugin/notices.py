@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_plugin import options
-from te_backend.ops.extension import why_no_extension, why_reference
+from te_backend.ops.extension import runs_hopper_kernels, why_no_extension, why_reference
+from te_backend.ops.gemm import EMULATION
+from te_backend.ops.grouped_gemm import LOOP
 
 
 @functools.cache
@@ -24,6 +26,10 @@ def announce(config: Any) -> None:
         notice(f"running the plain-torch reference path, because {reason}")
         if problem := why_no_extension():
             notice(f"this install cannot run on a GPU with FP8 units: {problem}")
+    elif fallbacks := _fallbacks(config, device):
+        notice(f"running on {torch.cuda.get_device_name(device)}, where some GEMMs fall back")
+        for fallback in fallbacks:
+            notice(fallback)
     else:
         notice(f"running the compiled kernels on {torch.cuda.get_device_name(device)}")
 
@@ -35,6 +41,14 @@ def announce(config: Any) -> None:
         precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
     notice(f"linear layers compute in {precision}")
     _announce_options(config)
+
+
+def _fallbacks(config: Any, device: int) -> list[str]:
+    is_hopper = runs_hopper_kernels(device)
+    emulates = config.fp8 and config.fp8_recipe == "blockwise" and not is_hopper
+    in_fp32 = config.params_dtype == torch.float32 and not config.fp8
+    loops = config.num_moe_experts and config.moe_grouped_gemm and (in_fp32 or not is_hopper)
+    return [text for text, applies in ((EMULATION, emulates), (LOOP, loops)) if applies]
 
 
 def _announce_options(config: Any) -> None:

@@ -3,12 +3,16 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstring>
 #include <map>
 
 namespace te_backend {
 namespace {
 
 constexpr int kCandidates = 16;
+// The other schemes add up split-K parts in the output's dtype.
+constexpr cublasLtReductionScheme_t kSplitInFp32 = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 
 // Opened at the first GEMM, so that importing needs no GPU. torch has loaded it by then.
 void* symbol(const char* name) {
@@ -65,7 +69,8 @@ std::shared_ptr<cublasLtMatrixLayoutOpaque_t> layout(const GemmOperand& operand,
                               : layout(operand.dtype, operand.rows, k, operand.stride);
 }
 
-std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preference(size_t workspace_bytes) {
+std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preference(size_t workspace_bytes,
+                                                             cublasLtReductionScheme_t reduction) {
   cublasLtMatmulPreference_t raw;
   check(CUBLASLT(cublasLtMatmulPreferenceCreate)(&raw));
   std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> owned(
@@ -74,8 +79,7 @@ std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preference(size_t workspace_by
     check(CUBLASLT(cublasLtMatmulPreferenceSetAttribute)(raw, attribute, &value, sizeof value));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes});
-  // The other schemes add up split-K parts in the output's dtype.
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, static_cast<uint32_t>(reduction));
   for (const auto matrix :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -84,7 +88,24 @@ std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preference(size_t workspace_by
   return owned;
 }
 
+int32_t setting(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t name) {
+  int32_t value;
+  check(CUBLASLT(cublasLtMatmulAlgoConfigGetAttribute)(&algorithm, name, &value, sizeof value,
+                                                       nullptr));
+  return value;
+}
+
+// Algorithm 66 leaves out the last `k % splits` terms where `k / splits` fills its stages exactly
+// (cuBLAS issue 6580689). Every stage is a multiple of 8 terms deep.
+bool loses_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t k) {
+  const int32_t splits = setting(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+  return setting(algorithm, CUBLASLT_ALGO_CONFIG_ID) == 66 && splits > 1 && k % splits != 0 &&
+         k / splits % 8 == 0;
+}
+
 }  // namespace
+
+size_t cublas_version() { return CUBLASLT(cublasLtGetVersion)(); }
 
 template <typename Value>
 void Gemm::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
@@ -100,23 +121,26 @@ void Gemm::bind(const GemmData& data) {
   }
 }
 
-Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output,
-           bool fast_accumulation, GemmData example, size_t workspace_bytes)
+Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bool fast,
+           GemmData example, size_t workspace_bytes)
     : a_(layout(a, k)),
       b_(layout(b, k)),
       output_(layout(output, b.rows, a.rows, b.rows)),
-      algorithms_(kCandidates),
+      device_(device),
+      k_(k),
       workspace_bytes_(workspace_bytes) {
   const DeviceGuard guard(device);
   cublasLtMatmulDesc_t operation;
-  check(CUBLASLT(cublasLtMatmulDescCreate)(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  const bool tf32 = fast && a.dtype == DType::kFloat32;
+  check(CUBLASLT(cublasLtMatmulDescCreate)(
+      &operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
   operation_.reset(operation, CUBLASLT(cublasLtMatmulDescDestroy));
   set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{b.k_contiguous ? CUBLAS_OP_T : CUBLAS_OP_N});
   set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{a.k_contiguous ? CUBLAS_OP_N : CUBLAS_OP_T});
   if (example.a_scales) {
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(b.granularity));
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(a.granularity));
-    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{fast_accumulation});
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{fast});
   }
   if (example.bias) {
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
@@ -124,23 +148,53 @@ Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output,
   }
   bind(example);
 
-  int found = 0;
-  check(CUBLASLT(cublasLtMatmulAlgoGetHeuristic)(
-      handle(device), operation, b_.get(), a_.get(), output_.get(), output_.get(),
-      preference(workspace_bytes).get(), kCandidates, algorithms_.data(), &found));
-  if (found == 0) throw std::runtime_error("cuBLASLt has no algorithm for this GEMM on this GPU");
-  algorithms_.resize(found);
+  add_algorithms(1, kSplitInFp32);
+  if (algorithms_.empty() && algorithms() == 0)
+    add_algorithms(kCandidates, CUBLASLT_REDUCTION_SCHEME_NONE);
+  if (algorithms_.empty()) {
+    throw std::runtime_error("cuBLASLt has no algorithm for this GEMM on this GPU");
+  }
 }
 
-void Gemm::run(Queue queue, size_t algorithm, GemmData data, bool accumulate, Address workspace) {
+void Gemm::add_algorithms(int wanted, cublasLtReductionScheme_t reduction) {
+  const DeviceGuard guard(device_);
+  cublasLtMatmulHeuristicResult_t results[kCandidates];
+  int found = 0;
+  check(CUBLASLT(cublasLtMatmulAlgoGetHeuristic)(
+      handle(device_), operation_.get(), b_.get(), a_.get(), output_.get(), output_.get(),
+      preference(workspace_bytes_, reduction).get(), wanted, results, &found));
+  for (int i = 0; i < found; ++i) {
+    const cublasLtMatmulAlgo_t& algorithm = results[i].algo;
+    const bool is_new = std::none_of(
+        algorithms_.begin(), algorithms_.end(),
+        [&](const auto& known) { return std::memcmp(&known, &algorithm, sizeof algorithm) == 0; });
+    if (is_new && !loses_terms(algorithm, k_)) algorithms_.push_back(algorithm);
+  }
+}
+
+size_t Gemm::algorithms() {
+  if (!has_all_algorithms_) add_algorithms(kCandidates, kSplitInFp32);
+  has_all_algorithms_ = true;
+  return algorithms_.size();
+}
+
+bool Gemm::splits_like_first(size_t algorithm) const {
+  const auto agrees = [&](cublasLtMatmulAlgoConfigAttributes_t name) {
+    return setting(algorithms_.at(algorithm), name) == setting(algorithms_[0], name);
+  };
+  return agrees(CUBLASLT_ALGO_CONFIG_ID) && agrees(CUBLASLT_ALGO_CONFIG_SPLITK_NUM) &&
+         agrees(CUBLASLT_ALGO_CONFIG_STAGES_ID);
+}
+
+void Gemm::run(Queue queue, size_t algorithm, GemmData data, float alpha, float beta,
+               Address workspace) {
   const DeviceGuard guard(queue.device);
   bind(data);
-  const float alpha = 1, beta = accumulate;
   check(CUBLASLT(cublasLtMatmul)(handle(queue.device), operation_.get(), &alpha, data.b.as<void>(),
                                  b_.get(), data.a.as<void>(), a_.get(), &beta,
                                  data.output.as<void>(), output_.get(), data.output.as<void>(),
-                                 output_.get(), &algorithms_.at(algorithm).algo,
-                                 workspace.as<void>(), workspace_bytes_, queue.stream()));
+                                 output_.get(), &algorithms_.at(algorithm), workspace.as<void>(),
+                                 workspace_bytes_, queue.stream()));
 }
 
 }  // namespace te_backend

@@ -23,23 +23,36 @@ struct GemmData {
   Address a, a_scales, b, b_scales, bias, output;
 };
 
+// As 10000 * major + 100 * minor + patch.
+size_t cublas_version();
+
 class Gemm {
  public:
-  Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bool fast_accumulation,
+  // `fast` means fast accumulation for FP8 operands, and TF32 for FP32 ones.
+  Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bool fast,
        GemmData example, size_t workspace_bytes);
 
-  // Algorithm 0 is cuBLASLt's own first choice.
-  size_t algorithms() const { return algorithms_.size(); }
-  void run(Queue queue, size_t algorithm, GemmData data, bool accumulate, Address workspace);
+  // Algorithm 0 is cuBLASLt's first choice among those that count every term. The others are
+  // looked for only at this call, since most shapes of a job with changing lengths need none.
+  size_t algorithms();
+  // Whether it cuts the sum where algorithm 0 does.
+  bool splits_like_first(size_t algorithm) const;
+  // output = alpha * product + beta * output
+  void run(Queue queue, size_t algorithm, GemmData data, float alpha, float beta,
+           Address workspace);
 
  private:
   template <typename Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value);
   void bind(const GemmData& data);
+  void add_algorithms(int wanted, cublasLtReductionScheme_t reduction);
 
   std::shared_ptr<cublasLtMatmulDescOpaque_t> operation_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a_, b_, output_;
-  std::vector<cublasLtMatmulHeuristicResult_t> algorithms_;
+  std::vector<cublasLtMatmulAlgo_t> algorithms_;
+  bool has_all_algorithms_ = false;
+  int device_;
+  int64_t k_;
   size_t workspace_bytes_;
 };
 

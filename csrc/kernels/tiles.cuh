@@ -186,6 +186,20 @@ void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
   for (const Output& out : outputs.at) shared_bytes += out.by_column ? kTileBytes : 0;
   const auto kernel = whole ? tile_kernel<Producer, true> : tile_kernel<Producer, false>;
   if (shared_bytes > 48 * 1024) {
+    int available;
+    check(
+        cudaDeviceGetAttribute(&available, cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device));
+    // sm_89 has room for only one FP32 tile, so there each output takes a pass of its own.
+    if (shared_bytes > std::max(available, kTileBytes)) {
+      for (int kept = 0; kept < Producer::kOutputs; ++kept) {
+        Outputs<Producer::kOutputs> alone;
+        for (int o = 0; o < Producer::kOutputs; ++o) {
+          alone.at[o] = o == kept ? outputs.at[o] : outputs.at[o].left_out();
+        }
+        launch_tiles(queue, shape, producer, alone, whole, reverse);
+      }
+      return;
+    }
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   const unsigned tiles = outputs.at[0].tile_rows * ceil_div(shape.cols, kBlock);

@@ -32,6 +32,13 @@ struct Output : Sink {
     return granularity == Granularity::kTile ? tile_rows * tile_cols : std::max(groups.count, 1);
   }
 
+  // In a pass that writes nothing of this result.
+  Output left_out() const {
+    Output blank = *this;
+    blank.measure = false;
+    return blank.measuring();
+  }
+
   // The pass that only finds this result's amax.
   Output measuring() const {
     Sink sink{};

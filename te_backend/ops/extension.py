@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ DTYPE_CODES = {
     torch.float8_e5m2: 4,
 }
 HOPPER = (9, 0)
+CUDA_RELEASE = 13
+CUBLAS_FOR_CONCURRENT_GEMMS = 130300  # 13.3.0, which came with CUDA 13.2
 EXTENSION = "te_backend._kernels"
 BUILD_NOTE = Path(__file__).parents[1] / "_kernels.missing"  # from a build that had no compiler
 
@@ -48,24 +51,60 @@ def why_reference(device: int) -> str | None:
     """Why this device (-1 is the CPU) takes the reference path, or None if it runs the kernels."""
     if device < 0:
         return "there is no GPU"
+    if reason := _why_no_kernels(device):
+        warn_of_fallback(f"running the plain-torch reference path, because {reason}")
+    return reason
+
+
+def _why_no_kernels(device: int) -> str | None:
     capability = torch.cuda.get_device_capability(device)
     name = torch.cuda.get_device_name(device)
     if capability < (8, 9):
         return f"{name} has no FP8 units"
-    architecture = "{}{}".format(*capability)
-    if architecture in kernels().architectures.replace("a", "").split():
+    if int((torch.version.cuda or "0").partition(".")[0]) < CUDA_RELEASE:
+        raise RuntimeError(
+            f"te-backend needs CUDA {CUDA_RELEASE} on {name}, but torch was built for CUDA "
+            f"{torch.version.cuda}. Install torch for CUDA {CUDA_RELEASE}, which needs NVIDIA's "
+            "driver R580 or newer."
+        )
+    if any(_runs_on(built, capability) for built in kernels().architectures.split()):
         return None
     if capability == HOPPER:
         raise RuntimeError(
             "te-backend's extension was built without Hopper code. "
             "Install it again with TE_BACKEND_ARCHITECTURES unset."
         )
-    return f"the extension has no code for {name} (sm_{architecture})"
+    return "the extension has no code for {} (sm_{}{})".format(name, *capability)
+
+
+def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    """Code also runs on later chips of its major version, unless its name ends in "a"."""
+    built = divmod(int(architecture.rstrip("af")), 10)
+    if architecture.endswith("a"):
+        return built == capability
+    return built[0] == capability[0] and built <= capability
 
 
 @functools.cache
 def runs_hopper_kernels(device: int) -> bool:
     return why_reference(device) is None and torch.cuda.get_device_capability(device) == HOPPER
+
+
+@functools.cache
+def warn_of_fallback(text: str) -> None:
+    """Once in each process, since one rank's GPU may differ from the others'."""
+    warnings.warn(f"te-backend: {text}", RuntimeWarning, stacklevel=2)
+
+
+def why_gemms_take_turns(device: int) -> str | None:
+    """Why two GEMMs must not run at once on this device, or None if they may."""
+    if device < 0 or torch.cuda.get_device_capability(device)[0] not in (10, 11):
+        return None
+    if kernels().cublas_version() >= CUBLAS_FOR_CONCURRENT_GEMMS:
+        return None
+    # cuBLAS issue 5807900: algorithm 66 goes wrong beside any kernel that uses Tensor Memory.
+    name = torch.cuda.get_device_name(device)
+    return f"two GEMMs at once can give wrong results on {name} before CUDA 13.2's cuBLAS"
 
 
 def runs_kernels(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""`a @ b.T` in FP8, BF16 or FP16 through cuBLASLt, summed in FP32."""
+"""`a @ b.T` in FP8, BF16, FP16 or FP32 through cuBLASLt, summed in FP32."""
 
 import functools
 from typing import NamedTuple
@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import FLOATS, check_beside, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, address, queue, runs_hopper_kernels, why_reference
+from te_backend.ops.extension import (
+    DTYPE_CODES,
+    address,
+    queue,
+    runs_hopper_kernels,
+    warn_of_fallback,
+    why_reference,
+)
 from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.quantized import (
     E4M3,
@@ -23,6 +30,10 @@ Matrix = Tensor | Fp8Matrix | Fp8Rows
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
 LONGEST_FAST_SUM = 16384
+EMULATION = (
+    "blockwise FP8 GEMMs are emulated in BF16, which is slower than training without FP8: "
+    "cuBLASLt has them only on Hopper"
+)
 
 
 class PlainLayout(NamedTuple):
@@ -95,6 +106,9 @@ def gemm(
         operands = a.addresses("the first operand", data) + b.addresses("the second operand", data)
     elif isinstance(a, Tensor) and isinstance(b, Tensor):
         check_beside("the second operand", b, a)
+        if a.dtype == torch.float32:  # as in torch: one algorithm, and TF32 if that is allowed
+            deterministic = True
+            fast_accumulation = torch.backends.cuda.matmul.fp32_precision == "tf32"
         (a, a_layout), (b, b_layout) = _readable(a), _readable(b)
         data, operands = a, (a.data_ptr(), 0, b.data_ptr(), 0)
     else:
@@ -114,7 +128,12 @@ def gemm(
         data.get_device(), a_layout, b_layout, dtype, *sums, aligned, fast_accumulation
     )
     if plan is None:
-        return _finish(_reference(a, b), bias, out, accumulate)
+        if not (m and n and a_layout.cols and _takes_plans(data.get_device())):
+            return _finish(_reference(a, b), bias, out, accumulate)
+        a, b = _dequantized(a), _dequantized(b)
+        return gemm(
+            a, b, dtype, bias=bias, out=out, accumulate=accumulate, deterministic=deterministic
+        )
     if direct:
         plan.run(queue(data), (*operands, bias_address), out, deterministic)
         return out
@@ -123,7 +142,7 @@ def gemm(
     return _finish(product[:m, :n], bias, out, accumulate)
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2048)
 def _plan(
     device: int,
     a: Layout,
@@ -134,20 +153,22 @@ def _plan(
     aligned: bool,
     fast: bool,
 ) -> tuple[Plan | None, bool]:
-    """Checks a kind of call once. Returns its plan, or None for the reference path, and whether
-    cuBLASLt can write the result itself; if not, it writes a padded FP32 product."""
+    """Checks a kind of call once. Returns its plan, or None if cuBLASLt cannot take these
+    operands, and whether it can write the result itself; if not, it writes a padded FP32 product.
+    """
     _check(a, b, dtype)
-    if why_reference(device) or not (
-        a.rows and b.rows and a.cols and _has_kernel(device, a, dtype)
-    ):
+    if not (a.rows and b.rows and a.cols and _has_kernel(device, a)):
         return None, False
     first, second = _describe(a), _describe(b)
     if first[4] is Granularity.TENSOR:  # cuBLASLt takes any number of these rows
         first = (first[0], a.rows, *first[2:])
     exact = (first[1], second[1]) == (a.rows, b.rows)
     direct = exact and aligned and not (has_bias and dtype == torch.float32)
-    k = a.padded_shape[1] if isinstance(a, Fp8Layout) else a.cols
-    fast = fast and first[4] is Granularity.TENSOR and k <= LONGEST_FAST_SUM
+    if isinstance(a, Fp8Layout):
+        k = a.padded_shape[1]
+        fast = fast and a.granularity is Granularity.TENSOR and k <= LONGEST_FAST_SUM
+    else:
+        k, direct = a.cols, direct and dtype in (a.dtype, torch.float32)
     output = DTYPE_CODES[dtype if direct else torch.float32]
     return Plan(first, second, k, output, fast, accumulate and direct), direct
 
@@ -168,12 +189,29 @@ def _check(a: Layout, b: Layout, dtype: torch.dtype) -> None:
             raise ValueError("scale both operands per tensor, or one of them in 1 x 128 blocks")
 
 
-def _has_kernel(device: int, a: Layout, dtype: torch.dtype) -> bool:
-    if isinstance(a, Fp8Layout):
-        per_tensor = a.granularity is Granularity.TENSOR
-        return per_tensor or runs_hopper_kernels(device)
-    # FP32 is left to torch, which knows whether the user allows TF32.
-    return a.dtype != torch.float32 and dtype in (a.dtype, torch.float32)
+def _takes_plans(device: int) -> bool:
+    """Even without our kernels, since on these chips torch's own GEMM may lose terms."""
+    if device < 0:
+        return False
+    return not why_reference(device) or torch.cuda.get_device_capability(device)[0] in (10, 11)
+
+
+def _has_kernel(device: int, a: Layout) -> bool:
+    if isinstance(a, PlainLayout):
+        return _takes_plans(device)
+    if why_reference(device):
+        return False
+    if a.granularity is Granularity.TENSOR or runs_hopper_kernels(device):
+        return True
+    warn_of_fallback(EMULATION)
+    return False
+
+
+def _dequantized(matrix: Matrix) -> Tensor:
+    """Block scales are powers of two, so BF16 holds those values exactly."""
+    assert not isinstance(matrix, Tensor)
+    values = matrix.dequantize()
+    return values if matrix.layout.granularity is Granularity.TENSOR else values.bfloat16()
 
 
 def _describe(layout: Layout) -> tuple[int, int, int, bool, Granularity]:

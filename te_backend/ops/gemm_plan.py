@@ -1,5 +1,6 @@
 """A cuBLASLt plan, and the timing that picks its algorithm."""
 
+import contextlib
 import functools
 import itertools
 import statistics
@@ -14,7 +15,9 @@ Queue = tuple[int, int]
 
 WORKSPACE_BYTES = 32 << 20  # what cuBLASLt recommends for Hopper
 USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth timing
-MOST_TUNINGS = 256  # each one waits for the GPU, and ever-changing shapes must not go on doing so
+# Each tuning waits for the GPU. A job with fixed lengths needs fewer than this many, and beyond
+# them a shape must come back ever more often, so that changing lengths soon stop costing any.
+PROMPT_TUNINGS, TUNINGS_TO_DOUBLE = 64, 8
 ROUNDS = 9
 
 
@@ -46,37 +49,55 @@ class Plan:
             self._gemm = kernels().Gemm(queue[0], *self._problem, example, WORKSPACE_BYTES)
         if deterministic or torch.are_deterministic_algorithms_enabled():
             return self._launch(queue, 0, inputs, output)
-        if self.fastest is None and Plan.tunings < MOST_TUNINGS:
+        if self.fastest is None:
             self._uses += 1
-            if self._uses >= USES_BEFORE_TUNING and not is_capturing(output.device):
+            doublings = max(Plan.tunings - PROMPT_TUNINGS, 0) // TUNINGS_TO_DOUBLE
+            if self._uses >= USES_BEFORE_TUNING << doublings and not is_capturing(output.device):
                 Plan.tunings += 1
-                scratch = torch.zeros_like(output) if self._accumulate else output
-                self.fastest = self._time_algorithms(queue, inputs, scratch)
+                self.fastest = self._time_algorithms(queue, inputs, output)
         return self._launch(queue, self.fastest or 0, inputs, output)
 
-    def _time_algorithms(self, queue: Queue, inputs: tuple[int, ...], scratch: Tensor) -> int:
-        """Times the candidates in turns on the real operands, so that clock drift hits all."""
-        candidates = range(self._gemm.algorithms)
-        order = [algorithm for _ in range(ROUNDS) for algorithm in candidates]
+    def _time_algorithms(self, queue: Queue, inputs: tuple[int, ...], output: Tensor) -> int:
+        """Times the candidates in turns on the real operands, so that clock drift hits all.
+
+        It allocates nothing: a sum that is being accumulated gets zero times the product.
+        """
+        alpha = 0.0 if self._accumulate else 1.0
         with torch.cuda.device(queue[0]):
-            for algorithm in candidates:  # the first launch loads the kernel
-                self._launch(queue, algorithm, inputs, scratch)
+            candidates = []
+            for algorithm in range(self._gemm.algorithms):
+                # An activation must not change with tuning: scoring has to equal training.
+                if not (self._accumulate or self._gemm.splits_like_first(algorithm)):
+                    continue
+                # The first launch loads the kernel, for which a full GPU may have no room.
+                with contextlib.suppress(RuntimeError):
+                    self._launch(queue, algorithm, inputs, output, alpha)
+                    candidates.append(algorithm)
+            if len(candidates) < 2:
+                return candidates[0] if candidates else 0
+            order = candidates * ROUNDS
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
             # Holds the GPU back until all is queued, or a small GEMM would time the host.
             torch.cuda._sleep(len(order) * 100_000)
             marks[0].record()
             for algorithm, mark in zip(order, marks[1:], strict=True):
-                self._launch(queue, algorithm, inputs, scratch)
+                self._launch(queue, algorithm, inputs, output, alpha)
                 mark.record()
             marks[-1].synchronize()
         times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-        return min(candidates, key=lambda first: statistics.median(times[first :: len(candidates)]))
+        medians = [statistics.median(times[i :: len(candidates)]) for i in range(len(candidates))]
+        return candidates[medians.index(min(medians))]
 
     def _launch(
-        self, queue: Queue, algorithm: int, inputs: tuple[int, ...], output: Tensor
+        self,
+        queue: Queue,
+        algorithm: int,
+        inputs: tuple[int, ...],
+        output: Tensor,
+        alpha: float = 1.0,
     ) -> None:
-        data = (*inputs, output.data_ptr())
-        self._gemm.run(queue, algorithm, data, self._accumulate, _workspace(queue).data_ptr())
+        data, beta = (*inputs, output.data_ptr()), float(self._accumulate)
+        self._gemm.run(queue, algorithm, data, alpha, beta, _workspace(queue).data_ptr())
 
 
 @functools.cache

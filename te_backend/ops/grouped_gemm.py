@@ -1,6 +1,7 @@
 """One GEMM for each group of rows. On Hopper that is one kernel, which finds the groups on the
 device. Elsewhere, and in FP32, it is a loop over `gemm` that reads the counts back."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,15 @@ from torch import Tensor
 
 from te_backend.ops.cast import cast_stack, sum_groups
 from te_backend.ops.checks import check_tensor
-from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_hopper_kernels
+from te_backend.ops.extension import (
+    DTYPE_CODES,
+    address,
+    kernels,
+    queue,
+    runs_hopper_kernels,
+    warn_of_fallback,
+    why_reference,
+)
 from te_backend.ops.gemm import gemm
 from te_backend.ops.groups import Groups, Part, addresses_of, windows
 from te_backend.ops.operand import PLAIN
@@ -27,6 +36,10 @@ from te_backend.ops.quantized import (
 
 ROW_MULTIPLE = 8  # elements; the copy engine takes rows in multiples of 16 bytes
 MAP_BYTES = 128
+LOOP = (
+    "grouped GEMMs run one group at a time, and read the counts back: their kernel is for Hopper, "
+    "in FP8, BF16 or FP16"
+)
 
 Stored = tuple[int, int, int, int, int]
 
@@ -148,6 +161,10 @@ def grouped_weight_grad(
 
     direct = cols % ROW_MULTIPLE == 0 and not any(start % 16 for start in addresses)
     first = outputs[0]
+    # Only the direct FP32 sum is atomic. With any other, tied weights must take turns.
+    is_atomic = direct and first.dtype == torch.float32
+    in_turns = accumulate and not is_atomic and _overlap(addresses, first.nbytes)
+    direct = direct and not in_turns
     if not direct:
         sums = data.new_empty(groups.count, rows, padded(cols, ROW_MULTIPLE), dtype=torch.float32)
         first, addresses = sums[0], [matrix.data_ptr() for matrix in sums]
@@ -157,7 +174,10 @@ def grouped_weight_grad(
         *(queue(data), groups.table, _stored(a), _stored(b), _is_blockwise(a), _stored(first)),
         *(addresses, accumulate and direct, maps.data_ptr()),
     )
-    if not direct:
+    if in_turns:
+        for output, own in zip(outputs, sums, strict=True):
+            output += own[:, :cols]
+    elif not direct:
         flat = sums[:, :, :cols].contiguous().view(groups.count, -1)
         sum_groups(flat, Groups.equal(groups.count, 1, data), outputs, accumulate)
 
@@ -195,9 +215,17 @@ def _check_rows(
 
 def _has_kernel(operand: Tensor | Fp8Matrix, groups: Groups) -> bool:
     data = operand if isinstance(operand, Tensor) else operand.buffer
-    return (
-        groups.rows > 0 and data.dtype != torch.float32 and runs_hopper_kernels(data.get_device())
-    )
+    device = data.get_device()
+    if groups.rows == 0 or why_reference(device):
+        return False
+    if data.dtype != torch.float32 and runs_hopper_kernels(device):
+        return True
+    warn_of_fallback(LOOP)
+    return False
+
+
+def _overlap(starts: Sequence[int], size: int) -> bool:
+    return any(second - first < size for first, second in itertools.pairwise(sorted(starts)))
 
 
 def _is_blockwise(matrix: Tensor | Fp8Matrix) -> bool:

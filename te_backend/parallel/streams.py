@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from te_backend.ops.extension import kernels
+from te_backend.ops.extension import kernels, warn_of_fallback, why_gemms_take_turns
 
 
 class Streams:
@@ -14,6 +14,10 @@ class Streams:
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
         self.transfers, self.side = self._new(urgent=True), self._new(urgent=False)
+        obstacle = why_gemms_take_turns(device.index if device.type == "cuda" else -1)
+        if obstacle:
+            warn_of_fallback(f"an overlapped GEMM's pieces run on one stream, because {obstacle}")
+        self.lanes = 1 if obstacle else 2
 
     def current(self) -> Any:
         return self._api.current_stream(self._device)
@@ -50,7 +54,7 @@ class Lanes:
 
     def run(self, work: Callable[[], object], after: Any = None) -> Any:
         """Runs `work` once the event `after` has come, and returns its stream."""
-        lane = self._streams.side if self._count % 2 else self._main
+        lane = self._streams.side if self._count % self._streams.lanes else self._main
         self._count += 1
         if after is not None:
             lane.wait_event(after)

@@ -86,6 +86,7 @@ def test_tuning_changes_neither_the_sum_nor_a_deterministic_result(monkeypatch):
     a, b = (torch.randn(n, 4096, device="cuda").bfloat16() for n in (72, 88))
     fixed = gemm(a, b, torch.float32, deterministic=True)
     tuned, time_algorithms = [], Plan._time_algorithms
+    monkeypatch.setattr(Plan, "tunings", 0)
     monkeypatch.setattr(
         Plan, "_time_algorithms", lambda *a: tuned.append(a[0]) or time_algorithms(*a)
     )

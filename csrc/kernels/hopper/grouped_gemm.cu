@@ -12,14 +12,16 @@ constexpr int kHalfBytes = kBlock * kLineBytes;  // of a stage's `a`, and of eac
 constexpr int kStages = 4, kTransposedBoxRows = 64;
 constexpr int kScalesALoad = 4;  // the least that the copy engine moves
 
-enum class Pass { kForward, kInputGrad, kWeightGrad };
+// Adding to a 16-bit gradient has kernels of its own, since the others have no register to spare.
+enum class Pass { kForward, kInputGrad, kWeightGrad, kAddTo16Bits };
 
 // FP8 operands always come with lines along the sum, so their input gradient is a kForward.
 template <DType kA, Pass kPass, bool kBlockwise_>
 struct Kind {
   static constexpr DType kDType = kA;
   static constexpr bool kFp8 = kA == DType::kE4M3 || kA == DType::kE5M2;
-  static constexpr bool kWeightGrad = kPass == Pass::kWeightGrad, kBlockwise = kBlockwise_;
+  static constexpr bool kAddsTo16Bits = kPass == Pass::kAddTo16Bits, kBlockwise = kBlockwise_;
+  static constexpr bool kWeightGrad = kPass == Pass::kWeightGrad || kAddsTo16Bits;
   static constexpr bool kTransposedA = !kFp8 && kWeightGrad;
   static constexpr bool kTransposedB = !kFp8 && kPass != Pass::kForward;
   static constexpr bool kColumnScales = kBlockwise && kWeightGrad;
@@ -27,7 +29,7 @@ struct Kind {
   static constexpr int kStepDepth = kFp8 ? kLineBytes : kLineBytes / 2;
   static constexpr int kBuffers = kColumnScales ? 1 : 2;  // as shared memory allows
   // With one buffer, fetching gains nothing. Sums that are not FP8's are the tensor cores' own.
-  static constexpr bool kFetchesOld = kFp8 && kWeightGrad && !kBlockwise;
+  static constexpr bool kFetchesOld = kFp8 && kPass == Pass::kWeightGrad && !kBlockwise;
 };
 
 template <typename K>
@@ -300,7 +302,8 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     Multiplier<K> multiplier(problem, shared, warp);
-    OutputWriter<K::kWeightGrad, K::kBuffers> writer(problem, shared.chunks[warp], warp);
+    OutputWriter<K::kWeightGrad, K::kAddsTo16Bits, K::kBuffers> writer(
+        problem, shared.chunks[warp], shared.fetched[warp][0], warp);
     for_each_tile<K>(problem, [&](const Work& work) {
       Sums sums;
       writer.begin(work);
@@ -396,7 +399,8 @@ void grouped_weight_grad(Queue queue, Groups groups, Stored grad, Stored input, 
   problem.may_fetch_old =
       accumulate && output.dtype == DType::kFloat32 && are_apart(outputs, output);
   describe_each(queue, describe(output, kWarpRows), outputs, workspace);
-  run<Pass::kWeightGrad>(queue, problem, blockwise);
+  const bool adds_to_16_bits = accumulate && output.dtype != DType::kFloat32;
+  (adds_to_16_bits ? run<Pass::kAddTo16Bits> : run<Pass::kWeightGrad>)(queue, problem, blockwise);
 }
 
 }  // namespace te_backend

@@ -92,6 +92,12 @@ __device__ __forceinline__ void load(void* to, const void* from, unsigned bytes,
       : "memory");
 }
 
+// Brings the box as far as L2.
+__device__ __forceinline__ void prefetch(Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::BOX(box)
+               : "memory");
+}
+
 __device__ __forceinline__ void store(Box box, const void* from, bool accumulate) {
   if (accumulate) {
     asm volatile(

@@ -5,21 +5,32 @@
 
 namespace te_backend::hopper {
 
-template <bool kWeightGrad, int kBuffers>
+template <bool kWeightGrad, bool kAddsTo16Bits, int kBuffers>
 class OutputWriter {
  public:
-  __device__ OutputWriter(const Problem& problem, Chunks<kBuffers>& buffers, int warp)
-      : problem_(problem), buffers_(buffers), first_row_(warp * kWarpRows) {}
+  __device__ OutputWriter(const Problem& problem, Chunks<kBuffers>& buffers, Barrier& arrived,
+                          int warp)
+      : problem_(problem), buffers_(buffers), arrived_(arrived), first_row_(warp * kWarpRows) {}
 
   __device__ __forceinline__ void begin(const Work& work) {
     if (!kWeightGrad || lane() != 0) return;
     if (work.group != acquired_) acquire(map(work));
     acquired_ = work.group;
+    if constexpr (kAddsTo16Bits) {
+#pragma unroll 1
+      for (int first = 0; first < kTileCols; first += kLineBytes / sizeof(half)) {
+        if (first_row_ < work.rows) prefetch(box(work, first));
+      }
+    }
   }
 
   // The first `complete` chunks already include the output's old values.
   __device__ __forceinline__ void write(const Work& work, Sums& sums, int complete) {
     if (first_row_ >= work.rows) return;
+    if constexpr (kAddsTo16Bits) {
+      const bool is_fp16 = problem_.output_stored.dtype == DType::kFloat16;
+      return is_fp16 ? add_as<half>(work, sums) : add_as<nv_bfloat16>(work, sums);
+    }
     switch (problem_.output_stored.dtype) {
       case DType::kFloat32:
         return write_as<float>(work, sums, complete);
@@ -37,6 +48,48 @@ class OutputWriter {
  private:
   __device__ const CUtensorMap* map(const Work& work) const {
     return kWeightGrad ? problem_.maps + work.group : &problem_.output;
+  }
+
+  __device__ Box box(const Work& work, int first) const {
+    return {map(work), work.col + first, work.row + first_row_};
+  }
+
+  // The copy engine would add a sum that is already rounded, and round again. So the old values
+  // come here, as many chunks at once as there are buffers. No two groups may share an output.
+  template <typename T>
+  __device__ __forceinline__ void add_as(const Work& work, const Sums& sums) {
+    constexpr int kCols = kLineBytes / sizeof(T);
+#pragma unroll
+    for (int chunk = 0; chunk < kTileCols / kCols; ++chunk) {
+      const int first = chunk * kCols;
+      if (work.col + first >= problem_.output_stored.cols) break;
+      if (chunk % kBuffers == 0) {
+        if (lane() == 0) {
+          wait_until_stores_are_read<0>();
+          arrived_.arrive_expecting(sizeof buffers_);
+#pragma unroll
+          for (int i = 0; i < kBuffers; ++i) {
+            load(buffers_[i], box(work, first + i * kCols), arrived_, false);
+          }
+        }
+        __syncwarp();
+        arrived_.wait(lap_);
+        lap_ ^= 1;
+      }
+      uint8_t* const buffer = buffers_[chunk % kBuffers];
+#pragma unroll
+      for (int i = 0; i < kCols / 2; i += 2) {
+        Floats<2> pair = widen(te_backend::load<2>(pair_in<T>(buffer, i)));
+        pair.at[0] += sums[first / 2 + i], pair.at[1] += sums[first / 2 + i + 1];
+        te_backend::store(pair_in<T>(buffer, i), narrow<T>(pair));
+      }
+      show_writes_to_copy_engine();
+      __syncwarp();
+      if (lane() == 0) {
+        store(box(work, first), buffer, false);
+        commit_stores();
+      }
+    }
   }
 
   template <typename T>
@@ -61,7 +114,7 @@ class OutputWriter {
         copy_last_rows<T>(work, work.col + first, buffer);
       } else if (lane() == 0) {
         const bool add = problem_.accumulate && first >= complete * kCols;
-        store({map(work), work.col + first, work.row + first_row_}, buffer, add);
+        store(box(work, first), buffer, add);
       }
       if (lane() == 0) commit_stores();
     }
@@ -95,7 +148,9 @@ class OutputWriter {
 
   const Problem& problem_;
   Chunks<kBuffers>& buffers_;
+  Barrier& arrived_;  // a kernel uses it either here or in OldValues
   int first_row_, turn_ = 0, acquired_ = -1;
+  unsigned lap_ = 0;
 };
 
 }  // namespace te_backend::hopper

@@ -1,0 +1,86 @@
+"""What is decided for each GPU. The GPUs are mocks, so nothing here shows that a kernel runs."""
+
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.chips import chip_fixture  # noqa: F401
+
+from te_backend.ops import extension, gemm, grouped_gemm
+from te_backend.ops.quantized import E4M3, Granularity, layout_of
+from te_backend.parallel.streams import Lanes, Streams
+
+
+@pytest.mark.parametrize("capability", [(8, 9), (9, 0), (10, 0), (10, 3)])
+def test_chips_that_run_the_default_build(chip, capability, recwarn):
+    chip(capability)
+    assert extension.why_reference(0) is None and not recwarn
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "reason"),
+    [
+        ((8, 0), "89 90a 100", "has no FP8 units"),
+        ((11, 0), "89 90a 100", r"no code for .*sm_110"),
+        ((12, 0), "89 90a 100", r"no code for .*sm_120"),
+        ((10, 3), "90a 100a", r"no code for .*sm_103"),
+        ((10, 0), "90a 103", r"no code for .*sm_100"),
+    ],
+)
+def test_the_reference_path_on_a_gpu_is_announced(chip, capability, built, reason):
+    chip(capability, built)
+    with pytest.warns(RuntimeWarning, match=f"reference path, because .*{reason}"):
+        assert extension.why_reference(0)
+    # torch's own GEMM may lose terms on sm_100 and sm_110.
+    plain = gemm.PlainLayout(8, 8, torch.bfloat16, True, 8)
+    assert gemm._has_kernel(0, plain) == (capability[0] in (10, 11))
+
+
+def test_a_torch_for_cuda_12_is_refused_where_there_are_fp8_units(chip):
+    chip((9, 0), cuda="12.8")
+    with pytest.raises(RuntimeError, match=r"built for CUDA 12\.8.* CUDA 13.* R580"):
+        extension.why_reference(0)
+
+
+@pytest.mark.parametrize("capability", [(8, 9), (9, 0), (10, 0), (10, 3)])
+def test_emulation_and_the_loop_are_announced_once(chip, capability, monkeypatch):
+    chip(capability)
+    blocks, rows = layout_of(8, 8, E4M3, Granularity.ROW_BLOCK), torch.ones(8, 8).bfloat16()
+    monkeypatch.setattr(rows, "get_device", lambda: 0)
+    is_hopper = capability == (9, 0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert gemm._has_kernel(0, layout_of(8, 8, E4M3, Granularity.TENSOR))
+            assert gemm._has_kernel(0, blocks) == is_hopper
+            assert grouped_gemm._has_kernel(rows, SimpleNamespace(rows=8)) == is_hopper
+    expected = [] if is_hopper else [gemm.EMULATION, grouped_gemm.LOOP]
+    assert [str(each.message).removeprefix("te-backend: ") for each in caught] == expected
+
+
+@pytest.mark.filterwarnings("ignore:te-backend")
+@pytest.mark.parametrize(
+    ("capability", "cublas", "lanes"),
+    [
+        ((9, 0), 130100, 2),
+        ((10, 0), 130100, 1),
+        ((10, 3), 130201, 1),
+        ((10, 0), 130300, 2),
+        ((12, 0), 130100, 2),
+    ],
+)
+def test_gemms_take_turns_where_cublas_needs_it(chip, monkeypatch, capability, cublas, lanes):
+    chip(capability, cublas=cublas)
+    main = torch.cpu.Stream()
+    monkeypatch.setattr(Streams, "_new", lambda *_, urgent: torch.cpu.Stream())
+    monkeypatch.setattr(Streams, "current", lambda _: main)
+    monkeypatch.setattr(Streams, "switch", lambda *_: None)
+    with Lanes(Streams(torch.device("cuda", 0))) as pieces:
+        used = [pieces.run(lambda: None) for _ in range(4)]
+    assert len(set(used)) == lanes
+
+
+@pytest.mark.gpu
+def test_the_version_of_cublas_is_in_the_units_that_are_compared():
+    assert 130000 <= extension.kernels().cublas_version() < 140000
