@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from megatron_plugin import patching, releases
+from megatron_plugin.driver import why_gpu_is_unusable
 from megatron_plugin.patching import Hook, around, by, do_nothing
 from megatron_plugin.startup import for_each_megatron_module
 
@@ -218,9 +219,10 @@ HOOKS = (
 
 
 def install(usual_hooks: Sequence[Hook]) -> None:
-    for_each_megatron_module(
-        _adapt
-    )  # first, so that hooks wrap the functions that are not compiled
+    if problem := why_gpu_is_unusable():
+        raise ValueError(problem)
+    # First, so that hooks wrap the functions that are not compiled.
+    for_each_megatron_module(_adapt)
     patching.install((*usual_hooks, *HOOKS))
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]

@@ -12,7 +12,10 @@ import torch.distributed as dist
 from megatron_plugin.check import kernels, machine, report, schedules, training
 from megatron_plugin.check.outcome import Outcome
 from megatron_plugin.check.session import Session
-from te_backend.ops.extension import why_no_extension, why_reference
+from megatron_plugin.driver import why_gpu_is_unusable
+from te_backend.ops.extension import runs_hopper_kernels, why_no_extension, why_reference
+from te_backend.ops.gemm import EMULATION
+from te_backend.ops.grouped_gemm import LOOP
 from te_backend.parallel.overlapped_route import Link
 
 SIZES = {"cuda": (8192, 8192), "cpu": (256, 64)}  # tokens, and the hidden size: Llama-70B's on GPUs
@@ -40,6 +43,8 @@ class _Plan:
         check("devices", self._claim_device)
         device, machines = self._device, session.shared("machine")
         self._settle(machines)
+        if any(session.shared("unusable GPU")):  # the other checks would run on its CPU
+            session.end("failure")
         check("versions", partial(machine.compare_versions, machines, session.rank), False)
         for name in kernels.CASES:
             check(f"kernel {name}", partial(kernels.check_kernel, name, device), False)
@@ -68,12 +73,20 @@ class _Plan:
         self._device = machine.claim_device()
         self._session.share("machine", own := machine.describe(self._device))
         where = "{host}, {device} ({device_name})".format(**own)
+        self._session.share("unusable GPU", unusable := why_gpu_is_unusable())
+        if unusable:
+            return Outcome("failed", f"{own['host']}: {unusable}")
+        index = self._device.index if self._device.type == "cuda" else -1
         try:
-            why_reference(self._device.index if self._device.type == "cuda" else -1)
+            reason = why_reference(index)
         except (ImportError, RuntimeError) as error:  # this GPU needs kernels that were not built
             self._session.refuse(f"on {where}, {error}")
-        problem = why_no_extension()
-        return Outcome("warning", f"{where}; {problem}") if problem else Outcome("passed", where)
+            raise
+        problems = [why_no_extension()]
+        if index >= 0 and not runs_hopper_kernels(index):
+            problems += [f"no kernel runs, because {reason}"] if reason else [EMULATION, LOOP]
+        found = [problem for problem in problems if problem]
+        return Outcome("warning" if found else "passed", "; ".join([where, *found]))
 
     def _settle(self, machines: list[dict[str, Any]]) -> None:
         """Fills in the defaults, to the same values on every rank."""
