@@ -2,11 +2,12 @@
 
 import bisect
 import functools
-import os
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from te_backend.offload.host_memory import share_of_memory
 
 # Powers of two, to which torch would round them anyway.
 SMALLEST_SLAB, LARGEST_SLAB = 1 << 12, 1 << 28
@@ -107,8 +108,7 @@ class PinnedPool:
 
 @functools.cache
 def shared_pool(device: torch.device, limit: int | None, retains: bool) -> PinnedPool:
-    """Without a `limit`, this machine's GPUs share half of its memory."""
+    """Without a `limit`, it may take half of this rank's share of the host's memory."""
     if limit is None:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        limit = memory // 2 // max(torch.cuda.device_count(), 1)
+        limit = share_of_memory() // 2
     return PinnedPool(device.type == "cuda", limit, retains)
