@@ -1,6 +1,8 @@
 """The rows of the hook table that attention needs: RoPE, masks, packing and MLA."""
 
-from functools import partial
+import inspect
+from collections.abc import Iterator
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_plugin import packed
+from megatron_plugin import masks, packed
 from megatron_plugin.modules import linear, rope
 from megatron_plugin.modules.attention import CoreAttention
 from megatron_plugin.modules.norm import build_norm
@@ -21,10 +23,43 @@ def _keep_value_width(original: Original, layer: Any, query: Any, value: Any, pa
     )
 
 
-def _read_lengths_anew(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
-    if (params := kwargs.get("packed_seq_params")) is not None:
-        packed.forget(params)
-    return original(block, *args, **kwargs)
+def _with_snapshots(original: Original) -> Original:
+    """A block's `forward`, on copies of the mask and the lengths, which it examines just once."""
+    names = list(inspect.signature(original).parameters)[1:]
+
+    @wraps(original)
+    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+        def own(name: str, value: Any) -> Any:
+            if name == "packed_seq_params" and value is not None:
+                return packed.snapshot_of(value)
+            if name == "attention_mask" and isinstance(value, Tensor):
+                return _snapshot_mask(block, value)
+            return value
+
+        positional = (*map(own, names, args), *args[len(names) :])
+        return original(block, *positional, **{name: own(name, x) for name, x in kwargs.items()})
+
+    return forward
+
+
+@torch.compiler.disable
+def _snapshot_mask(block: Any, mask: Tensor) -> Tensor:
+    layer = next(_attention_layers(block), None)
+    return mask if layer is None else layer.snapshot_mask(mask)
+
+
+def _attention_layers(model: Any) -> Iterator[CoreAttention]:
+    return (module for module in model.modules() if isinstance(module, CoreAttention))
+
+
+def _expect_documents(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from megatron.training import get_args  # It is slow to import, and 0.16 lacks it.
+
+    built = original(*args, **kwargs)
+    for chunk in built[0] if getattr(get_args(), "reset_attention_mask", False) else ():
+        for layer in _attention_layers(chunk):
+            layer.mask_classifier.widest = masks.MaskKind.RESTRICTED
+    return built
 
 
 def _build_mla(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -48,19 +83,19 @@ def _share_rotary(start: int, group: Any, module: Any, inputs: Any, outputs: Any
 
 
 def _pass_masks_by(original: Original, function: Original, distribute: bool, *args: Any) -> Any:
-    pairs = {place: arg for place, arg in enumerate(args) if _is_pair_of_masks(arg)}
+    kept = {place: arg for place, arg in enumerate(args) if _must_pass_by(arg)}
 
-    def with_pairs(*inputs: Any) -> Any:
-        return function(*(pairs.get(place, arg) for place, arg in enumerate(inputs)))
+    def with_masks(*inputs: Any) -> Any:
+        return function(*(kept.get(place, arg) for place, arg in enumerate(inputs)))
 
-    others = (None if place in pairs else arg for place, arg in enumerate(args))
-    return original(with_pairs if pairs else function, distribute, *others)
+    others = (None if place in kept else arg for place, arg in enumerate(args))
+    return original(with_masks if kept else function, distribute, *others)
 
 
-def _is_pair_of_masks(value: Any) -> bool:
-    return isinstance(value, tuple) and all(
-        mask is None or getattr(mask, "dtype", None) is torch.bool for mask in value
-    )
+def _must_pass_by(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(mask is None or getattr(mask, "dtype", None) is torch.bool for mask in value)
+    return isinstance(value, Tensor) and masks.labelled_kind(value) is not None
 
 
 def _keep_input(layer: Any) -> None:
@@ -86,13 +121,18 @@ HOOKS = (
         "TE's extension divides packed sequences among context-parallel ranks",
     ),
     *(
-        Hook(f"{block}.forward", around(_read_lengths_anew), "its layers share a batch's lengths")
-        for block in BLOCKS
+        Hook(f"{block}.forward", _with_snapshots, "its layers share a batch's mask and lengths")
+        for block in (*BLOCKS, "core.transformer.multi_token_prediction:MultiTokenPredictionBlock")
+    ),
+    Hook(
+        "training.training:setup_model_and_optimizer",
+        around(_expect_documents),
+        "a graph must serve documents' masks, even if the steps before its capture had none",
     ),
     Hook(
         "core.tensor_parallel:checkpoint",
         around(_pass_masks_by),
-        "recompute takes only tensors, and cross-attention's masks are a pair",
+        "recompute refuses cross-attention's pair of masks, and drops a snapshot's label",
         everywhere=True,
     ),
     Hook(

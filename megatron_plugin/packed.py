@@ -1,13 +1,35 @@
 """Reads Megatron's description of packed sequences."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_backend import Packing
-from te_backend.attention.packing import require
+from te_backend.attention.packing import PackingSnapshot
+from te_backend.attention.snapshots import require_equal, snapshot
+from te_backend.ops.extension import is_capturing
 from te_backend.parallel.zigzag import Zigzag
+
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
+
+
+@torch.compiler.disable
+def snapshot_of(params: Any) -> Any:
+    """A copy of a `PackedSeqParams` for one forward pass and its recompute. No refill can reach
+    its tensors, so the layers may share what they derive from them."""
+    params, copies = copy.copy(params), dict[int, Tensor]()
+    for name, sums in [(name, getattr(params, name)) for name in LENGTHS]:
+        if isinstance(sums, Tensor):
+            if id(sums) not in copies:
+                copies[id(sums)] = own = snapshot(sums)
+                vars(own)["_packings"] = {is_capturing(sums.device): {}}
+            setattr(params, name, copies[id(sums)])
+    for name in ("max_seqlen_q", "max_seqlen_kv"):
+        if isinstance(longest := getattr(params, name), Tensor):
+            setattr(params, name, int(longest))
+    return params
 
 
 def packings_of(params: Any, is_cross: bool) -> tuple[Packing, Packing] | None:
@@ -26,36 +48,28 @@ def packings_of(params: Any, is_cross: bool) -> tuple[Packing, Packing] | None:
     if is_cross:
         return queries, packing(of_keys, params.max_seqlen_kv, params.cu_seqlens_kv_padded)
     if of_keys is not None and of_keys is not of_queries:
-        queries._derived.remember(("keys", id(of_keys)), lambda: _check_same(of_queries, of_keys))
+        message = "in self-attention, cu_seqlens_kv must equal cu_seqlens_q"
+        queries.memoize(("keys", id(of_keys)), lambda: require_equal(of_queries, of_keys, message))
     return queries, queries
 
 
-def _check_same(of_queries: Tensor, of_keys: Tensor) -> None:
-    same = (of_queries == of_keys).all() if of_queries.shape == of_keys.shape else torch.tensor(0)
-    require(same, "in self-attention, cu_seqlens_kv must equal cu_seqlens_q")
-
-
-def forget(params: Any) -> None:
-    """A collective or numpy can refill a tensor without a trace, so each pass reads it anew."""
-    for value in vars(params).values():
-        if isinstance(value, Tensor):
-            vars(value).pop("_packings", None)
-
-
-def packing(sums: Tensor, longest: int | None = None, slots: Tensor | None = None) -> Packing:
-    """The same one for all layers, kept on `sums` until that changes."""
-    tensors = (sums,) if slots is None else (sums, slots)
-    if any(tensor.is_inference() for tensor in tensors):  # these do not count their changes
-        return Packing(sums, longest, slots)
-    key = (longest, *((tensor.data_ptr(), tensor._version) for tensor in tensors))
-    known = vars(sums).get("_packings", {})
-    if key not in known:
-        current = {old: found for old, found in known.items() if old[1] == key[1]}
-        known = vars(sums)["_packings"] = {**current, key: Packing(sums, longest, slots)}
-    return known[key]
+@torch.compiler.disable
+def packing(
+    sums: Tensor, longest: int | None = None, slots: Tensor | None = None
+) -> PackingSnapshot:
+    """The same one for all layers if the tensors are a snapshot's, and otherwise a new one."""
+    given, tensors = Packing(sums, longest, slots), (sums,) if slots is None else (sums, slots)
+    # A graph must derive everything itself from a tensor that was made outside it.
+    caches = [vars(x).get("_packings", {}).get(is_capturing(x.device)) for x in tensors]
+    if None in caches:
+        return given._snapshot()
+    key = (longest, *((id(x), 0 if x.is_inference() else x._version) for x in tensors))
+    if key not in caches[0]:
+        caches[0][key] = given._snapshot()
+    return caches[0][key]
 
 
 def partitioned_indices(slots: Tensor, tokens: int, ranks: int, rank: int) -> Tensor:
     """Which of all packed tokens a context-parallel rank holds."""
-    layout = Zigzag.of(slots.new_empty(tokens // ranks, 0), ranks, Packing(slots))
+    layout = Zigzag.of(slots.new_empty(tokens // ranks, 0), ranks, packing(slots))
     return layout.positions(rank)[0].to(torch.int32)

@@ -13,11 +13,15 @@ from megatron.core.transformer.utils import (
 from torch import Tensor, nn
 
 import te_backend
+from megatron_plugin.masks import MaskClassifier, MaskKind, is_full, labelled_kind
 from megatron_plugin.modules.base import parameter_settings
 from megatron_plugin.notices import notice
 from megatron_plugin.packed import packings_of
+from te_backend.attention import traced
 from te_backend.attention.choice import Choice
 from te_backend.layers.attention_layouts import Exchange, Paddings
+from te_backend.parallel.collectives import group_size
+from te_backend.parallel.zigzag import Zigzag
 
 KERNELS = {"flash": ("flash",), "fused": ("cudnn",), "unfused": (), "local": ()}
 
@@ -62,6 +66,7 @@ class CoreAttention(te_backend.Attention):
         self._kernels = KERNELS.get(
             getattr(config.attention_backend, "name", config.attention_backend)
         )
+        self.mask_classifier = MaskClassifier()
         offset = None
         if config.softmax_type == "learnable":
             heads = config.num_attention_heads // config.tensor_model_parallel_size
@@ -79,7 +84,8 @@ class CoreAttention(te_backend.Attention):
         attention_bias: Tensor | None = None,
         packed_seq_params: Any = None,
     ) -> Tensor:
-        """As in TE, only the padding and arbitrary types read `attention_mask`."""
+        """As in Megatron's local attention, a full `attention_mask` takes the place of the causal
+        rule. A padding mask, or any mask of the `padding_causal` type, adds to that rule."""
         kind = (attn_mask_type or self.attn_mask_type).name
         # With a cache Megatron passes no_mask, which is right only for one new and unpadded token.
         if kind == "no_mask" and not self._is_cross and len(query) < len(key):
@@ -89,14 +95,20 @@ class CoreAttention(te_backend.Attention):
             query, key, value = (x[:, None] for x in (query, key, value))
         if packings and kind == "arbitrary" and attention_mask is not None:
             raise ValueError("packed sequences take no arbitrary mask; leave one of the two out")
-        mask, paddings = None, None
-        if not packings and (kind == "arbitrary" or "padding" in kind):
-            mask, paddings = self._read_mask(attention_mask, kind, len(query) == len(key))
-        top_left = self._is_cross and kind in ("causal", "padding_causal")
-        problem = self._problem(query, "causal" in kind, not top_left, mask, attention_bias)
         sinks: Tensor | None = self.softmax_offset
         if self.config.softmax_type == "off-by-one":
             sinks = query.new_zeros(query.shape[2])
+        mask, paddings = self._read_mask(attention_mask, kind, query, key, bool(packings))
+        causal, top_left = "causal" in kind, self._is_cross and kind in ("causal", "padding_causal")
+        if mask is not None and causal:
+            may_replace = is_full(mask) and kind != "padding_causal"
+            has_extras = packings is not None or sinks is not None or attention_bias is not None
+            found = self._classify(mask, query, key, has_extras)
+            causal = found != MaskKind.ARBITRARY or not may_replace
+            mask = None if found == MaskKind.CAUSAL else mask
+        if mask is not None:
+            mask = self._own_rows(mask, query)
+        problem = self._problem(query, causal, not top_left, mask, attention_bias)
         # With sequence parallelism, Megatron has already switched to this rank's own generator.
         forks = problem.dropout and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
@@ -112,24 +124,63 @@ class CoreAttention(te_backend.Attention):
             dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         )
 
+    def snapshot_mask(self, mask: Tensor) -> Tensor:
+        """A copy for all layers of one pass, labelled with its kind if they will ask for that."""
+        if mask.dtype != torch.bool or mask.dim() < 2 or not mask.numel():
+            return mask
+        kind = self.attn_mask_type.name
+        if "causal" in kind and ("padding" not in kind or is_full(mask)):
+            return self.mask_classifier.snapshot(mask, self.group)
+        return mask.clone()
+
     def _read_mask(
-        self, given: Any, kind: str, is_square: bool
+        self, given: Any, kind: str, query: Tensor, key: Tensor, is_packed: bool
     ) -> tuple[Tensor | None, Paddings | None]:
         """A padding mask is [batch, 1, 1, sequence], or for cross-attention a pair of those."""
         if isinstance(given, tuple | list):
             of_queries, of_keys = (None if mask is None else mask.flatten(1) for mask in given)
             return None, (of_queries, of_keys)
-        if given is None or kind == "arbitrary":
-            return given, None
-        if given.dim() < 2 or given.shape[1:-1].numel() != 1:
-            if given.dim() != 4:  # it would broadcast over the heads
-                raise ValueError(
-                    f"the padding mask has shape {tuple(given.shape)}; "
-                    "pass [batch, 1, 1, keys], or [batch, 1, queries, keys]"
-                )
-            return given, None
-        padding = given.flatten(1)
-        return None, (padding if is_square and not self._is_cross else None, padding)
+        if given is None or not given.numel():
+            return None, None
+        if given.dtype != torch.bool:
+            raise TypeError(
+                f"attention_mask is {given.dtype}; pass booleans that are true for hidden keys"
+            )
+        if "padding" in kind and given.dim() > 1 and given.shape[1:-1].numel() == 1:
+            padding = given.flatten(1)
+            if is_packed:
+                return padding[:, None, None], None
+            is_shared = len(query) == len(key) and not self._is_cross
+            return None, (padding if is_shared else None, padding)
+        # With fewer dimensions, a batch could pass for the heads or the queries.
+        is_matrix = given.dim() > 1 and given.shape[:-1].numel() == given.shape[-2] == len(query)
+        if not (given.dim() == 4 or kind == "arbitrary" or (is_matrix and "padding" not in kind)):
+            raise ValueError(
+                f"the {'padding' if 'padding' in kind else 'attention'} mask has shape "
+                f"{tuple(given.shape)}; pass [batch, 1, 1, keys] or [batch, 1, queries, keys], "
+                "with true for hidden keys"
+            )
+        return given, None
+
+    def _classify(self, mask: Tensor, query: Tensor, key: Tensor, has_extras: bool) -> MaskKind:
+        if self._is_cross:  # Its causal rule may begin at the top left.
+            return MaskKind.ARBITRARY
+        if torch.compiler.is_compiling():
+            if (kind := labelled_kind(mask)) is not None:
+                return kind
+            # Reading the mask back breaks the graph, so do that only if it breaks anyway.
+            is_alone = not has_extras and group_size(self.group) == 1
+            causal = self._problem(query, True, True, None, None)
+            if is_alone and traced.is_traceable(query, key, causal):
+                return MaskKind.ARBITRARY
+        return self.mask_classifier.classify(mask, self.group)
+
+    def _own_rows(self, mask: Tensor, query: Tensor) -> Tensor:
+        """Under context parallelism, the mask may still have every rank's queries."""
+        group, ranks = self.group, group_size(self.group)
+        if group is None or ranks == 1 or mask.shape[-2:-1] != (len(query) * ranks,):
+            return mask
+        return mask.index_select(-2, Zigzag.of(query, ranks, None).positions(group.rank())[0])
 
     def _report(self, choice: Choice) -> None:
         super()._report(choice)
@@ -142,7 +193,8 @@ class CoreAttention(te_backend.Attention):
     def _exchange_for(self, problem: Any) -> Exchange:
         exchange = super()._exchange_for(problem)
         if exchange != self.exchange:
-            notice(f"layers with a window take {exchange} for cp_comm_type={self.exchange}")
+            cause = "window" if problem.mask is None else "mask"
+            notice(f"layers with a {cause} take {exchange} for cp_comm_type={self.exchange}")
         return exchange
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -77,4 +77,4 @@ def _packed_angles(
         return layout.positions(rank)[0 if runs_on else 1].clamp(max=len(table) - 1)
 
     key = ("angles", tokens, ranks, rank, runs_on, len(table))
-    return table[sequences._derived.remember(key, rows)]
+    return table[sequences.memoize(key, rows)]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from te_backend.attention.packing import Packing
+from te_backend.attention.packing import Packing, PackingSnapshot
 from te_backend.attention.problem import Problem
 from te_backend.ops.checks import check_beside, check_float
 
@@ -26,35 +26,46 @@ def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
         )
 
 
+def checked_packings(
+    q: Tensor, packings: tuple[Packing, Packing], paddings: object
+) -> tuple[PackingSnapshot, PackingSnapshot]:
+    """The packings of the queries and of the keys, as they are now."""
+    if paddings or q.shape[1] != 1:
+        raise ValueError("packed sequences come in a batch of one, and without `padding`")
+    for packing in packings:
+        if not isinstance(packing, Packing):
+            raise TypeError(f"the packing is a {type(packing).__name__}; pass Packing(cu_seqlens)")
+    queries = packings[0]._snapshot()
+    keys = queries if packings[1] is packings[0] else packings[1]._snapshot()
+    for device in (queries.device, keys.device):
+        if device != q.device:
+            raise ValueError(f"cu_seqlens is on {device}, but the query on {q.device}")
+    if queries.count != keys.count:
+        raise ValueError(
+            f"the queries are packed as {queries.count} sequences and the keys as "
+            f"{keys.count}; give both as many"
+        )
+    return queries, keys
+
+
 def with_checked_extras(
     q: Tensor,
     k: Tensor,
     problem: Problem,
-    packings: tuple[Packing, Packing] | None,
     paddings: tuple[Tensor | None, Tensor | None] | None,
     sinks: Tensor | None,
+    ranks: int = 1,
 ) -> Problem:
-    """The problem, with four dimensions to its mask and its bias."""
+    """The problem, with four dimensions to its mask and its bias. Where `ranks` share a sequence,
+    the mask has this rank's queries and all ranks' keys."""
     length, batch, heads, _ = q.shape
-    if packings and (paddings or batch != 1):
-        raise ValueError("packed sequences come in a batch of one, and without `padding`")
-    for packing in packings or ():
-        if not isinstance(packing, Packing):
-            raise TypeError(f"the packing is a {type(packing).__name__}; pass Packing(cu_seqlens)")
-        if (device := packing._derived.device) != q.device:
-            raise ValueError(f"cu_seqlens is on {device}, but the query on {q.device}")
-    if packings and packings[0]._count != packings[1]._count:
-        raise ValueError(
-            f"the queries are packed as {packings[0]._count} sequences and the keys as "
-            f"{packings[1]._count}; give both as many"
-        )
     for x, padding in zip((q, k), paddings or (), strict=False):
         if padding is not None:
             _check("the padding", padding, (batch, len(x)), q, torch.bool)
     if sinks is not None:
         check_float("`sinks`", sinks)
         _check("`sinks`", sinks, (heads,), q, sinks.dtype)
-    mask, bias, scores = problem.mask, problem.bias, (batch, heads, length, len(k))
+    mask, bias, scores = problem.mask, problem.bias, (batch, heads, length, len(k) * ranks)
     if mask is not None:
         mask = _broadcastable("the mask", mask, scores, q, torch.bool)
     if bias is not None:
@@ -63,12 +74,12 @@ def with_checked_extras(
     return problem._replace(mask=mask, bias=bias)
 
 
-def check_shared(problem: Problem, paddings: object) -> None:
+def check_shared(problem: Problem, packings: object, paddings: object) -> None:
     """For sequences that are shared across ranks."""
-    if paddings or problem.mask is not None or problem.bias is not None:
-        raise ValueError(
-            "context parallelism takes no padding mask, other mask or bias; pack the sequences"
-        )
+    if paddings or problem.bias is not None:
+        raise ValueError("context parallelism takes no padding mask or bias; pack the sequences")
+    if packings and problem.mask is not None:
+        raise ValueError("context parallelism takes packed sequences or a mask, but not both")
 
 
 def _check(name: str, x: Tensor, shape: tuple[int, ...], q: Tensor, dtype: torch.dtype) -> None:

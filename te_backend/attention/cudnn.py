@@ -196,12 +196,12 @@ def _offsets(spans: Spans, count: int, stride: int) -> Tensor:
     def make() -> Tensor:
         return F.pad(spans.starts, (0, count + 1 - spans.count), value=spans.tokens) * stride
 
-    return spans.remember(("offsets", count, stride), make)
+    return spans.memoize(("offsets", count, stride), make)
 
 
 def _lengths(spans: Spans, count: int) -> Tensor:
     missing = count - spans.count
-    return spans.remember(("lengths", count), lambda: F.pad(spans.lengths.int(), (0, missing)))
+    return spans.memoize(("lengths", count), lambda: F.pad(spans.lengths.int(), (0, missing)))
 
 
 KERNEL = Kernel(objection, forward, backward)

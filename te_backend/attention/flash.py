@@ -84,7 +84,7 @@ def _sequences(q: Tensor, k: Tensor, problem: Problem) -> tuple[Any, ...]:
 
 def _bounds(spans: Spans) -> Tensor:
     """The kernel knows no padding, so each gap passes as a sequence, whose results are dropped."""
-    return spans.remember(
+    return spans.memoize(
         "flash",
         lambda: torch.stack([spans.starts, spans.starts + spans.lengths], 1).flatten().int(),
     )

@@ -6,28 +6,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import is_capturing
+from te_backend.attention.snapshots import require, snapshot
 
 T = TypeVar("T")
 
 
-class Remembers:
-    """All layers of a model derive the same small tensors from one batch's lengths."""
+class Memoized:
+    """Keeps the small tensors that all layers of one pass derive from the same lengths."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._known: dict[Hashable, Any] = {}
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        # A graph must derive them itself, since a replay may find other lengths.
-        if is_capturing(self.device) or torch.is_inference_mode_enabled():
-            return make()
+    def memoize(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
 
 
-class Spans(Remembers):
+class Spans(Memoized):
     """Runs of `tokens` rows, in order and disjoint. Rows outside them are padding."""
 
     def __init__(self, starts: Tensor, lengths: Tensor, longest: int, tokens: int) -> None:
@@ -44,11 +41,11 @@ class Spans(Remembers):
             place = rows - self.starts[span]
             return span, place, (place < 0) | (place >= self.lengths[span])
 
-        return self.remember("rows", make)
+        return self.memoize("rows", make)
 
 
 class Packing:
-    """Where packed sequences lie. Make one for a batch, and give it to every layer.
+    """Where packed sequences lie. Each call of a layer reads the tensors as they are then.
 
     Args:
         cu_seqlens: Zero, and then the running sum of the lengths. It is not read back from a GPU.
@@ -73,19 +70,39 @@ class Packing:
                 f"cu_seqlens has shape {tuple(cu_seqlens.shape)} and its slots "
                 f"{tuple(slots.shape)}; give both one entry more than there are sequences"
             )
-        self._count, self._derived = len(cu_seqlens) - 1, Remembers(cu_seqlens.device)
-        self._sums, self._slots, self._longest = cu_seqlens.detach(), slots.detach(), max_seqlen
+        self._tensors, self._longest = (cu_seqlens, slots), max_seqlen
 
-    def _spans(self, tokens: int, chunks: int = 1) -> tuple[Spans, Tensor]:
+    def _snapshot(self) -> "PackingSnapshot":
+        sums, slots = self._tensors
+        copy = snapshot(sums)
+        return PackingSnapshot(copy, self._longest, None if slots is sums else snapshot(slots))
+
+
+class PackingSnapshot(Packing, Memoized):
+    """A packing whose tensors nobody can refill, so that what follows from them may be kept."""
+
+    def __init__(self, sums: Tensor, longest: int | None, slots: Tensor | None) -> None:
+        Packing.__init__(self, sums, None if longest is None else int(longest), slots)
+        Memoized.__init__(self, sums.device)
+        self.count = len(sums) - 1
+
+    def _snapshot(self) -> "PackingSnapshot":
+        return self
+
+    def spans(self, tokens: int, chunks: int = 1) -> tuple[Spans, Tensor]:
         """The sequences among so many tokens, and the sizes of their slots, each of which must
         divide into `chunks`."""
-        return self._derived.remember((tokens, chunks), lambda: self._checked(tokens, chunks))
+        return self.memoize((tokens, chunks), lambda: self._checked(tokens, chunks))
 
     def _checked(self, tokens: int, chunks: int) -> tuple[Spans, Tensor]:
-        longest = tokens if self._longest is None else int(self._longest)
-        bounds, lengths = self._slots.to(torch.int64, copy=True), self._sums.diff()
+        longest = tokens if self._longest is None else self._longest
+        sums, slot_sums = self._tensors
+        bounds = slot_sums.long()
         slots = bounds.diff()
-        fits = (lengths >= 0) & (lengths <= slots.clamp(max=longest)) & (slots % chunks == 0)
+        lengths = slots if slot_sums is sums else sums.diff()
+        fits = (lengths >= 0) & (lengths <= slots.clamp(max=longest))
+        if chunks > 1:
+            fits &= slots % chunks == 0
         is_sound = fits.all() & (bounds[0] == 0) & (bounds[-1] <= tokens)
         message = (
             f"cu_seqlens must rise from 0 to at most the {tokens} tokens, by at most max_seqlen "
@@ -93,17 +110,9 @@ class Packing:
             + (f"; slots must be multiples of {chunks}" if chunks > 1 else "")
         )
         if not bounds.is_cuda:
-            message += f", but they are {self._sums.tolist()} in {bounds.tolist()}"
+            message += f", but they are {sums.tolist()} in {bounds.tolist()}"
         require(is_sound, message)
         return Spans(bounds[:-1], lengths, longest, tokens), slots
-
-
-def require(holds: Tensor, message: str) -> None:
-    """On a GPU, an assertion that reads nothing back."""
-    if holds.is_cuda:
-        torch._assert_async(holds, message)
-    elif not holds:
-        raise ValueError(message)
 
 
 def without_padding(padding: Tensor) -> tuple[Tensor, Spans]:

@@ -12,9 +12,11 @@ from te_backend.attention.choice import Choice
 from te_backend.attention.packing import Packing
 from te_backend.attention.problem import Problem
 from te_backend.layers import attention_layouts as layouts
-from te_backend.layers.attention_layouts import Exchange, Packings, Paddings
+from te_backend.layers.attention_layouts import Exchange, Paddings
 from te_backend.layers.shapes import autocast
 from te_backend.parallel.collectives import group_size
+
+Packings = tuple[Packing, Packing]  # of queries, and of keys
 
 EXCHANGES = ("p2p", "all_gather", "a2a")
 
@@ -38,7 +40,8 @@ class Attention(nn.Module):
         group: Ranks that share each sequence, in Megatron's layout: of 2n chunks, rank r passes
             chunks r and 2n - 1 - r.
         exchange: How they meet: "p2p" passes keys round a ring, "all_gather" gathers them, and
-            "a2a" trades tokens for heads. A window takes the first of these that can serve it.
+            "a2a" trades tokens for heads. A window takes the first of these that can serve it,
+            and a mask takes "all_gather".
     """
 
     def __init__(
@@ -86,6 +89,7 @@ class Attention(nn.Module):
             packing: Where the sequences lie, in a batch of one. A pair is for queries and keys.
             padding: [batch, sequence] booleans, true for tokens to leave out; or such a pair.
             mask: Booleans that broadcast to [batch, heads, queries, keys]; true hides a key.
+                With a `group`, it has this rank's queries, and all keys in their true order.
             bias: Is added to the scaled scores, and broadcasts likewise.
             sinks: For each head, the score of one more key, whose value is zero.
         """
@@ -122,7 +126,8 @@ class Attention(nn.Module):
         checks.check_heads(q, k, v)
         if packing is padding is sinks is None and group_size(self.group) == 1:
             if torch.compiler.is_compiling():
-                if cudnn.is_plain(q, k, problem) and traced.is_traceable(problem):
+                if traced.is_traceable(q, k, problem):
+                    problem = checks.with_checked_extras(q, k, problem, None, None)
                     return traced.attend(q, k, v, problem).flatten(2)
             elif (output := cudnn.through_torch(q, k, v, problem)) is not None:
                 self._report(Choice("cudnn"))
@@ -136,13 +141,14 @@ class Attention(nn.Module):
         k: Tensor,
         v: Tensor,
         problem: Problem,
-        packings: Packings | None,
+        given: Packings | None,
         paddings: Paddings | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        problem = checks.with_checked_extras(q, k, problem, packings, paddings, sinks)
+        packings = given and checks.checked_packings(q, given, paddings)
+        problem = checks.with_checked_extras(q, k, problem, paddings, sinks, group_size(self.group))
         if self.group is not None and self.group.size() > 1:
-            checks.check_shared(problem, paddings)
+            checks.check_shared(problem, packings, paddings)
             exchange = self._exchange_for(problem)
             output, choice = layouts.across(self.group, exchange, q, k, v, problem, packings, sinks)
         elif paddings:
@@ -153,6 +159,8 @@ class Attention(nn.Module):
         return output.flatten(2)
 
     def _exchange_for(self, problem: Problem) -> Exchange:
+        if problem.mask is not None:
+            return "all_gather"
         if not problem.is_banded or (problem.left, problem.right) == (None, 0):
             return self.exchange
         return "all_gather" if problem.right == 0 and self.exchange != "a2a" else "a2a"

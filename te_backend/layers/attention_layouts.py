@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from te_backend.attention.choice import Choice
-from te_backend.attention.packing import Packing, Reorder, inverse, without_padding
+from te_backend.attention.packing import PackingSnapshot, Reorder, inverse, without_padding
 from te_backend.attention.problem import Problem
 from te_backend.layers.attention_function import attention
 from te_backend.parallel import context
 from te_backend.parallel.zigzag import Zigzag
 
-Packings = tuple[Packing, Packing]  # of queries, and of keys
+Packings = tuple[PackingSnapshot, PackingSnapshot]  # of queries, and of keys
 Paddings = tuple[Tensor | None, Tensor | None]
 Exchange = Literal["p2p", "all_gather", "a2a"]
 
@@ -29,8 +29,8 @@ def here(
     sinks: Tensor | None,
 ) -> tuple[Tensor, Choice]:
     if packings:
-        queries = packings[0]._spans(len(q))[0]
-        keys = queries if _is_one(packings, q, k) else packings[1]._spans(len(k))[0]
+        queries = packings[0].spans(len(q))[0]
+        keys = queries if _is_one(packings, q, k) else packings[1].spans(len(k))[0]
         problem = problem._replace(spans=(queries, keys))
     return attention(q, k, v, problem, sinks, LOCAL)
 
@@ -86,6 +86,10 @@ def across(
     keys = queries if _is_one(packings, q, k) else Zigzag.of(k, ranks, of_keys)
     if problem.is_banded and keys is not queries:
         raise ValueError("across ranks, a causal mask or a window needs the queries' own keys")
+    if problem.mask is not None and problem.is_banded:  # The band goes by the true positions.
+        own = queries.positions(group.rank())[0][:, None]
+        band = _outside(own, torch.arange(len(k) * ranks, device=k.device), problem)
+        problem = problem._replace(mask=problem.mask | band, left=None, right=None)
     if exchange != "a2a":
         route = (context.Ring if exchange == "p2p" else context.AllGather)(group, queries, keys)
         return attention(q, k, v, problem, sinks, route)
@@ -106,7 +110,10 @@ def across(
 def _outside_band(of_queries: Tensor, of_keys: Tensor, problem: Problem) -> Tensor:
     """The band as a mask. It counts real tokens, from the last."""
     queries, keys = ((~p).cumsum(1) - (~p).sum(1, keepdim=True) for p in (of_queries, of_keys))
-    own, keys = queries[:, None, :, None], keys[:, None, None]
+    return _outside(queries[:, None, :, None], keys[:, None, None], problem)
+
+
+def _outside(own: Tensor, keys: Tensor, problem: Problem) -> Tensor:
     left, right = (torch.inf if side is None else side for side in (problem.left, problem.right))
     return (keys < own - left) | (keys > own + right)
 

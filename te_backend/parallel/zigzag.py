@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.attention.packing import Packing, Spans, inverse
+from te_backend.attention.packing import PackingSnapshot, Spans, inverse
 from te_backend.attention.problem import Problem
 
 ALL = slice(None)
@@ -31,10 +31,10 @@ class Zigzag(NamedTuple):
     slots: Tensor | None = None
 
     @classmethod
-    def of(cls, x: Tensor, ranks: int, packing: Packing | None) -> "Zigzag":
+    def of(cls, x: Tensor, ranks: int, packing: PackingSnapshot | None) -> "Zigzag":
         if packing is not None:
             chunks = 2 * ranks if ranks > 1 else 1
-            return cls(ranks, len(x), x.device, *packing._spans(len(x) * ranks, chunks))
+            return cls(ranks, len(x), x.device, *packing.spans(len(x) * ranks, chunks))
         if len(x) % 2:
             raise ValueError(
                 f"this rank has {len(x)} tokens, but needs two equal chunks; make the sequence "
@@ -62,7 +62,7 @@ class Zigzag(NamedTuple):
             back = torch.cat([self.positions(rank)[0] for rank in range(self.ranks)])
             return inverse(back), back
 
-        return self.spans.remember(("orders", self.ranks), make) if self.spans else make()
+        return self.spans.memoize(("orders", self.ranks), make) if self.spans else make()
 
     def held(self, rank: int, halves: tuple[int, ...]) -> tuple[slice, Spans | None]:
         """The real tokens in these halves of a rank's part of each slot."""
@@ -78,7 +78,7 @@ class Zigzag(NamedTuple):
             starts = whole.starts // self.ranks + halves[0] * size
             return Spans(starts, lengths, whole.longest, self.tokens)
 
-        return ALL, whole.remember(("held", self.ranks, rank, halves), make)
+        return ALL, whole.memoize(("held", self.ranks, rank, halves), make)
 
     def up_to(self, chunk: int) -> tuple[slice, Spans | None]:
         """Among all ranks' tokens in their true order, each slot's up to the end of a chunk."""
@@ -90,7 +90,7 @@ class Zigzag(NamedTuple):
             lengths = whole.lengths.minimum(slots // (2 * self.ranks) * (chunk + 1))
             return Spans(whole.starts, lengths, whole.longest, whole.tokens)
 
-        return ALL, whole.remember(("up to", self.ranks, chunk), make)
+        return ALL, whole.memoize(("up to", self.ranks, chunk), make)
 
     def chunk(self, rank: int, half: int) -> int:
         return 2 * self.ranks - 1 - rank if half else rank

@@ -390,7 +390,7 @@ def test_torchs_cudnn_takes_what_the_frontend_makes(monkeypatch, backward):
 
     monkeypatch.setattr(frontend, "pygraph", without_plans)
     monkeypatch.setattr(cudnn_graphs, "_handle", lambda device: 0)
-    spans, _ = Packing(sums([70, 7], "cpu"))._spans(77)
+    spans, _ = Packing(sums([70, 7], "cpu"))._snapshot().spans(77)
     for extras in (dict(left=9), dict(spans=(spans, spans)), dict(mask=torch.ones(1, 1, 1, 77))):
         problem = Problem(0.125, right=0, **extras)
         cudnn_graphs.Graph(cudnn._layout(*qkv(batch=1, dtype=BF16), problem), backward)
