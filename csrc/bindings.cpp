@@ -56,7 +56,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("cross_entropy_backward", &cross_entropy_backward);
   module.def("cublas_version", &cublas_version);
   py::class_<Gemm>(module, "Gemm")
-      .def(py::init<int, GemmOperand, GemmOperand, int64_t, DType, bool, GemmData, size_t>())
+      .def(py::init<int, GemmOperand, GemmOperand, int64_t, DType, bool, bool, GemmData, size_t>())
       .def_property_readonly("algorithms", &Gemm::algorithms)
       .def("splits_like_first", &Gemm::splits_like_first)
       .def("run", &Gemm::run);

@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cstring>
+#include <iterator>
 #include <map>
 
 namespace te_backend {
@@ -122,12 +122,10 @@ void Gemm::bind(const GemmData& data) {
 }
 
 Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bool fast,
-           GemmData example, size_t workspace_bytes)
+           bool factors_on_device, GemmData example, size_t workspace_bytes)
     : a_(layout(a, k)),
       b_(layout(b, k)),
       output_(layout(output, b.rows, a.rows, b.rows)),
-      device_(device),
-      k_(k),
       workspace_bytes_(workspace_bytes) {
   const DeviceGuard guard(device);
   cublasLtMatmulDesc_t operation;
@@ -137,6 +135,9 @@ Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bo
   operation_.reset(operation, CUBLASLT(cublasLtMatmulDescDestroy));
   set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{b.k_contiguous ? CUBLAS_OP_T : CUBLAS_OP_N});
   set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{a.k_contiguous ? CUBLAS_OP_N : CUBLAS_OP_T});
+  if (factors_on_device) {
+    set(CUBLASLT_MATMUL_DESC_POINTER_MODE, int32_t{CUBLASLT_POINTER_MODE_DEVICE});
+  }
   if (example.a_scales) {
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(b.granularity));
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(a.granularity));
@@ -148,34 +149,57 @@ Gemm::Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bo
   }
   bind(example);
 
-  add_algorithms(1, kSplitInFp32);
-  if (algorithms_.empty() && algorithms() == 0)
-    add_algorithms(kCandidates, CUBLASLT_REDUCTION_SCHEME_NONE);
+  const auto keep_right = [&](const Algorithms& found) {
+    std::remove_copy_if(found.begin(), found.end(), std::back_inserter(algorithms_),
+                        [&](const auto& algorithm) { return loses_terms(algorithm, k); });
+  };
+  const Algorithms first = suggestions(device, kSplitInFp32);
+  keep_right(first);
+  if (algorithms_.empty()) keep_right(suggestions(device, CUBLASLT_REDUCTION_SCHEME_NONE));
+  if (algorithms_.empty()) algorithms_ = with_fewer_splits(device, first, k);
   if (algorithms_.empty()) {
     throw std::runtime_error("cuBLASLt has no algorithm for this GEMM on this GPU");
   }
 }
 
-void Gemm::add_algorithms(int wanted, cublasLtReductionScheme_t reduction) {
-  const DeviceGuard guard(device_);
+Gemm::Algorithms Gemm::suggestions(int device, cublasLtReductionScheme_t reduction) const {
   cublasLtMatmulHeuristicResult_t results[kCandidates];
   int found = 0;
-  check(CUBLASLT(cublasLtMatmulAlgoGetHeuristic)(
-      handle(device_), operation_.get(), b_.get(), a_.get(), output_.get(), output_.get(),
-      preference(workspace_bytes_, reduction).get(), wanted, results, &found));
-  for (int i = 0; i < found; ++i) {
-    const cublasLtMatmulAlgo_t& algorithm = results[i].algo;
-    const bool is_new = std::none_of(
-        algorithms_.begin(), algorithms_.end(),
-        [&](const auto& known) { return std::memcmp(&known, &algorithm, sizeof algorithm) == 0; });
-    if (is_new && !loses_terms(algorithm, k_)) algorithms_.push_back(algorithm);
-  }
+  const cublasStatus_t status = CUBLASLT(cublasLtMatmulAlgoGetHeuristic)(
+      handle(device), operation_.get(), b_.get(), a_.get(), output_.get(), output_.get(),
+      preference(workspace_bytes_, reduction).get(), kCandidates, results, &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};  // its way to say that it found none
+  check(status);
+  Algorithms algorithms;
+  for (int i = 0; i < found; ++i) algorithms.push_back(results[i].algo);
+  return algorithms;
 }
 
-size_t Gemm::algorithms() {
-  if (!has_all_algorithms_) add_algorithms(kCandidates, kSplitInFp32);
-  has_all_algorithms_ = true;
-  return algorithms_.size();
+// For a shape of which cuBLASLt suggests only faulty algorithms. This is NVIDIA's own workaround.
+Gemm::Algorithms Gemm::with_fewer_splits(int device, const Algorithms& faulty, int64_t k) const {
+  Algorithms repaired;
+  for (const cublasLtMatmulAlgo_t& original : faulty) {
+    for (int32_t splits = 1; splits < setting(original, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+         ++splits) {
+      cublasLtMatmulAlgo_t algorithm = original;
+      const auto change = [&](cublasLtMatmulAlgoConfigAttributes_t name, int32_t value) {
+        check(
+            CUBLASLT(cublasLtMatmulAlgoConfigSetAttribute)(&algorithm, name, &value, sizeof value));
+      };
+      change(CUBLASLT_ALGO_CONFIG_SPLITK_NUM, splits);
+      if (splits == 1)
+        change(CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, CUBLASLT_REDUCTION_SCHEME_NONE);
+      cublasLtMatmulHeuristicResult_t result;
+      const cublasStatus_t status =
+          CUBLASLT(cublasLtMatmulAlgoCheck)(handle(device), operation_.get(), b_.get(), a_.get(),
+                                            output_.get(), output_.get(), &algorithm, &result);
+      if (status == CUBLAS_STATUS_SUCCESS && !loses_terms(algorithm, k)) {
+        repaired.push_back(algorithm);
+        break;
+      }
+    }
+  }
+  return repaired;
 }
 
 bool Gemm::splits_like_first(size_t algorithm) const {
@@ -186,15 +210,15 @@ bool Gemm::splits_like_first(size_t algorithm) const {
          agrees(CUBLASLT_ALGO_CONFIG_STAGES_ID);
 }
 
-void Gemm::run(Queue queue, size_t algorithm, GemmData data, float alpha, float beta,
+void Gemm::run(Queue queue, size_t algorithm, GemmData data, Address alpha, Address beta,
                Address workspace) {
   const DeviceGuard guard(queue.device);
   bind(data);
-  check(CUBLASLT(cublasLtMatmul)(handle(queue.device), operation_.get(), &alpha, data.b.as<void>(),
-                                 b_.get(), data.a.as<void>(), a_.get(), &beta,
-                                 data.output.as<void>(), output_.get(), data.output.as<void>(),
-                                 output_.get(), &algorithms_.at(algorithm), workspace.as<void>(),
-                                 workspace_bytes_, queue.stream()));
+  check(CUBLASLT(cublasLtMatmul)(handle(queue.device), operation_.get(), alpha.as<float>(),
+                                 data.b.as<void>(), b_.get(), data.a.as<void>(), a_.get(),
+                                 beta.as<float>(), data.output.as<void>(), output_.get(),
+                                 data.output.as<void>(), output_.get(), &algorithms_.at(algorithm),
+                                 workspace.as<void>(), workspace_bytes_, queue.stream()));
 }
 
 }  // namespace te_backend

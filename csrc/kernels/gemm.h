@@ -30,29 +30,28 @@ class Gemm {
  public:
   // `fast` means fast accumulation for FP8 operands, and TF32 for FP32 ones.
   Gemm(int device, GemmOperand a, GemmOperand b, int64_t k, DType output, bool fast,
-       GemmData example, size_t workspace_bytes);
+       bool factors_on_device, GemmData example, size_t workspace_bytes);
 
-  // Algorithm 0 is cuBLASLt's first choice among those that count every term. The others are
-  // looked for only at this call, since most shapes of a job with changing lengths need none.
-  size_t algorithms();
+  // Algorithm 0 is cuBLASLt's first choice among those that count every term.
+  size_t algorithms() const { return algorithms_.size(); }
   // Whether it cuts the sum where algorithm 0 does.
   bool splits_like_first(size_t algorithm) const;
-  // output = alpha * product + beta * output
-  void run(Queue queue, size_t algorithm, GemmData data, float alpha, float beta,
+  // output = alpha * product + beta * output, where both factors are FP32.
+  void run(Queue queue, size_t algorithm, GemmData data, Address alpha, Address beta,
            Address workspace);
 
  private:
+  using Algorithms = std::vector<cublasLtMatmulAlgo_t>;
+
   template <typename Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value);
   void bind(const GemmData& data);
-  void add_algorithms(int wanted, cublasLtReductionScheme_t reduction);
+  Algorithms suggestions(int device, cublasLtReductionScheme_t reduction) const;
+  Algorithms with_fewer_splits(int device, const Algorithms& faulty, int64_t k) const;
 
   std::shared_ptr<cublasLtMatmulDescOpaque_t> operation_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a_, b_, output_;
-  std::vector<cublasLtMatmulAlgo_t> algorithms_;
-  bool has_all_algorithms_ = false;
-  int device_;
-  int64_t k_;
+  Algorithms algorithms_;
   size_t workspace_bytes_;
 };
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import is_capturing, kernels
+from te_backend.ops.extension import DTYPE_CODES, is_capturing, kernels
 
 Queue = tuple[int, int]
 
@@ -19,6 +19,7 @@ USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth tim
 # them a shape must come back ever more often, so that changing lengths soon stop costing any.
 PROMPT_TUNINGS, TUNINGS_TO_DOUBLE = 64, 8
 ROUNDS = 9
+FACTOR_SPACING = 4  # elements between the zero and the one, so that both are aligned to 16 bytes
 
 
 class Plan:
@@ -36,7 +37,10 @@ class Plan:
         """`a` and `b` are GemmOperands, and `output` is a dtype's code."""
         self.output_shape = (a[1], b[1])
         self.fastest: int | None = None
-        self._problem, self._accumulate = (a, b, k, output, fast), accumulate
+        # Where it can see that beta is 1, cuBLASLt lets the copy engine add a product that is
+        # already rounded. That is harmless only in FP32.
+        self._hides_factors = accumulate and output != DTYPE_CODES[torch.float32]
+        self._problem, self._accumulate = (a, b, k, output, fast, self._hides_factors), accumulate
         self._gemm: Any = None
         self._uses = 0
 
@@ -62,7 +66,7 @@ class Plan:
 
         It allocates nothing: a sum that is being accumulated gets zero times the product.
         """
-        alpha = 0.0 if self._accumulate else 1.0
+        alpha = 0 if self._accumulate else 1
         with torch.cuda.device(queue[0]):
             candidates = []
             for algorithm in range(self._gemm.algorithms):
@@ -89,15 +93,27 @@ class Plan:
         return candidates[medians.index(min(medians))]
 
     def _launch(
-        self,
-        queue: Queue,
-        algorithm: int,
-        inputs: tuple[int, ...],
-        output: Tensor,
-        alpha: float = 1.0,
+        self, queue: Queue, algorithm: int, inputs: tuple[int, ...], output: Tensor, alpha: int = 1
     ) -> None:
-        data, beta = (*inputs, output.data_ptr()), float(self._accumulate)
-        self._gemm.run(queue, algorithm, data, alpha, beta, _workspace(queue).data_ptr())
+        """`alpha` is 0 or 1."""
+        if not self._hides_factors:
+            factors = _kept_factors(None)
+        else:  # what a capture makes holds its values only in that graph's replays
+            factors = (_new_factors if is_capturing(output.device) else _kept_factors)(queue)
+        zero, step = factors.data_ptr(), FACTOR_SPACING * 4
+        self._gemm.run(
+            *(queue, algorithm, (*inputs, output.data_ptr())),
+            *(zero + alpha * step, zero + self._accumulate * step, _workspace(queue).data_ptr()),
+        )
+
+
+def _new_factors(queue: Queue | None) -> Tensor:
+    """A zero and a one, for the queue's kernels to read, or else on the host."""
+    places = torch.arange(2 * FACTOR_SPACING, device=queue[0] if queue else "cpu")
+    return (places >= FACTOR_SPACING).float()
+
+
+_kept_factors = functools.cache(_new_factors)
 
 
 @functools.cache

@@ -177,6 +177,31 @@ def test_fp8_forward_sums_positive_terms_precisely(device, kind, k, record_prope
     assert max(errors) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["bf16", *FP8])
+@pytest.mark.parametrize(("tokens", "width"), [(256, 128), (1000, 1024)])
+def test_a_dense_weight_gradient_is_rounded_once(device, kind, dtype, tokens, width, launches):
+    scaling, plain = (FP8[kind][0], torch.bfloat16) if kind in FP8 else (None, dtype)
+    x, grad = torch.randint(-7, 8, (2, tokens, width), device=device)
+    x[::128] = grad[::128] = 7  # the same amax in every block makes the casts exact
+    a, b = (cast(each.to(plain), forms(scaling)).matrix_t() for each in (grad, x))
+    old = (torch.randn(width, width, device=device) * 2000).round().div(4).to(dtype)
+    expected = (old.double() + grad.double().t() @ x.double()).to(dtype)
+    for _ in range(4):  # past the tuning
+        assert torch.equal(gemm(a, b, dtype, out=old.clone(), accumulate=True), expected)
+
+
+@pytest.mark.gpu
+def test_a_graph_holds_a_sum_into_16_bits(launches):
+    a, total = ones("bf16", 128, 64), torch.zeros(128, 128, device="cuda").bfloat16()
+    gemm(a, a, total.dtype, out=total, accumulate=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        gemm(a, a, total.dtype, out=total, accumulate=True)
+    graph.replay()
+    graph.replay()
+    assert (total == 3 * 64).all()
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("kind", ["bf16", *FP8])
