@@ -20,9 +20,10 @@ WORKLOADS = (*DENSE, "moe-layers")
 RECIPES = ("tensorwise", "delayed", "blockwise", "bf16")
 MEMORY = ("saved_gib", "peak_gib")
 OPT_INS = {
-    "fast": {"fp8_output_head": True, "fast_backward": True},
+    "fast": {"fp8_output_head": True, "fast_forward": True, "fast_backward": True},
     "all": {
         "fp8_output_head": True,
+        "fast_forward": True,
         "fast_backward": True,
         "fp8_fc1_output": True,
         "loss_chunk_tokens": 2048,

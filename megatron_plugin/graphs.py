@@ -13,6 +13,8 @@ import torch
 from megatron.core.tensor_parallel.random import get_all_rng_states
 
 from te_backend import GroupedLinear, Linear
+from te_backend.layers.core import is_training_pass
+from te_backend.layers.gradients import capturing_for_ddp
 
 # Megatron asks TE's global state for the recipe. Ours lives in the layers.
 no_global_state = SimpleNamespace(get_fp8_recipe=lambda: None)
@@ -29,13 +31,22 @@ def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwarg
 
 
 def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    trains = is_training_pass(runner.base_module.training)
     for layer in runner.fp8_layers:
-        layer.core.weight_cast.refresh(
-            layer._weights() if isinstance(layer, GroupedLinear) else layer.weight
-        )
-        for history in layer.core.histories:
+        core = layer.core
+        core.refresh_recipe()
+        if not trains:
+            core.weight_cast.expire()
+        if core.caches_weight:
+            core.weight_cast.refresh(
+                layer._weights() if isinstance(layer, GroupedLinear) else layer.weight
+            )
+        if not trains:  # weights that were swapped in for it may be swapped out again
+            core.weight_cast.expire()
+        for history in core.histories:
             history.settle()
-    if torch.is_grad_enabled():
+            history.is_reduced = False
+    if torch.is_grad_enabled() and trains:
         return original(runner, *args, **kwargs)
     # Evaluation replays the training graph, whose kernels record amax.
     recorded = [history.recorded for layer in runner.fp8_layers for history in layer.core.histories]
@@ -55,7 +66,8 @@ def capture(original: Callable[[], Any]) -> Any:
     # Taking in the step's amax now, not at the next one, keeps the measuring pass out of the graph.
     for pool in pools:
         pool.update()
-    with _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext():
+    rewinds = _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext()
+    with rewinds, capturing_for_ddp():
         result = original()
     for pool in pools:
         pool.recorded.zero_()

@@ -12,6 +12,7 @@ from megatron_plugin import (
     apex_functions,
     attention_hooks,
     fp8_parameters,
+    gradient_hooks,
     graphs,
     model_hooks,
     moe_hooks,
@@ -21,18 +22,18 @@ from megatron_plugin import (
     patching,
     releases,
     settings,
+    training_hooks,
     without_gpu,
     without_te,
 )
 from megatron_plugin.checkpoints import hooks as checkpoint_hooks
-from megatron_plugin.modules import overlap
-from megatron_plugin.modules.embedding import fuses_if_tied_too, with_sparse_placeholder
+from megatron_plugin.modules import config_recipe, overlap
 from megatron_plugin.modules.layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, Original, around, by, do_nothing
 from megatron_plugin.spec import SpecProvider
 from megatron_plugin.watching import hooks as watching_hooks
-from te_backend.layers.owner import announce_step
+from te_backend.layers.owner import announce_step, share_amax
 from te_backend.optimizer import FusedAdam
 
 
@@ -57,19 +58,6 @@ def _check_optimizer(original: Original, config: Any) -> None:
     original(config)
 
 
-def _accumulate_only_under_ddp(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    if "weight" in kwargs and not hasattr(kwargs["weight"], "main_grad"):
-        kwargs["gradient_accumulation_fusion"] = False
-    return original(layer, *args, **kwargs)
-
-
-def _say_which_grads_are_awaited(original: Original, ddp: Any, *args: Any, **kwargs: Any) -> None:
-    original(ddp, *args, **kwargs)
-    awaits = ddp.ddp_config.overlap_grad_reduce or ddp.config.cuda_graph_impl == "local"
-    for parameter in ddp.module.parameters():
-        parameter.grad_is_awaited = awaits
-
-
 def _use_our_layer(original: Original, *args: Any, **kwargs: Any) -> Any:
     spec = original(*args, **kwargs)
     spec.module = TransformerLayer
@@ -88,6 +76,11 @@ def _begin_step(original: Original, model: Any) -> None:
     original(model)
     announce_step(model, options.selected().async_amax_reduction)
     offload.begin_step(model)
+
+
+def _finalize_grads(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    share_amax(model)
+    return original(model, *args, **kwargs)
 
 
 def _checkpoint(
@@ -115,8 +108,6 @@ def _any_version(*args: Any, **kwargs: Any) -> bool:
 
 _REFUSAL = "what we lack is refused before anything is built"
 _TE_VERSION = "`check_config` decides what is supported, not TE's version"
-_WEIGHT_GRAD = "the output layer's fused gradient accumulation comes from Apex"
-_TIED = "a tied embedding would make a dense gradient in every microbatch"
 _ADAM = "without TE or Apex, Adam is unfused and the distributed optimizer resumes wrongly"
 _NORMS = "without TE or Apex, gradient norm and clipping go tensor by tensor"
 _WARM_UP = "it compiles activations that our kernels replace"
@@ -172,6 +163,20 @@ _NEWEST = (
         "it is the one point in a step that every rank passes",
     ),
     Hook(
+        "core.distributed.finalize_model_grads:finalize_model_grads",
+        around(_finalize_grads),
+        "a rank that scores before the next step needs that step's scales, without a collective",
+        everywhere=True,
+    ),
+    *(
+        Hook(
+            f"{block}.__init__",
+            around(config_recipe.build_block),
+            "its config decides the recipe of all its layers, on every pass",
+        )
+        for block in patching.BLOCKS
+    ),
+    Hook(
         "training.initialize:_initialize_tp_communicators",
         by(_select_overlap_file),
         "it would set up TE's buffers; ours are registered at first use",
@@ -193,36 +198,6 @@ _NEWEST = (
         "core.extensions.transformer_engine:te_checkpoint",
         by(_checkpoint),
         "scales hold still within a step, so Megatron's own recompute is exact under FP8",
-    ),
-    Hook(
-        "core.tensor_parallel.layers:ColumnParallelLinear._forward_impl",
-        around(_accumulate_only_under_ddp),
-        "without DDP there is no `main_grad`, and the output layer must fill `.grad`",
-    ),
-    Hook(
-        "core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
-        around(_say_which_grads_are_awaited),
-        "only overlapped reduction and per-layer graphs need a placeholder for each gradient",
-    ),
-    Hook("core.tensor_parallel.layers:_grad_accum_fusion_available", by(True), _WEIGHT_GRAD),
-    *(
-        Hook(
-            f"{module}:fused_weight_gradient_mlp_cuda",
-            by(apex_functions.weight_gradient_module),
-            _WEIGHT_GRAD,
-            absent=True,
-        )
-        for module in ("core.tensor_parallel.layers", "core.utils")
-    ),
-    Hook(
-        "core.tensor_parallel.layers:VocabParallelEmbedding._fuse_wgrad_accumulation",
-        around(fuses_if_tied_too),
-        _TIED,
-    ),
-    Hook(
-        "core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion",
-        with_sparse_placeholder,
-        _TIED,
     ),
     Hook("core.optimizer:Adam", by(FusedAdam), _ADAM),
     Hook("core.optimizer:SGD", by(torch.optim.SGD), "it would be TE's or Apex's, if one is there"),
@@ -280,9 +255,11 @@ _NEWEST = (
     *attention_hooks.HOOKS,
     *checkpoint_hooks.HOOKS,
     *fp8_parameters.HOOKS,
+    *gradient_hooks.HOOKS,
     *model_hooks.HOOKS,
     *moe_hooks.HOOKS,
     *offload.HOOKS,
+    *training_hooks.HOOKS,
     *watching_hooks.HOOKS,
 )
 HOOKS = releases.adapt(_NEWEST)

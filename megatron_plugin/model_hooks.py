@@ -1,14 +1,19 @@
 """The rows of the hook table for what lies outside a layer spec, model by model."""
 
 import inspect
+import math
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from packaging.version import Version
 
 from megatron_plugin import settings
+from megatron_plugin.modules import config_recipe
 from megatron_plugin.modules.head import attach_head, head_of, refuse_head_options
 from megatron_plugin.modules.norm import build_norm
 from megatron_plugin.patching import Hook, Original, around, by
@@ -17,6 +22,8 @@ from megatron_plugin.patching import Hook, Original, around, by
 def _build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     settings.check_model(model)
+    if (mtp := getattr(model, "mtp", None)) and not getattr(model.config, "keep_mtp_in_bf16", 0):
+        config_recipe.follow(mtp, model.config)
 
 
 def _build_with_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -46,6 +53,24 @@ def _run_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("output_processor") is None and (head := head_of(model, kwargs.get("labels"))):
         kwargs["output_processor"] = head
     return original(model, *args, **kwargs)
+
+
+def _compute_loss(
+    original: Original, model: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any
+) -> Any:
+    group, classes = model.tp_group, logits.shape[-1]
+    head = getattr(model, "output_layer", None)
+    whole = getattr(head, "output_size", None) or getattr(model, "vocab_size", math.inf)
+    if group.size() > 1 and classes * group.size() > whole:
+        logits = F.pad(logits, (0, -classes % group.size()), value=-torch.inf)
+        logits = tensor_parallel.scatter_to_tensor_model_parallel_region(logits, group=group)
+    elif logits.dtype == torch.float32 and not _has_our_loss(model.config):
+        logits = logits.clone()  # Megatron's own loss works in place on an FP32 tensor
+    return original(model, labels, logits, *args, **kwargs)
+
+
+def _has_our_loss(config: Any) -> bool:
+    return config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "te"
 
 
 def _any_layer_class(original: Original, config: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +116,12 @@ HOOKS = (
     Hook(f"{_GPT}._postprocess", around(_run_head), _HEAD),
     Hook(f"{_HYBRID}.__init__", around(_build_hybrid), "the stock spec names TE's classes"),
     Hook(f"{_HYBRID}.forward", around(_run_head), _HEAD),
+    Hook(
+        "core.models.common.language_module.language_module:"
+        "LanguageModule.compute_language_model_loss",
+        around(_compute_loss),
+        "a loss would take gathered logits for one rank's shard, or overwrite the caller's",
+    ),
     Hook(
         "core.models.gpt.gpt_layer_specs:get_gpt_mtp_block_spec_for_backend",
         around(_any_layer_class),

@@ -19,7 +19,8 @@ class Options:
         loss_chunk_tokens: Computes the output layer and the loss for this many tokens at a time,
             and again in backward, so that all logits are never held. 0 turns it off.
         fp8_fc1_output: Keeps the MLP's first output for backward in block-scaled FP8.
-        fast_backward: Lets the backward FP8 GEMMs accumulate fast, as the forward ones do.
+        fast_forward: Lets the forward FP8 GEMMs accumulate fast, at some cost in accuracy.
+        fast_backward: The same for the backward ones.
         overlap_auto: Times each overlap site against NCCL at start-up, and keeps the faster.
         overlap_timeout_seconds: How long a rank waits for a peer's data before it raises.
         async_amax_reduction: Reduces amaxes across ranks beside other work, with the same bits.
@@ -36,6 +37,7 @@ class Options:
     fp8_output_head: bool = False
     loss_chunk_tokens: int = 0
     fp8_fc1_output: bool = False
+    fast_forward: bool = False
     fast_backward: bool = False
     overlap_auto: bool = False
     overlap_timeout_seconds: int = 600

@@ -60,9 +60,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
 
-# Flags that ask for a mask that causal attention never reads, or for what is untested.
+# Flags that ask for what is untested.
 REFUSED_FLAGS = (
-    "reset_attention_mask",
     "sequence_packing_scheduler",
     "use_megatron_fsdp",
     "use_torch_fsdp2",
@@ -176,13 +175,22 @@ def _overlap_problems(config: Any) -> Iterator[str]:
 
 def recipe_of(config: Any) -> Recipe | None:
     """The recipe of the layer that is being built."""
-    if not config.fp8 or _building_bf16_layer.get():
+    return None if is_building_bf16_layer() else recipe_in(config, options.selected())
+
+
+def is_building_bf16_layer() -> bool:
+    return _building_bf16_layer.get()
+
+
+def recipe_in(config: Any, chosen: options.Options) -> Recipe | None:
+    if not config.fp8:
         return None
     kind = RECIPES[config.fp8_recipe]
     fields = {
         "format": config.fp8,
         "fp8_wgrad": config.fp8_wgrad,
-        "fast_backward": options.selected().fast_backward,
+        "fast_forward": chosen.fast_forward,
+        "fast_backward": chosen.fast_backward,
     }
     if kind is DelayedScaling:
         fields["history_length"] = config.fp8_amax_history_len

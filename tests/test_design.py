@@ -35,7 +35,7 @@ NORM = (
     "features, eps=1e-05, *, zero_centered=False, accumulate_main_grad=False, device=None, "
     "dtype=None"
 )
-RECIPE = "fp8_wgrad=True, fast_backward=False"
+RECIPE = "fp8_wgrad=True, fast_forward=False, fast_backward=False"
 PROMISED = {
     "ActivationOffload": (
         "layers, offloaded, *, min_elements=262144, max_pinned_bytes=None, "
@@ -90,7 +90,7 @@ PROMISED = {
     "TensorwiseScaling": f"*, format='hybrid', {RECIPE}",
     "begin_step": "model",
     "Options": (
-        "*, fp8_output_head=False, loss_chunk_tokens=0, fp8_fc1_output=False, "
+        "*, fp8_output_head=False, loss_chunk_tokens=0, fp8_fc1_output=False, fast_forward=False, "
         "fast_backward=False, overlap_auto=False, overlap_timeout_seconds=600, "
         "async_amax_reduction=False, tp_comm_overlap_cfg=None, offload_auto=False, "
         "offload_pinned_gib=0, statistics=(), dumps=(), interventions=(), statistics_folder=None"

@@ -10,6 +10,8 @@ from megatron_plugin.notices import announce
 from megatron_plugin.settings import check_config, check_selected, recipe_of
 from te_backend.layers import skipping
 
+STOCK_PACKAGES = (*skipping.OWN_PACKAGE, "megatron_plugin.", "megatron.core.")
+
 
 def parameter_settings(config: Any) -> dict[str, Any]:
     """Keywords for a te_backend layer. The config is checked again, since it may have changed."""
@@ -56,8 +58,27 @@ class EmptyExtraState(nn.Module):
 
 def can_skip(module: nn.Module | None, kind: type) -> bool:
     """Whether a fused block may do this module's work without calling it: nobody has replaced,
-    wrapped or hooked it. The block then owes its parameters a `wait_for_parameters`."""
-    return skipping.can_skip(module, kind, _only_waits_for_parameters)
+    wrapped, patched or hooked it. The block then owes its parameters a `wait_for_parameters`."""
+    return skipping.can_skip(module, kind, _only_waits_for_parameters, STOCK_PACKAGES)
+
+
+def is_patched(module: nn.Module) -> bool:
+    return skipping.is_patched(module, STOCK_PACKAGES)
+
+
+@torch.compiler.assume_constant_result
+def is_stock(owner: Any, name: str) -> bool:
+    """Whether this method or function is still Megatron's, or our own replacement for it."""
+    return skipping.is_from(getattr(owner, name), STOCK_PACKAGES)
+
+
+def returned_bias(bias: Tensor | None) -> Tensor | None:
+    """What a layer returns of a bias that it has not added.
+
+    A checkpoint runs the layer with gradients off, and then makes itself the origin of whatever
+    came back. Were that the parameter, its gradient would lead back into the checkpoint for ever.
+    """
+    return bias if bias is None or torch.is_grad_enabled() else bias.view_as(bias)
 
 
 def _only_waits_for_parameters(hook: Any) -> bool:

@@ -9,10 +9,10 @@ from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
 from megatron_plugin import releases
-from megatron_plugin.modules.base import can_skip
+from megatron_plugin.modules.base import can_skip, is_stock
 from megatron_plugin.modules.grouped_linear import GroupedLinear
-from megatron_plugin.modules.mlp import activation_of
-from te_backend.layers import grouped
+from megatron_plugin.modules.mlp import KernelActivation
+from te_backend.layers import grouped, grouped_functions
 from te_backend.ops.groups import Counts, Groups
 from te_backend.ops.routing import Routing
 
@@ -24,15 +24,17 @@ class GroupedExperts(TEGroupedMLP):
         self, count: int, config: Any, pg_collection: Any, name: str | None = None
     ) -> None:
         def builder(split: str) -> Any:
-            def build(*sizes: int, init_method: Any, bias: bool, **_: Any) -> GroupedLinear:
-                settings = dict(config=config, init_method=init_method, pg_collection=pg_collection)
-                return GroupedLinear(split, *sizes, bias=bias, **settings)
+            def build(*sizes: int, **given: Any) -> GroupedLinear:
+                own = {name: given[name] for name in ("init_method", "bias", "skip_bias_add")}
+                return GroupedLinear(
+                    split, *sizes, config=config, pg_collection=pg_collection, **own
+                )
 
             return build
 
         rest = releases.expert_arguments(builder("column"), builder("row"), pg_collection, name)
         super().__init__(count, _without_te(config), *rest)
-        self.activation = activation_of(self.config)
+        self._kernel = KernelActivation(self)
         self.weighs_input = config.moe_apply_probs_on_input
         if self.weighs_input and config.moe_router_topk != 1:
             raise ValueError("moe_apply_probs_on_input needs moe_router_topk=1")
@@ -42,37 +44,55 @@ class GroupedExperts(TEGroupedMLP):
         groups, weights = grouped.groups_of(rows, counts), grouped.checked_weights(probs, rows)
         assert weights is not None
         if self.weighs_input:
-            rows, weights = grouped.weigh(rows, groups, weights), None
+            rows, probs = grouped.weigh(rows, groups, weights), torch.ones_like(probs)
+            weights = torch.ones_like(weights)
+        if not is_stock(TEGroupedMLP, "forward"):
+            return super().forward(rows, torch.as_tensor(groups.counts), probs)
+        activation = self._kernel.of(self)
+        if activation is None or not is_stock(self, "_unfused_forward"):
+            return self._unfused_forward(rows, groups, probs[:, None]), None
         if self.can_fuse():
             return self.fused(rows, groups, weights), None
-        has_bias = self.config.add_bias_linear
-        if self.activation is None:
-            early = torch.ones_like(probs) if has_bias or weights is None else probs
-            output = self._unfused_forward(rows, groups, early[:, None])
-            late = has_bias and weights is not None
-            return grouped.weigh(output, groups, probs) if late else output, None
-        return grouped.stepwise_mlp(
-            lambda *args: self.linear_fc1(*args)[0],
-            self.activation,
-            lambda *args: self.linear_fc2(*args)[0],
-            *(rows, groups, weights, has_bias),
-        ), None
+        hidden, _ = self.linear_fc1(rows, groups)
+        activated = grouped_functions.activate(hidden, activation, weights, groups)
+        return self._apply_bias(*self.linear_fc2(activated, groups), groups, weights), None
 
     def can_fuse(self) -> bool:
         return (
-            self.activation is not None
+            self._kernel.of(self) is not None
             and can_skip(self.linear_fc1, GroupedLinear)
             and can_skip(self.linear_fc2, GroupedLinear)
         )
 
     @torch.compiler.disable
     def fused(
-        self, x: Tensor, groups: Groups, weights: Tensor | None, routing: Routing | None = None
+        self, x: Tensor, groups: Groups, weights: Tensor, routing: Routing | None = None
     ) -> Tensor:
-        assert self.activation is not None
-        first, second = self.linear_fc1, self.linear_fc2
+        """With a `routing`, `x` and the result are tokens."""
+        activation, first, second = self._kernel.of(self), self.linear_fc1, self.linear_fc2
+        assert activation is not None
         releases.wait_for_parameters(first, second)
-        return grouped.fused_mlp(first, self.activation, second, x, groups, weights, routing)
+        biases = second.skipped_biases()
+        if biases is None:
+            return grouped.fused_mlp(first, activation, second, x, groups, weights, routing)
+        rows = x if routing is None else grouped_functions.permute_tokens(x, routing)
+        rows = grouped.fused_mlp(first, activation, second, rows, groups, weights)
+        rows = self._apply_bias(rows, biases, groups, weights)
+        return rows if routing is None else grouped_functions.unpermute_rows(rows, routing)
+
+    @torch.compiler.disable
+    def _apply_bias(self, rows: Tensor, biases: Any, counts: Any, probs: Tensor) -> Tensor:
+        """Megatron's would read the counts back, and loop over the experts."""
+        groups = grouped.groups_of(rows, counts)
+        if not is_stock(TEGroupedMLP, "_apply_bias"):
+            listed = torch.as_tensor(groups.counts).tolist()
+            return super()._apply_bias(rows, biases, listed, probs.view(-1, 1))
+        if biases is None:
+            return rows
+        accumulate = self.config.gradient_accumulation_fusion
+        return grouped_functions.add_weighted_biases(
+            rows, biases, probs.flatten().float(), groups, accumulate
+        )
 
 
 def _without_te(config: Any) -> Any:

@@ -11,14 +11,15 @@ import te_backend
 from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.fp8_parameters import hold_in_fp8
 from megatron_plugin.modules import parameters
-from megatron_plugin.modules.base import EmptyExtraState, linear_settings
+from megatron_plugin.modules.base import EmptyExtraState, linear_settings, returned_bias
+from megatron_plugin.modules.config_recipe import configure_core
 from megatron_plugin.notices import notice
 from te_backend.fp8 import saved_state
 from te_backend.ops.groups import Counts, Groups
 
 
 class GroupedLinear(EmptyExtraState, te_backend.GroupedLinear):
-    """It always adds its own bias, so `forward` returns the output and None."""
+    """`forward` returns the output, and the experts' biases if it was told to skip adding them."""
 
     is_expert = True
 
@@ -32,9 +33,11 @@ class GroupedLinear(EmptyExtraState, te_backend.GroupedLinear):
         config: Any,
         init_method: Callable[[Tensor], Any],
         bias: bool,
+        skip_bias_add: bool,
         pg_collection: Any,
     ) -> None:
         self.config, self._split, self._init_method = config, split, init_method
+        self.skip_bias_add = skip_bias_add
         self.tp_group, self._ep_group = pg_collection.expt_tp, pg_collection.ep
         self._dp_group, shards = pg_collection.expt_dp, get_pg_size(self.tp_group)
         super().__init__(
@@ -44,8 +47,7 @@ class GroupedLinear(EmptyExtraState, te_backend.GroupedLinear):
             bias,
             **linear_settings(config),
         )
-        if self.core.weight_cast:
-            self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
+        configure_core(self.core, config)
         for weight, own_bias in zip(
             self._weights(), self._biases() or [None] * experts, strict=True
         ):
@@ -58,8 +60,14 @@ class GroupedLinear(EmptyExtraState, te_backend.GroupedLinear):
         for bias in self._biases():
             torch.nn.init.zeros_(bias)
 
-    def forward(self, x: Tensor, counts: Counts | Groups) -> tuple[Tensor, None]:
-        return super().forward(x, counts), None
+    def forward(self, x: Tensor, counts: Counts | Groups) -> tuple[Tensor, list[Any] | None]:
+        return super().forward(x, counts), self.skipped_biases()
+
+    def skipped_biases(self) -> list[Any] | None:
+        return [*map(returned_bias, self._biases())] or None if self.skip_bias_add else None
+
+    def _added_biases(self) -> list[Any]:
+        return [] if self.skip_bias_add else self._biases()
 
     def backward_dw(self) -> None:
         """Megatron's call for a delayed weight gradient. None is ever delayed."""

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megatron_plugin import options, releases
 from megatron_plugin.checkpoints.saving import shard_histories
-from megatron_plugin.modules.base import amax_group, can_skip
+from megatron_plugin.modules.base import amax_group, can_skip, is_stock
+from megatron_plugin.modules.config_recipe import configure_core
 from megatron_plugin.modules.mlp import can_fuse_now
 from megatron_plugin.notices import notice
 from megatron_plugin.settings import OUR_NAME, recipe_of
@@ -20,9 +21,9 @@ from te_backend.layers.owner import CoreOwner
 class Head(CoreOwner):
     """It has no parameters: the weight stays with Megatron's output layer or embedding."""
 
-    def __init__(self, config: Any, weight: Tensor, tp_group: Any) -> None:
+    def __init__(self, config: Any, weight: Tensor, tp_group: Any, replaced_loss: Any) -> None:
         super().__init__()
-        self.config, self.tp_group = config, tp_group
+        self.config, self.tp_group, self.replaced_loss = config, tp_group, replaced_loss
         chosen = options.selected()
         if chosen.fp8_output_head and not config.fp8:
             raise ValueError("fp8_output_head needs an FP8 recipe; set fp8, or turn it off")
@@ -33,8 +34,8 @@ class Head(CoreOwner):
             accumulate_main_grad=config.gradient_accumulation_fusion,
             deterministic=config.deterministic_mode,
         )
-        if self.core.weight_cast:
-            self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
+        if chosen.fp8_output_head:
+            configure_core(self.core, config)
         self.chunk_tokens = chosen.loss_chunk_tokens or None
         self.was_asked_for = bool(chosen.fp8_output_head or self.chunk_tokens)
 
@@ -69,11 +70,12 @@ def attach_head(model: Any) -> None:
     if not model.post_process or model.config.transformer_impl != OUR_NAME:
         return
     weight = model.shared_embedding_or_output_weight()
-    head = Head(model.config, weight, model.output_layer.tp_group)
+    loss = model.vocab_parallel_cross_entropy
+    head = Head(model.config, weight, model.output_layer.tp_group, loss)
     obstacle = _obstacle(model)
     if head.was_asked_for and obstacle:
         raise _does_not_work_with(obstacle)
-    if head.was_asked_for or (model.vocab_parallel_cross_entropy is cross_entropy and not obstacle):
+    if head.was_asked_for or (loss is cross_entropy and not obstacle):
         model.fused_head = head
 
 
@@ -95,30 +97,40 @@ def head_of(model: Any, labels: Tensor | None) -> Head | None:
             notice("a call without `labels=` takes Megatron's output head, not ours")
         return None
     if (
-        can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
-        and can_fuse_now(model.config)
-        and "compute_language_model_loss" not in vars(model)
+        can_fuse_now(model.config)
+        and can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
+        and model.output_layer.bias is None
+        and _has_stock_loss(model)
+        and model.vocab_parallel_cross_entropy is head.replaced_loss
         and not releases.observes_logits()
     ):
         return head
     if head.was_asked_for:
-        notice("the output head fell back to Megatron's, because it is hooked, wrapped or traced")
+        notice("the output head fell back to Megatron's, because it is hooked, patched or traced")
     return None
 
 
 def _obstacle(model: Any) -> str | None:
     config = model.config
-    own_loss = type(model).compute_language_model_loss is LanguageModule.compute_language_model_loss
     obstacles = {
         "use_mup": config.use_mup,
         "defer_embedding_wgrad_compute": config.defer_embedding_wgrad_compute,
         "fp32_residual_connection": config.fp32_residual_connection,
         "logit_dtype": model.logit_dtype not in (None, config.params_dtype),
         "parallel_output=False": not model.parallel_output,
-        "a model that computes its own loss": not own_loss,
+        "a model that computes its own loss": not _has_stock_loss(model),
         **releases.head_obstacles(model),
     }
     return next((name for name, present in obstacles.items() if present), None)
+
+
+def _has_stock_loss(model: Any) -> bool:
+    loss = getattr(model.compute_language_model_loss, "__func__", None)
+    return (
+        loss is LanguageModule.compute_language_model_loss
+        and is_stock(model, "compute_language_model_loss")
+        and (not hasattr(model, "_scale_logits") or is_stock(model, "_scale_logits"))
+    )
 
 
 def _does_not_work_with(obstacle: str) -> ValueError:

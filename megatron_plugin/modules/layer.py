@@ -3,14 +3,15 @@
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import attention as megatron_attention
 from megatron.core.transformer import transformer_layer
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from megatron_plugin import releases
-from megatron_plugin.modules.base import can_skip
-from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
+from megatron_plugin.modules.base import can_skip, is_patched, is_stock
+from megatron_plugin.modules.linear import NormLinear
 from megatron_plugin.modules.mlp import MLP, can_fuse_now
 from megatron_plugin.modules.norm import LayerNorm, RMSNorm
 from megatron_plugin.modules.rope import layer_rotation
@@ -24,15 +25,9 @@ class TransformerLayer(transformer_layer.TransformerLayer):
     """Anything out of the ordinary goes Megatron's own way, through the same layers and to the
     same bits."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        projection = getattr(self.self_attention, "linear_proj", None)
-        if isinstance(projection, RowParallelLinear):
-            projection.skip_bias_add = False  # a GEMM adds its bias for free
-        self._heads = self._ordinary_heads()
-
     def forward(self, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
-        if args or not self._can_fuse_attention(kwargs):
+        heads = None if args or not self._can_fuse_attention(kwargs) else self._ordinary_heads()
+        if heads is None:
             return super().forward(hidden_states, *args, **kwargs)
         config, attention = self.config, self.self_attention
 
@@ -44,9 +39,8 @@ class TransformerLayer(transformer_layer.TransformerLayer):
         )
         qk_norms = _qk_norms(attention)
         releases.wait_for_parameters(attention.linear_qkv, *qk_norms)
-        assert self._heads is not None
         *qkv, residual = blocks.project_qkv(
-            attention.linear_qkv, hidden_states, self._heads, rotation, qk_norms
+            attention.linear_qkv, hidden_states, heads, rotation, qk_norms
         )
         context = attention.core_attention(
             *qkv,
@@ -69,8 +63,7 @@ class TransformerLayer(transformer_layer.TransformerLayer):
         """The shape of plain self-attention, or None if the config asks for more than that."""
         config, attention = self.config, self.self_attention
         if (
-            type(attention) is not SelfAttention
-            or attention.checkpoint_core_attention
+            attention.checkpoint_core_attention
             or config.num_query_groups < attention.world_size
             or config.attention_output_gate
             or config.mrope_section is not None
@@ -86,10 +79,11 @@ class TransformerLayer(transformer_layer.TransformerLayer):
     def _can_fuse_attention(self, kwargs: dict[str, Any]) -> bool:
         angles, children = kwargs.get("rotary_pos_emb"), self._modules
         return (
-            self._heads is not None
+            can_fuse_now(self.config)
             and all(value is None or key in SHORT_PATH_ARGUMENTS for key, value in kwargs.items())
             and (angles is None or (self.config.apply_rope_fusion and isinstance(angles, Tensor)))
-            and can_fuse_now(self.config)
+            and not is_patched(self)
+            and is_stock(megatron_attention, "apply_rotary_pos_emb")
             and all(can_skip(children.get(name), IdentityOp) for name in PASSING_CHILDREN)
             and can_skip(self.self_attention, SelfAttention)
             and can_skip(self.self_attention.linear_qkv, NormLinear)
@@ -106,6 +100,7 @@ class TransformerLayer(transformer_layer.TransformerLayer):
             and can_skip(self.pre_mlp_layernorm, IdentityOp)
             and can_skip(self.mlp, MLP)
             and self.mlp.can_fuse()
+            and (self.mlp.linear_fc2.bias is None or not self.mlp.linear_fc2.skip_bias_add)
         )
 
 

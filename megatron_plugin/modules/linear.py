@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from megatron.core.utils import get_pg_size, get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
 import te_backend
@@ -12,7 +12,8 @@ from megatron_plugin.checkpoints import te_state
 from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.fp8_parameters import hold_in_fp8
 from megatron_plugin.modules import parameters
-from megatron_plugin.modules.base import EmptyExtraState, linear_settings
+from megatron_plugin.modules.base import EmptyExtraState, linear_settings, returned_bias
+from megatron_plugin.modules.config_recipe import configure_core
 from megatron_plugin.modules.norm import mark_norm
 from megatron_plugin.modules.overlap import overlap_communication
 from megatron_plugin.notices import notice
@@ -62,8 +63,9 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         )
         self._buffer_name = tp_comm_buffer_name
         self.explicit_expert_comm = is_expert
-        if self.core.weight_cast:
-            self.core.weight_cast.may_reuse = not config.disable_parameter_transpose_cache
+        configure_core(self.core, config)
+        # Nothing sums a duplicated layer's gradients, so its ranks must round alike.
+        self.core.deterministic |= self._split is None and get_pg_size(self.tp_group) > 1
         # Attention keeps its own output for backward, unless it is recomputed.
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in recomputed
@@ -93,7 +95,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         if self.skip_bias_add:
-            return self._compute(x, None), self.bias
+            return self._compute(x, None), returned_bias(self.bias)
         return self._compute(x, self.bias), None
 
     def sharded_state_dict(
@@ -103,6 +105,11 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         state.pop(saved_state.KEY, None)
         shards = parameters.shard(self, state, self._split, prefix, sharded_offsets, metadata)
         return shards | shard_histories(self, prefix, sharded_offsets, metadata, self.is_expert)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        for history in self.core.histories:
+            history.is_reduced = True  # Megatron's ranks reduce their amax before they save
 
     def _saved_histories(self, state_dict: Any, prefix: str) -> Tensor | None:
         saved, key = super()._saved_histories(state_dict, prefix), f"{prefix}_extra_state"

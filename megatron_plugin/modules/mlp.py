@@ -1,5 +1,7 @@
 """The dense MLP of a Megatron spec."""
 
+import inspect
+import operator
 from typing import Any
 
 import torch
@@ -9,50 +11,75 @@ from megatron.core.transformer import mlp
 from torch import Tensor
 
 from megatron_plugin import options, releases
-from megatron_plugin.modules.base import can_skip
+from megatron_plugin.modules.base import can_skip, is_stock, returned_bias
 from megatron_plugin.modules.linear import NormLinear, RowParallelLinear
 from megatron_plugin.notices import notice
 from te_backend.layers import blocks
 from te_backend.layers.functions import ActivationFunction
 from te_backend.ops.activation import Activation, Function
 
+_activation_fields = operator.attrgetter(
+    "activation_func",
+    "config.activation_func",
+    "config.gated_linear_unit",
+    "config.bias_activation_fusion",
+    "config.activation_func_clamp_value",
+    "config.activation_func_tanh_clamp_scale",
+    "config.glu_linear_offset",
+)
+
+
+class KernelActivation:
+    """The kernel that stands for a module's activation, until somebody changes that."""
+
+    def __init__(self, module: Any) -> None:
+        self._activation, self._fields = activation_of(module.config), _activation_fields(module)
+
+    def of(self, module: Any) -> Activation | None:
+        is_unchanged = torch.compiler.is_compiling() or _activation_fields(module) == self._fields
+        return self._activation if is_unchanged else None
+
 
 class MLP(mlp.MLP):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.activation = activation_of(config)
-        if self.activation is not None:
-            # A GEMM adds its bias for free, and before it rounds.
-            self.linear_fc1.skip_bias_add = self.linear_fc2.skip_bias_add = False
+        self._kernel = KernelActivation(self)
+
+    @property
+    def activation(self) -> Activation | None:
+        """None where Megatron's own `forward` must run."""
+        return self._kernel.of(self) if is_stock(mlp.MLP, "forward") else None
 
     def forward(
         self, hidden_states: Tensor, per_token_scale: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        if self.activation is None:
+        activation, second = self.activation, self.linear_fc2
+        if activation is None or per_token_scale is not None:
             return super().forward(hidden_states, per_token_scale, **kwargs)
-        if per_token_scale is not None:
-            raise ValueError(
-                "te-backend's dense MLP takes no per_token_scale; use it for no expert"
-            )
         if self.can_fuse():
-            return self.fused(hidden_states), None
+            output = self.fused(hidden_states)
+            return output, returned_bias(second.bias) if second.skip_bias_add else None
         hidden, bias = self.linear_fc1(hidden_states)
-        hidden = hidden if bias is None else hidden + bias
-        return self.linear_fc2(ActivationFunction.apply(self.activation, hidden))
+        if bias is not None and (bias.shape, bias.dtype) != (hidden.shape[-1:], hidden.dtype):
+            hidden, bias = hidden + bias, None
+        accumulate = self.config.gradient_accumulation_fusion
+        return second(ActivationFunction.apply(activation, accumulate, hidden, bias))
 
     def can_fuse(self) -> bool:
+        first, second = self.linear_fc1, self.linear_fc2
         return (
-            self.activation is not None
-            and can_fuse_now(self.config)
-            and can_skip(self.linear_fc1, NormLinear)
-            and can_skip(self.linear_fc2, RowParallelLinear)
+            can_fuse_now(self.config)
+            and self.activation is not None
+            and can_skip(first, NormLinear)
+            and can_skip(second, RowParallelLinear)
+            and first.skip_bias_add == second.skip_bias_add
         )
 
     def fused(self, x: Tensor, branch: Tensor | None = None) -> Tensor:
-        assert self.activation is not None
-        first, second = self.linear_fc1, self.linear_fc2
+        activation, first, second = self.activation, self.linear_fc1, self.linear_fc2
+        assert activation is not None
         releases.wait_for_parameters(first, second)
-        return blocks.mlp(first, self.activation, second, x, branch)
+        return blocks.mlp(first, activation, second, x, branch, first.skip_bias_add)
 
 
 def can_fuse_now(config: Any) -> bool:
@@ -69,6 +96,8 @@ def activation_of(config: Any) -> Activation | None:
     # Megatron's fused GELU is the tanh form, and its unfused one is exact.
     gelu = Function.GELU_TANH if config.bias_activation_fusion else Function.GELU
     functions = {F.silu: Function.SILU, F.gelu: gelu, squared_relu: Function.SQUARED_RELU}
+    # Without a GPU, Megatron's name for it is bound to the function that is not compiled.
+    functions[inspect.unwrap(squared_relu)] = Function.SQUARED_RELU
     if (
         config.activation_func not in functions
         or config.activation_func_clamp_value is not None

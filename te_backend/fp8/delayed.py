@@ -32,7 +32,19 @@ class AmaxHistory:
         self.entries = self.recorded.new_zeros(slots, recipe.history_length)  # newest first
         self.has_recorded = False
         self.known_to_expect = False
+        self.is_reduced = True  # whether `recorded` is known to be the same on all ranks
         self._waits = 0
+
+    def under(self, recipe: DelayedScaling) -> "AmaxHistory":
+        """This history, or one with the same entries if the recipe is another."""
+        if recipe == self.recipe:
+            return self
+        other = AmaxHistory(recipe, self.group, len(self.recorded))
+        other.move(self.recorded.device)
+        for slot in range(len(self.recorded)):
+            other.restore(self.state(slot), slot)
+        other.is_reduced = self.is_reduced
+        return other
 
     def is_worth_reading(self) -> bool:
         """Asked once a step. Ever more rarely true, since an expert may never get a token."""
@@ -43,10 +55,20 @@ class AmaxHistory:
 
     def scaling(self, current: Scaling, record: bool, must_measure: bool) -> Scaling:
         """`current` made delayed. It goes on measuring until the host knows of a history."""
-        self.has_recorded |= record
+        if record:
+            self.has_recorded, self.is_reduced = True, False
         recorded = self.recorded if record else None
         measure = must_measure or not self.known_to_expect
         return Scaling(current.dtype, current.granularity, measure, self.expected, None, recorded)
+
+    def next_scaling(self, current: Scaling) -> Scaling:
+        """As `scaling` will be after the next update, which this neither makes nor disturbs."""
+        recorded, entries, expected = (
+            tensor.clone() for tensor in (self.recorded, self.entries, self.expected)
+        )
+        most_recent = self.recipe.algorithm == "most_recent"
+        update_scales(recorded, entries, expected, self.recipe.margin, most_recent)
+        return Scaling(current.dtype, current.granularity, True, expected)
 
     def settle(self) -> None:
         """Ends an asynchronous update. It comes before anything reads or writes the state."""
@@ -65,7 +87,7 @@ class AmaxHistory:
         self.settle()
         for tensor in (self.recorded, self.expected, self.entries):
             tensor.zero_()
-        self.has_recorded = self.known_to_expect = False
+        self.has_recorded = self.known_to_expect = self.is_reduced = False
         self._waits = 0
 
     def state(self, slot: int) -> Tensor:
@@ -149,11 +171,12 @@ def update_histories(histories: Iterable[AmaxHistory], asynchronous: bool) -> No
 
 
 def share_recorded(histories: Iterable[AmaxHistory]) -> None:
-    """Reduces this step's amax ahead of time, so that one rank can save for its whole group. The
+    """Reduces this step's amax ahead of time, so that one rank can save or score by itself. The
     next update takes the same maximum again, so no bit changes. Every rank of a group must call."""
     shared: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
     for history in histories:
         history.settle()
+        history.is_reduced = True
         if history.group is not None and history.group.size() > 1:
             shared[history.group].append(history.recorded)
     for group, recorded in shared.items():

@@ -15,11 +15,13 @@ class Recipe:
     Attributes:
         format: "hybrid" casts gradients to E5M2 and the rest to E4M3; "e4m3" casts all to E4M3.
         fp8_wgrad: False computes the weight gradient from tensors that were not cast.
-        fast_backward: Lets the backward GEMMs accumulate fast too, at some cost in accuracy.
+        fast_forward: Lets the forward GEMM accumulate fast, at some cost in accuracy.
+        fast_backward: The same for the two backward GEMMs.
     """
 
     format: Literal["hybrid", "e4m3"] = "hybrid"
     fp8_wgrad: bool = True
+    fast_forward: bool = False
     fast_backward: bool = False
 
     _activations: ClassVar[Granularity] = Granularity.TENSOR
@@ -28,7 +30,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.format not in ("hybrid", "e4m3"):
             raise ValueError(f"the FP8 format is {self.format!r}; choose 'hybrid' or 'e4m3'")
-        for name in ("fp8_wgrad", "fast_backward"):
+        for name in ("fp8_wgrad", "fast_forward", "fast_backward"):
             if (value := getattr(self, name)) not in (True, False):
                 raise TypeError(f"{name} is {value!r}; set it to True or False")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_backend.fp8 import optimizer_steps
+from te_backend.fp8 import untracked_writes
 from te_backend.fp8.held_weight import HeldWeight
 from te_backend.fp8.weight_store import WeightStore
 from te_backend.ops.cast import cast, cast_stack
@@ -24,24 +24,25 @@ from te_backend.ops.quantized import (
 
 
 class WeightCast:
-    """A weight can be changed through `.data` without a trace. So a copy is reused only once
-    somebody has begun to announce steps; until then, every use casts afresh."""
+    """A weight can be changed without a trace, through DDP's buffer or a collective. So a copy is
+    reused only between the training passes of a step that was announced."""
 
     def __init__(self, scaling: Scaling) -> None:
-        self._scaling = scaling
-        self.may_reuse = True
+        self.scaling = scaling
         self._reuses = False
         self._copy = EMPTY
         self._made_from: object = None
 
+    def afresh(self, weight: Any, transposed: bool) -> Operand:
+        return self._cast(weight, Request.one_layout(self.scaling, transposed), EMPTY)
+
     def of(self, weight: Any, transposed: bool = False) -> Operand:
         source = self._source(weight) if self._reuses else None
         if source is None:
-            request = Request.one_layout(self._scaling, transposed)
-            return self._cast(weight, request, EMPTY)
+            return self.afresh(weight, transposed)
         if source != self._made_from:
             # Written in place, since a captured graph may hold these addresses.
-            request = Request(False, True, True, False, self._scaling)
+            request = Request(False, True, True, False, self.scaling)
             with torch.inference_mode(False), torch.no_grad():
                 self._copy = self._cast(weight, request, self._copy)
             self._made_from = source
@@ -53,7 +54,7 @@ class WeightCast:
             self.of(weight)
 
     def begin_step(self) -> None:
-        self._reuses = self.may_reuse
+        self._reuses = True
         self.expire()
 
     def expire(self) -> None:
@@ -69,7 +70,7 @@ class WeightCast:
         inference mode, where nothing counts its changes."""
         if not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
             return None
-        return weight.data_ptr(), weight._version, optimizer_steps.count
+        return _state_of(weight), untracked_writes.optimizer_steps
 
     def _cast(self, weight: Any, request: Request, into: Operand) -> Operand:
         return cast(weight.contiguous(), request, into)
@@ -81,7 +82,7 @@ class StackCast(WeightCast):
     def _source(self, weight: Sequence[Tensor]) -> object:
         if {*map(type, weight)} == {torch.nn.Parameter}:  # the usual case, without a call for each
             with contextlib.suppress(RuntimeError):  # some were made in inference mode
-                return [(one.data_ptr(), one._version) for one in weight], optimizer_steps.count
+                return [*map(_state_of, weight)], untracked_writes.optimizer_steps
         sources = [
             (one.store, one.store.version)
             if isinstance(one, HeldWeight)
@@ -108,19 +109,23 @@ class HeldWeightCast(WeightCast):
     they need padding. The transpose is copied when first needed, so inference has none."""
 
     def __init__(self, replaced: WeightCast) -> None:
-        super().__init__(replaced._scaling)
-        self.may_reuse = replaced.may_reuse
+        super().__init__(replaced.scaling)
         self._forms: dict[bool, Operand] = {}  # both by whether they are transposed
         self._versions: dict[bool, tuple[WeightStore, int]] = {}
+
+    def afresh(self, weight: Tensor, transposed: bool) -> Operand:
+        if not isinstance(weight, HeldWeight):
+            return super().afresh(weight, transposed)
+        if not _is_whole(weight):
+            return super().afresh(weight.clone(), transposed)
+        return _form(weight.store, transposed, EMPTY)
 
     def of(self, weight: Tensor, transposed: bool = False) -> Operand:
         if not isinstance(weight, HeldWeight):  # autocast has converted it, or it was replaced
             return super().of(weight, transposed)
+        if not _is_whole(weight):
+            return self.afresh(weight, transposed)
         store = weight.store
-        if weight.shape != store.bytes.shape or not weight.is_contiguous():
-            return super().of(weight.clone(), transposed)
-        if not self.may_reuse:
-            return _form(store, transposed, EMPTY)
         if self._versions.get(transposed) != (store, store.version):
             # Written in place, since a captured graph may hold these addresses.
             with torch.inference_mode(False):
@@ -129,9 +134,8 @@ class HeldWeightCast(WeightCast):
         return self._forms[transposed]
 
     def refresh(self, weight: Tensor) -> None:
-        if self.may_reuse:
-            for transposed in tuple(self._forms):
-                self.of(weight, transposed)
+        for transposed in tuple(self._forms):
+            self.of(weight, transposed)
         if not isinstance(weight, HeldWeight):
             super().refresh(weight)
 
@@ -143,6 +147,14 @@ class HeldWeightCast(WeightCast):
         super().move(device)
         if any(_matrix_in(form).buffer.device != device for form in self._forms.values()):
             self._forms.clear()
+
+
+def _state_of(weight: Any) -> tuple[int, int, int]:
+    return weight.data_ptr(), weight._version, untracked_writes.data_accesses(weight)
+
+
+def _is_whole(weight: HeldWeight) -> bool:
+    return weight.shape == weight.store.bytes.shape and weight.is_contiguous()
 
 
 def _stack(stores: Sequence[WeightStore], transposed: bool, old: Fp8Matrix | None) -> Fp8Matrix:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from te_backend.layers.core import LinearCall
+from te_backend.layers.differentiation import first_order_only
 from te_backend.layers.functions import (
     Grads,
     NormLinearCall,
@@ -20,6 +20,7 @@ from te_backend.layers.functions import (
     save,
     saved,
 )
+from te_backend.layers.gradients import vector_grad
 from te_backend.layers.linear import Linear, NormLinear
 from te_backend.layers.norm import LayerNorm, RMSNorm
 from te_backend.layers.shapes import as_rows, check_input, from_rows
@@ -64,12 +65,19 @@ def mlp(
     second: Linear,
     x: Tensor,
     branch: Tensor | None = None,
+    skip_bias_add: bool = False,
 ) -> Tensor:
     """`second(activation(first(x)))`. With a `branch`, the input is `x + branch`, and is added to
-    the output as its residual. Both layers' biases are applied."""
+    the output as its residual.
+
+    With `skip_bias_add` the GEMMs add no bias, as in Megatron's MLP. The first bias joins the
+    rounded product, and the second is left to the caller.
+    """
     check_input(x, first.weight)
-    up, down = first._norm_call(), second._call()
-    return _Mlp.apply(up, activation, down, x, branch, *up.parameters, down.weight, down.bias)
+    up, down = first._norm_call(not skip_bias_add), second._call(not skip_bias_add)
+    hidden_bias = first.bias if skip_bias_add else None
+    parameters = (*up.parameters, down.weight, down.bias)
+    return _Mlp.apply(up, activation, down, x, branch, hidden_bias, *parameters)
 
 
 class _HeadNorm(NamedTuple):
@@ -120,7 +128,7 @@ class _ProjectQkv(torch.autograd.Function):
         return *unpacked.split_with_sizes((groups * queries, groups, groups), 2), x
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> Grads:
         *grad_qkv, grad_residual = grads
         call, tensors = ctx.call, iter(ctx.saved_tensors)
@@ -146,29 +154,37 @@ class _Mlp(torch.autograd.Function):
         down: LinearCall,
         x: Tensor,
         branch: Tensor | None,
+        hidden_bias: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
         hidden, kept = up.forward(as_rows(x), None if branch is None else as_rows(branch))
+        if hidden_bias is not None:
+            hidden += hidden_bias
         activated, kept_hidden = activation_forward(hidden, activation, down.input_request())
         del hidden
         output = down.forward(activated)
         ctx.calls, ctx.has_residual = (up, activation, down), branch is not None
+        ctx.hidden_bias = hidden_bias
         save(ctx, kept_hidden, *kept, *parameters)
         return from_rows(output if branch is None else output.add_(kept.x), x.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         up, activation, down = ctx.calls
         hidden, *kept = saved(ctx)[:4]
         grad_rows = as_rows(grad_output)
         grad = cast(grad_rows, down.grad_request())
-        grad_hidden, down_grads = activated_linear_backward(
-            down, grad, hidden, activation, up.linear.grad_request()
-        )
+        request = up.linear.grad_request()
+        if ctx.needs_input_grad[5]:
+            request = request._replace(column_sums=True)
+        grad_hidden, down_grads = activated_linear_backward(down, grad, hidden, activation, request)
         del grad
+        grad_bias = vector_grad(
+            ctx.hidden_bias, grad_hidden.column_sums, up.linear.accumulate_main_grad
+        )
         grad_residual = grad_rows if ctx.has_residual else None
         grad_input, up_grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
         grad_input = grad_input.view(grad_output.shape)
         grad_branch = grad_input if ctx.has_residual else None
-        return None, None, None, grad_input, grad_branch, *up_grads, *down_grads
+        return None, None, None, grad_input, grad_branch, grad_bias, *up_grads, *down_grads

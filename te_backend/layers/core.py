@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_backend.fp8 import optimizer_steps, recipes
+from te_backend.fp8 import recipes, untracked_writes
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.recipes import DelayedScaling, Recipe
+from te_backend.fp8.scale_choice import ScaleChoice, Scales
 from te_backend.fp8.weight_cast import StackCast, WeightCast
 from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
 from te_backend.layers.handle import Handle
@@ -42,25 +43,45 @@ class LinearCore:
         groups: int | None = None,
     ) -> None:
         """With `groups`, the layer has that many weights, and as many of each scale."""
+        self.accumulate_main_grad = accumulate_main_grad
+        self.deterministic = deterministic
+        self.caches_weight = True
+        self.recipe: Recipe | None = None
+        self.weight_cast: WeightCast | None = None
+        self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
+        self.scale_choice = ScaleChoice()
+        # It may call `set_recipe`, for an owner whose recipe is a setting that can change.
+        self.recipe_source: Callable[[LinearCore], None] | None = None
+        self.device, self._amax_group, self._groups = device, amax_group, groups
+        self.call_kind: type[LinearCall] = LinearCall
+        self.make_call: Callable[..., Any] = LinearCall  # statistics put in a subclass for a while
+        self.handle = Handle(self)
+        self.distribute(None, None, False)
+        self.set_recipe(recipe)
+
+    def set_recipe(self, recipe: Recipe | None) -> None:
+        """Amax histories outlast the change, and calls that have begun keep the old recipe."""
         if recipe is not None and not isinstance(recipe, Recipe):
             raise TypeError(
                 f"the recipe is {recipe!r}; pass DelayedScaling(), TensorwiseScaling(), "
                 "BlockwiseScaling() or None"
             )
         self.recipe = recipe
-        self.accumulate_main_grad = accumulate_main_grad
-        self.deterministic = deterministic
-        kind = WeightCast if groups is None else StackCast
-        self.weight_cast = kind(recipes.weight_scaling(recipe)) if recipe else None
-        self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
-        if isinstance(recipe, DelayedScaling):
-            self.histories = tuple(AmaxHistory(recipe, amax_group, groups or 1) for _ in range(2))
-        self.announced_step: int | None = None
-        self.call_kind: type[LinearCall] = LinearCall
-        self.make_call: Callable[..., Any] = LinearCall  # statistics put in a subclass for a while
-        self.handle = Handle(self)
-        self.distribute(None, None, False)
-        self.move(device)
+        if recipe is None:
+            self.weight_cast = None
+        elif not self.weight_cast or self.weight_cast.scaling != recipes.weight_scaling(recipe):
+            kind = WeightCast if self._groups is None else StackCast
+            self.weight_cast = kind(recipes.weight_scaling(recipe))
+        if isinstance(recipe, DelayedScaling) and not self.histories:
+            slots = self._groups or 1
+            self.histories = tuple(AmaxHistory(recipe, self._amax_group, slots) for _ in range(2))
+        elif isinstance(recipe, DelayedScaling):
+            self.histories = tuple(history.under(recipe) for history in self.histories)
+        self.move(self.device)
+
+    def refresh_recipe(self) -> None:
+        if self.recipe_source:
+            self.recipe_source(self)
 
     def distribute(
         self,
@@ -78,16 +99,14 @@ class LinearCore:
             self.routes = Routes(*[Route(group, sequence_parallel)] * 3)
         # Ranks cast their own tokens with one scale. Histories that differ could not give it.
         self.must_measure = bool(
-            self.histories
-            and group
-            and sequence_parallel
-            and not includes(self.histories[0].group, group)
+            group and sequence_parallel and not includes(self._amax_group, group)
         )
 
     def begin_step(self) -> None:
+        self.refresh_recipe()
         if self.weight_cast:
-            optimizer_steps.start_counting()
-            self.announced_step = optimizer_steps.count
+            untracked_writes.start_counting()
+            self.scale_choice.begin_step()
             self.weight_cast.begin_step()
 
     def move(self, device: torch.device) -> None:
@@ -103,6 +122,17 @@ class LinearCore:
             self.weight_cast.expire()
         for history in self.histories:
             history.forget()
+        self.scale_choice.forget()
+
+
+def is_training_pass(training: bool) -> bool:
+    """As against evaluation or scoring. A checkpoint's first pass has gradients off, but trains.
+
+    It runs inside an autograd function, where torch turns forward-mode gradients off as well.
+    """
+    if not training or torch.is_grad_enabled():
+        return training
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class LinearCall:
@@ -117,21 +147,29 @@ class LinearCall:
         learns: bool = False,
     ) -> None:
         """`learns` stands in for `weight.requires_grad` where that flag has been stripped."""
+        core.refresh_recipe()
         if core.device != weight.device:  # the parameter was replaced, not moved
             core.move(weight.device)
-        if core.histories:
-            core.histories[0].settle()
         self.core, self.weight, self.bias = core, weight, bias
+        self.recipe = recipe = core.recipe
+        self.histories, self._weight_cast = core.histories, core.weight_cast
         differentiated = torch.is_grad_enabled()
         self.needs_weight_grad = differentiated and (weight.requires_grad or learns)
-        self.fp8_wgrad = bool(self.needs_weight_grad and core.recipe and core.recipe.fp8_wgrad)
+        self.fp8_wgrad = bool(self.needs_weight_grad and recipe and recipe.fp8_wgrad)
         self.accumulate_main_grad = core.accumulate_main_grad
-        # Evaluation scales by what it sees and leaves the histories alone. So does a step that
-        # nobody announced, since its scales would be stale.
-        announced = core.announced_step == optimizer_steps.count
-        self._delayed = training and announced and bool(core.histories)
-        self._fast_backward = core.recipe is not None and core.recipe.fast_backward
-        self._records = differentiated
+        self._fast_forward = recipe is not None and recipe.fast_forward
+        self._fast_backward = recipe is not None and recipe.fast_backward
+        trains = is_training_pass(training)
+        self._reuses_weight = trains and core.caches_weight
+        if self._weight_cast and not trains:  # weights are often swapped in for it, and out again
+            self._weight_cast.expire()
+        self._scales, self._records = Scales.MEASURED, training and differentiated
+        if isinstance(recipe, DelayedScaling):
+            self.histories[0].settle()
+            # Each rank would gather bytes that were made with a scale of its own.
+            agree = core.gathered_shards == 1 or core.must_measure or self.histories[0].is_reduced
+            self._scales = core.scale_choice.of_pass(trains, agree)
+        self._delayed = training and self._scales is Scales.HELD
         self._gathers_input = core.gathered_shards > 1
         self._gathers_grad = core.scattered_shards > 1
         self._input_scaling: Scaling | None = None
@@ -194,6 +232,8 @@ class LinearCall:
         return Pending(grad.times(product))
 
     def weight_grad(self, grad: Arriving, x: Arriving) -> Tensor | None:
+        if self.needs_weight_grad and self._scales is not Scales.MEASURED and not self._records:
+            self.core.scale_choice.note_unrecorded_weight_grad()
         whole_grad = grad.wait()  # even if unused: a gather that has begun must end
         return self._weight_product(whole_grad, x.wait()) if self.needs_weight_grad else None
 
@@ -204,7 +244,7 @@ class LinearCall:
 
     def _output(self, x: Arriving) -> Tensor:
         core = self.core
-        product = self._product(False, None if core.output_group else self.bias, fast=True)
+        product = self._product(False, None if core.output_group else self.bias, self._fast_forward)
         if core.output_group:
             output = core.routes.forward.sum(x.wait().matrix(), product).wait()
             if self.bias is not None:
@@ -219,9 +259,14 @@ class LinearCall:
         return Product(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
 
     def _weight_matrix(self, transposed: bool) -> Any:
-        cast, weight = self.core.weight_cast, self.weight
-        forms = cast.of(weight, transposed) if cast else Operand(weight)
+        weight = self.weight
+        forms = self._fp8_weight(weight, transposed) if self.recipe else Operand(weight)
         return forms.matrix_t() if transposed else forms.matrix()
+
+    def _fp8_weight(self, weight: Any, transposed: bool) -> Operand:
+        cast = self._weight_cast
+        assert cast is not None
+        return (cast.of if self._reuses_weight else cast.afresh)(weight, transposed)
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         main_grad = main_grad_of(self.weight, self.accumulate_main_grad)
@@ -239,12 +284,14 @@ class LinearCall:
     # What the GEMMs read, once any gathering is done
 
     def _whole_input_request(self, transposed: bool) -> Request:
-        recipe = self.core.recipe
+        recipe = self.recipe
         if recipe is None:
             return PLAIN
         scaling = recipes.input_scaling(recipe)
-        if self._delayed:
-            scaling = self.core.histories[0].scaling(scaling, self._records, self.core.must_measure)
+        if self._scales is Scales.HELD:
+            scaling = self.histories[0].scaling(scaling, self._records, self.core.must_measure)
+        elif self._scales is Scales.NEXT:
+            scaling = self.histories[0].next_scaling(scaling)
         return Request(False, True, transposed, False, scaling)
 
     def _whole_rebuild_request(self) -> Request:
@@ -254,11 +301,11 @@ class LinearCall:
         return Request(transposed=True, scaling=scaling)
 
     def _whole_grad_request(self, needs_input_grad: bool, sums: bool) -> Request:
-        recipe = self.core.recipe
+        recipe = self.recipe
         if recipe is None:
             return Request(plain=True, column_sums=sums)
         scaling = recipes.gradient_scaling(recipe)
         if self._delayed:
-            scaling = self.core.histories[1].scaling(scaling, True, self.core.must_measure)
+            scaling = self.histories[1].scaling(scaling, True, self.core.must_measure)
         plain = self.needs_weight_grad and not self.fp8_wgrad
         return Request(plain, needs_input_grad, self.fp8_wgrad, sums, scaling)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from te_backend.layers.core import LinearCall
+from te_backend.layers.differentiation import first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.shapes import as_rows, from_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
@@ -114,7 +114,7 @@ class LinearFunction(torch.autograd.Function):
         return from_rows(output, x.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         kept, _ = saved(ctx)
         grad_input, *grads = linear_backward(
@@ -132,7 +132,7 @@ class NormLinearFunction(torch.autograd.Function):
         return from_rows(output, x.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         call = ctx.call
         grad = cast(as_rows(grad_output), call.linear.grad_request())
@@ -151,7 +151,7 @@ class NormFunction(torch.autograd.Function):
         return from_rows(output.values, x.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         kept = NormInput(*ctx.saved_tensors[:3])
         grad_input, *grads = norm_grads(as_rows(grad), kept, ctx.norm, ctx.accumulate)
@@ -159,18 +159,25 @@ class NormFunction(torch.autograd.Function):
 
 
 class ActivationFunction(torch.autograd.Function):
+    """`activation(x + bias)`."""
+
     @staticmethod
-    def forward(ctx: Any, activation: Activation, x: Tensor) -> Tensor:
-        output, kept = activation_forward(as_rows(x), activation, PLAIN)
-        ctx.activation, ctx.shape = activation, x.shape
+    def forward(
+        ctx: Any, activation: Activation, accumulate: bool, x: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        rows = as_rows(x if bias is None else x + bias)
+        output, kept = activation_forward(rows, activation, PLAIN)
+        ctx.activation, ctx.accumulate, ctx.bias, ctx.shape = activation, accumulate, bias, x.shape
         save(ctx, kept)
         return from_rows(output.values, x.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        grad_input, _ = activation_backward(as_rows(grad), saved(ctx)[0], ctx.activation, PLAIN)
-        return None, grad_input.values.view(ctx.shape)
+        request = Request(plain=True, column_sums=ctx.needs_input_grad[3])
+        grad_input, _ = activation_backward(as_rows(grad), saved(ctx)[0], ctx.activation, request)
+        grad_bias = vector_grad(ctx.bias, grad_input.column_sums, ctx.accumulate)
+        return None, None, grad_input.values.view(ctx.shape), grad_bias
 
 
 class RopeFunction(torch.autograd.Function):
@@ -182,7 +189,7 @@ class RopeFunction(torch.autograd.Function):
         return gather_heads([x.unsqueeze(2)], rotation, PLAIN).values.view(x.shape).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         turned_back = gather_heads([grad.unsqueeze(2)], ctx.rotation, PLAIN, inverse=True)
         return None, turned_back.values.view(grad.shape)

@@ -1,42 +1,69 @@
-"""Hands parameter gradients over: into Megatron's `main_grad`, or to autograd."""
+"""Hands parameter gradients over: straight into Megatron's `main_grad`, or to autograd.
+
+The first way is a shortcut, taken only where nobody could tell. Autograd is then given true zeros,
+so that a gradient from elsewhere, such as a penalty in the loss, still counts.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_backend.ops.cast import sum_rows
 
+_capturing_for_ddp = False  # a global, since backward runs on autograd's threads
+
+
+@contextlib.contextmanager
+def capturing_for_ddp() -> Iterator[None]:
+    """For a CUDA graph that is captured with `torch.autograd.grad`, but stands for `backward`."""
+    global _capturing_for_ddp
+    _capturing_for_ddp = True
+    try:
+        yield
+    finally:
+        _capturing_for_ddp = False
+
+
+def main_grads_of(parameters: Sequence[Any], accumulate: bool) -> list[Tensor] | None:
+    """In a backward pass: where to add these gradients, or None if autograd is to get them all."""
+    # FSDP lends its buffers only briefly.
+    if not accumulate or hasattr(parameters[0], "__fsdp_param__"):
+        return None
+    main_grads: list[Any] = [getattr(parameter, "main_grad", None) for parameter in parameters]
+    if _pass_fills_every_grad() and not any(
+        main_grad is None or parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+        for parameter, main_grad in zip(parameters, main_grads, strict=True)
+    ):
+        return main_grads
+    for parameter, main_grad in zip(parameters, main_grads, strict=True):
+        if main_grad is not None and not _is_under_ddp(parameter):
+            _move_once_accumulated(parameter)
+    return None
+
 
 def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
-    """Where to add the gradient, or None if autograd is to get it."""
-    # FSDP lends its buffers only briefly.
-    if not accumulate or hasattr(parameter, "__fsdp_param__"):
-        return None
-    return getattr(parameter, "main_grad", None)
+    main_grads = main_grads_of([parameter], accumulate)
+    return main_grads[0] if main_grads else None
 
 
-def is_awaited(parameter: Tensor) -> bool:
-    """Whether autograd must still visit it, once its gradient is in `main_grad`. Whoever keeps
-    that buffer may say that it waits for no such visit."""
-    return bool(
-        getattr(parameter, "grad_is_awaited", True)
-        or parameter._backward_hooks
-        or parameter._post_accumulate_grad_hooks
-    )
-
-
-def placeholder_grad(parameter: Tensor, blank: Tensor | None = None) -> Tensor | None:
+def placeholder_grad(parameter: Tensor) -> Tensor | None:
     """What autograd gets once the true gradient is in `main_grad`.
 
-    Megatron's DDP needs some gradient to count the parameter as ready. It reads the values only
-    where the parameter has other uses, and says so with `zero_out_wgrad`. So parameters
-    of one shape can share a `blank`.
+    Megatron's DDP needs a tensor: only then does autograd make its hook wait for our stream. Both
+    kinds of zeros take no memory and no kernel. Sparse ones suit any DDP, but cost the host more.
     """
-    if not hasattr(parameter, "grad_added_to_main_grad"):
+    if _capturing_for_ddp or not _is_under_ddp(parameter):
         return None
-    parameter.grad_added_to_main_grad = True
-    if getattr(parameter, "zero_out_wgrad", False):
-        return _zeros(parameter)
-    return torch.empty_like(parameter) if blank is None else blank.detach()
+    if getattr(parameter, "ddp_skips_zero_tensors", False) and not getattr(
+        parameter, "zero_out_wgrad", False
+    ):
+        return torch._efficientzerotensor(
+            parameter.shape, dtype=parameter.dtype, device=parameter.device
+        )
+    return torch.zeros_like(parameter, layout=torch.sparse_coo)
 
 
 def vector_grad(
@@ -49,15 +76,27 @@ def vector_grad(
     if main_grad is None:
         return sum_rows(partial_sums, torch.empty_like(parameter), accumulate=False)
     sum_rows(partial_sums, main_grad, accumulate=True)
-    return vector_placeholder(parameter)
+    return placeholder_grad(parameter)
 
 
-def vector_placeholder(parameter: Tensor) -> Tensor | None:
-    """True zeros, which DDP goes on to add: a regularizer may give this one a gradient too."""
-    is_needed = hasattr(parameter, "grad_added_to_main_grad") and is_awaited(parameter)
-    return _zeros(parameter) if is_needed else None
+def _pass_fills_every_grad() -> bool:
+    """False under `torch.autograd.grad`, `backward(inputs=...)` and `create_graph=True`."""
+    is_whole = _capturing_for_ddp or torch.autograd._is_checkpoint_valid()
+    return is_whole and not torch.is_grad_enabled()
 
 
-def _zeros(parameter: Tensor) -> Tensor:
-    """Sparse, so that no kernel runs to make or to add them."""
-    return torch.zeros_like(parameter, layout=torch.sparse_coo)
+def _is_under_ddp(parameter: Tensor) -> bool:
+    """Megatron's DDP adds whatever reaches `.grad` to `main_grad`."""
+    return hasattr(parameter, "grad_added_to_main_grad")
+
+
+def _move_once_accumulated(parameter: Any) -> None:
+    """Does that part of DDP's work, after the parameter's own hooks have run."""
+
+    def move(*_: Any) -> None:
+        handle.remove()
+        if parameter.grad is not None:
+            parameter.main_grad.add_(parameter.grad)
+            parameter.grad = None
+
+    handle = torch.autograd.graph.get_gradient_edge(parameter).node.register_hook(move)

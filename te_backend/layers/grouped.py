@@ -101,7 +101,7 @@ class GroupedLinear(CoreOwner):
     def _call(self, groups: Groups) -> GroupedCall:
         if groups.count != self.num_groups:
             raise ValueError(f"there are {groups.count} counts for {self.num_groups} groups")
-        weights, biases = autocast(*self._weights()), self._biases()
+        weights, biases = autocast(*self._weights()), self._added_biases()
         parameters = weights, biases and autocast(*biases)
         return self.core.make_call(self.core, *parameters, self.training, groups)
 
@@ -110,6 +110,9 @@ class GroupedLinear(CoreOwner):
 
     def _biases(self) -> list[Any]:
         return self._named(self._bias_names)
+
+    def _added_biases(self) -> list[Any]:
+        return self._biases()
 
     def _named(self, names: list[str]) -> list[Any]:
         known = self._parameters  # several times faster than getattr, which a parametrization needs

@@ -53,9 +53,9 @@ class GroupedCall(LinearCall):
         )
 
     def _weight_matrix(self, transposed: bool) -> Any:
-        if not self.core.weight_cast:
+        if not self.recipe:
             return self._weights.members
-        forms = self.core.weight_cast.of(self._weights.members, transposed)
+        forms = self._fp8_weight(self._weights.members, transposed)
         return forms.transposed if transposed else forms.rowwise
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:

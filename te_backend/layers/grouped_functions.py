@@ -4,12 +4,13 @@ The MLP as one node and the MLP as three keep the same tensors for backward, and
 Neither keeps the activation's output. A node that permutes too keeps tokens in place of rows.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from te_backend.layers.differentiation import first_order_only
 from te_backend.layers.functions import (
     Grads,
     LinearFunction,
@@ -19,8 +20,10 @@ from te_backend.layers.functions import (
 )
 from te_backend.layers.grouped_core import GroupedCall
 from te_backend.layers.shapes import as_rows
+from te_backend.layers.stack import Stack
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
 from te_backend.ops.cast import cast
+from te_backend.ops.gemm import gemm
 from te_backend.ops.groups import Groups
 from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand, Request
 from te_backend.ops.permute import permute, unpermute
@@ -69,6 +72,14 @@ def mlp(
     return _Mlp.apply(up, activation, down, routing, x, weights, *parameters)
 
 
+def add_weighted_biases(
+    rows: Tensor, biases: Sequence[Tensor], weights: Tensor, groups: Groups, accumulate: bool
+) -> Tensor:
+    """Adds to each row its group's bias, times the row's weight."""
+    stack = Stack([bias.to(rows.dtype).contiguous() for bias in biases], accumulate)
+    return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights)
+
+
 def permute_tokens(tokens: Tensor, routing: Routing) -> Tensor:
     return _Move.apply(routing, True, tokens, None)
 
@@ -111,7 +122,7 @@ class _Mlp(torch.autograd.Function):
         return output if routing is None else unpermute(output, routing)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         up, activation, down, routing = ctx.calls
         x, hidden, weights = saved(ctx)
@@ -150,7 +161,7 @@ class _Activation(torch.autograd.Function):
         return output.values
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         kept, weights = saved(ctx)
         grad_weights = None if weights is None else torch.empty_like(weights)
@@ -176,7 +187,7 @@ class _LinearAfterActivation(torch.autograd.Function):
         return call.forward(cast(x, call.input_request()))
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         call, (kept, weights) = ctx.call, saved(ctx)
         grad = cast(as_rows(grad_output), call.grad_request())
@@ -187,6 +198,38 @@ class _LinearAfterActivation(torch.autograd.Function):
             _, x = activation_backward(grad_input, kept, ctx.activation, *requests, weights)
         grad_weight = call.weight_grad(whole_grad, call.receive_input(x))
         return None, None, grad_input, grad_weight, call.bias_grad(grad)
+
+
+class _WeightedBiases(torch.autograd.Function):
+    """A [rows, groups] matrix that has each row's weight in its group's column turns the gather of
+    biases, and the sums of their gradients, into GEMMs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, stack: Stack, groups: Groups, rows: Tensor, biases: Tensor, weights: Tensor
+    ) -> Tensor:
+        is_member = groups.membership()
+        spread = weights.to(rows.dtype)[:, None].where(is_member, 0)
+        ctx.stack = stack
+        ctx.save_for_backward(is_member, spread, biases)
+        return gemm(spread, biases.t(), rows.dtype, deterministic=True).add_(rows)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        (is_member, spread, biases), grad = ctx.saved_tensors, as_rows(grad_output)
+        grad_biases = grad_weights = None
+
+        def write(outputs: Sequence[Tensor], accumulate: bool) -> None:
+            sums = gemm(spread.t(), grad.t(), torch.float32, deterministic=True).unbind()
+            (torch._foreach_add_ if accumulate else torch._foreach_copy_)(list(outputs), sums)
+
+        if ctx.needs_input_grad[3]:
+            grad_biases = ctx.stack.gradient(write)
+        if ctx.needs_input_grad[4]:
+            products = gemm(grad, biases, torch.float32, deterministic=True)
+            grad_weights = products.where(is_member, 0).sum(1)
+        return None, None, grad_output, grad_biases, grad_weights
 
 
 class _Move(torch.autograd.Function):
@@ -201,7 +244,7 @@ class _Move(torch.autograd.Function):
         return _move(x, routing, to_rows, weights)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         (rows, weights), grad_weights = ctx.saved_tensors, None
         if rows is not None:
@@ -223,6 +266,6 @@ class _RowWeights(torch.autograd.Function):
         return routing.per_row(probs)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         return None, ctx.routing.per_choice(grad)

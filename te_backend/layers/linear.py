@@ -40,6 +40,7 @@ class Linear(CoreOwner):
     """
 
     _split: ClassVar[Literal["column", "row"] | None] = None
+    _shards, _rank = 1, 0
     bias: nn.Parameter | None
 
     def __init__(
@@ -83,8 +84,9 @@ class Linear(CoreOwner):
         bias, recipe = self.bias is not None, self.core.recipe
         return f"{self.in_features}, {self.out_features}, bias={bias}, recipe={recipe}"
 
-    def _call(self) -> LinearCall:
-        return self.core.make_call(self.core, self.weight, self.bias, self.training)
+    def _call(self, with_bias: bool = True) -> LinearCall:
+        bias = self.bias if with_bias else None
+        return self.core.make_call(self.core, self.weight, bias, self.training)
 
     def _compute(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, bias = autocast(x, self.weight, bias)
@@ -108,8 +110,12 @@ class Linear(CoreOwner):
         return self.out_features, self.in_features
 
     def _reset_linear(self) -> None:
+        # Each rank draws all shards in turn, so that one seed gives them different ones and leaves
+        # their generators in step.
         bound = 1 / math.sqrt(self.in_features)
-        nn.init.uniform_(self.weight, -bound, bound)
+        for rank in range(self._shards):
+            shard = self.weight if rank == self._rank else torch.empty_like(self.weight)
+            nn.init.uniform_(shard, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -125,7 +131,7 @@ class _ParallelLinear(Linear):
         sequence_parallel: bool = False,
         **settings: Unpack[Settings],
     ) -> None:
-        self._shards = group_size(group)
+        self._shards, self._rank = group_size(group), 0 if group is None else group.rank()
         super().__init__(in_features, out_features, bias, **settings)
         self.core.distribute(self._split, group, sequence_parallel)
 
@@ -212,8 +218,8 @@ class NormLinear(ColumnParallelLinear):
         super().reset_parameters()
         reset_norm(self._norm())
 
-    def _norm_call(self) -> NormLinearCall:
-        return NormLinearCall(self._norm(), self._call())
+    def _norm_call(self, with_bias: bool = True) -> NormLinearCall:
+        return NormLinearCall(self._norm(), self._call(with_bias))
 
     def _norm(self) -> Norm:
         return Norm(self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from te_backend.layers.core import LinearCall, LinearCore
+from te_backend.layers.differentiation import first_order_only
 from te_backend.layers.functions import Grads
 from te_backend.layers.gradients import main_grad_of
 from te_backend.layers.shapes import as_rows, check_input
@@ -18,10 +18,7 @@ from te_backend.parallel.collectives import gather_rows
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """The FP32 loss of each token: zero for a negative label, Inf for one past the vocabulary.
-
-    Backward may overwrite the logits with their gradient.
-    """
+    """The FP32 loss of each token: zero for a negative label, Inf for one past the vocabulary."""
     _check_labels(logits, labels)
     return _CrossEntropy.apply(logits, labels, group)
 
@@ -81,7 +78,7 @@ class _CrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_loss: Tensor) -> Grads:
         logits, labels, logsumexp = ctx.saved_tensors
         weights = grad_loss.contiguous().view(-1)
@@ -116,12 +113,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad_loss: Tensor) -> Grads:
         call = ctx.call
         kept_logits, _, *by_token = ctx.saved_tensors
         by_token.append(grad_loss.contiguous().view(-1))
         in_main_grad = main_grad_of(call.weight, call.accumulate_main_grad) is not None
+        # Nobody else has seen these logits, but another backward pass would need them.
+        runs_again = torch._C._autograd._get_current_graph_task_keep_graph()
+        may_overwrite = kept_logits is None or not runs_again
         grad_inputs = []
         grad_weight: Tensor | None = None
         for x, labels, logsumexp, weights in zip(
@@ -132,7 +132,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits = call.forward(cast(x, call.input_request()))
             request = call.grad_request()
             grad = cross_entropy_backward(
-                logits, labels, ctx.first_class, logsumexp, weights, request
+                logits, labels, ctx.first_class, logsumexp, weights, request, may_overwrite
             )
             del logits
             rebuilt = cast(x, call.rebuild_request()) if call.needs_weight_grad else EMPTY

@@ -1,38 +1,34 @@
-"""The life of a core's FP8 state: its module's moves, loads and modes, and each step's start."""
+"""The life of a core's FP8 state: its module's moves and loads, and each step's start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from te_backend.fp8 import saved_state
-from te_backend.fp8.delayed import update_histories
+from te_backend.fp8.delayed import share_recorded, update_histories
 from te_backend.layers.core import LinearCore
 from te_backend.ops.groups import raise_reported
 
 
 class CoreOwner(nn.Module):
-    """A module with a linear core, whose state follows the module's moves, loads and modes."""
+    """A module with a linear core, whose state follows the module's moves and loads."""
 
     core: LinearCore
-
-    def train(self, mode: bool = True) -> Self:
-        # Evaluation often follows a change of weights with no `begin_step` between them.
-        if mode != self.training and self.core.weight_cast:
-            self.core.weight_cast.expire()
-        return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.core.move(fn(torch.empty(0, device=self.core.device)).device)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.core.refresh_recipe()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for slot, place in enumerate(self._history_prefixes(prefix) if self.core.histories else ()):
             destination[place + saved_state.KEY] = saved_state.pack(self.core.histories, slot)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self.core.refresh_recipe()
         places, histories = self._history_prefixes(prefix), self.core.histories
         saved = [self._saved_histories(state_dict, place) for place in places if histories]
         for place in places:  # even without histories, since other recipes have no use for them
@@ -55,7 +51,7 @@ class CoreOwner(nn.Module):
 def begin_step(model: nn.Module) -> None:
     """Announces an optimizer step's first microbatch to every linear layer in `model`.
 
-    Their FP8 weights are then cast once and reused until the next call, and delayed scaling takes
+    Their FP8 weights are then cast once for the step's training passes, and delayed scaling takes
     in the last step's amax. Every rank of an `amax_group` must make the call.
     """
     announce_step(model, async_amax_reduction=False)
@@ -67,3 +63,9 @@ def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
     for core in cores:
         core.begin_step()
     update_histories((h for core in cores for h in core.histories), async_amax_reduction)
+
+
+def share_amax(models: Iterable[nn.Module]) -> None:
+    """Reduces the amax that this step has recorded. Every rank of an `amax_group` must call."""
+    owners = (m for model in models for m in model.modules() if isinstance(m, CoreOwner))
+    share_recorded(history for owner in owners for history in owner.core.histories)

@@ -5,14 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from te_backend.layers.gradients import (
-    is_awaited,
-    main_grad_of,
-    placeholder_grad,
-    vector_placeholder,
-)
+from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.gradients import main_grads_of, placeholder_grad
 from te_backend.ops.cast import cast_stack
 from te_backend.ops.operand import PLAIN
 
@@ -23,14 +18,8 @@ class Stack:
 
     def __init__(self, members: Sequence[Tensor], accumulate_main_grad: bool) -> None:
         self.members, self._accumulate = members, accumulate_main_grad
-        self._versions = self._unawaited = None
-        if torch.is_grad_enabled():
-            self._versions = _versions(members)
-            self._unawaited = _unawaited_main_grads(members, accumulate_main_grad)
-        if self._unawaited:  # autograd's visit to each member would take longer than the GEMM
-            self.tensor = _stand_in(members).requires_grad_()
-        else:
-            self.tensor = _Stacked.apply(accumulate_main_grad, *members)
+        self._versions = _versions(members) if torch.is_grad_enabled() else None
+        self.tensor = _Stacked.apply(*members)
 
     def check_unchanged(self) -> None:
         """autograd does not see the members being read, so it cannot notice."""
@@ -40,7 +29,7 @@ class Stack:
     def gradient(self, write: Callable[[Sequence[Tensor], bool], None]) -> Tensor | None:
         """The gradient of `tensor`, or None once `write(outputs, accumulate)` has added it to each
         member's `main_grad`."""
-        if main_grads := self._unawaited or _main_grads(self.members, self._accumulate):
+        if main_grads := _main_grads(self.members, self._accumulate):
             write(main_grads, True)
             return None
         grad = self.tensor.new_empty(self.tensor.shape)
@@ -57,47 +46,25 @@ def _versions(members: Sequence[Tensor]) -> list[int]:
 
 def _main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | None:
     """None unless every member that learns has one. The frozen ones share a scratch tensor."""
-    found: list[Any] = [main_grad_of(m, accumulate) if m.requires_grad else False for m in members]
-    if any(grad is None for grad in found):
-        return None
-    if any(grad is False for grad in found):
-        scratch = torch.empty_like(next(grad for grad in found if grad is not False))
-        return [scratch if grad is False else grad for grad in found]
-    return found
-
-
-def _unawaited_main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | None:
-    """None unless autograd can leave all members out."""
-    if any(is_awaited(member) or not member.requires_grad for member in members):
-        return None
-    return _main_grads(members, accumulate)
-
-
-def _stand_in(members: Sequence[Tensor]) -> Tensor:
-    first = members[0]
-    if first.dim() == 1:
-        with torch.no_grad():
-            return cast_stack(members, PLAIN).values
-    shape = (len(members), *first.shape)
-    return torch.empty_strided(shape, (0, 0, 0), dtype=first.dtype, device=first.device)
+    learners = [member for member in members if member.requires_grad]
+    found = main_grads_of(learners, accumulate) if learners else None
+    if found is None or len(found) == len(members):
+        return found
+    scratch, remaining = torch.empty_like(found[0]), iter(found)
+    return [next(remaining) if member.requires_grad else scratch for member in members]
 
 
 class _Stacked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, accumulate: bool, *members: Tensor) -> Tensor:
-        ctx.members, ctx.accumulate = members, accumulate
+    def forward(ctx: Any, *members: Tensor) -> Tensor:
+        ctx.members, first = members, members[0]
         ctx.set_materialize_grads(False)
-        return _stand_in(members)
+        if first.dim() == 1:
+            return cast_stack(members, PLAIN).values
+        shape = (len(members), *first.shape)
+        return torch.empty_strided(shape, (0, 0, 0), dtype=first.dtype, device=first.device)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        members = ctx.members
-        if grad is not None:
-            return None, *grad.unbind()
-        if _main_grads(members, ctx.accumulate) is None:
-            return (None,) * (1 + len(members))
-        if members[0].dim() == 1:
-            return None, *map(vector_placeholder, members)
-        blank = torch.empty_like(members[0])
-        return None, *(placeholder_grad(member, blank) for member in members)
+        return tuple(map(placeholder_grad, ctx.members)) if grad is None else grad.unbind()

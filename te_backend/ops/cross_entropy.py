@@ -34,8 +34,10 @@ def cross_entropy_backward(
     logsumexp: Tensor,
     grad_loss: Tensor,
     request: Request,
+    may_overwrite: bool = False,
 ) -> Operand:
-    """The logits' gradient, zero for negative labels. Its plain form may overwrite the logits."""
+    """The logits' gradient, zero for negative labels. If allowed, its plain form takes the logits'
+    place."""
     rows, cols = _check(logits, labels)
     check_tensor("the logsumexp", logsumexp, (rows,), logits, torch.float32)
     check_tensor("the loss gradient", grad_loss, (rows,), logits, torch.float32)
@@ -43,9 +45,8 @@ def cross_entropy_backward(
         grad = (logits - logsumexp[:, None]).exp() - _is_label(labels, first_class, cols).float()
         grad *= grad_loss.masked_fill(labels < 0, 0)[:, None]
         return write_reference(grad.to(logits.dtype), request)
-    operand, sink = allocate(
-        logits, rows, cols, request, Operand(logits) if request.plain else EMPTY
-    )
+    overwrites = may_overwrite and request.plain
+    operand, sink = allocate(logits, rows, cols, request, Operand(logits) if overwrites else EMPTY)
     kernels().cross_entropy_backward(
         queue(logits),
         (DTYPE_CODES[logits.dtype], rows, cols),
@@ -56,7 +57,7 @@ def cross_entropy_backward(
         grad_loss.data_ptr(),
         sink,
     )
-    if request.plain:  # so that autograd refuses any later use of the logits
+    if overwrites:  # so that autograd refuses any later use of the logits
         torch.autograd.graph.increment_version(logits)
     return operand
 

@@ -63,7 +63,7 @@ class AlteredCall(WatchedCall):
             return Operand(x)
         if treatment in FAKES:
             return fake_quantized(x, FAKES[treatment], groups)
-        scaling = scaling_for(treatment, tensor, self.core.recipe)
+        scaling = scaling_for(treatment, tensor, self.recipe)
         if treatment == "delayed" and tensor == "activation":
             scaling = super()._whole_input_request(False).scaling
         elif treatment == "delayed" and tensor == "gradient":
@@ -84,7 +84,7 @@ class AlteredGroupedCall(AlteredCall, WatchedGroupedCall):
             return weights
         if treatment in FAKES:
             return [fake_quantized(weight, FAKES[treatment]).values for weight in weights]
-        scaling = scaling_for(treatment, "weight", self.core.recipe)
+        scaling = scaling_for(treatment, "weight", self.recipe)
         forms = cast_stack(weights, Request.one_layout(scaling, transposed))
         return forms.transposed if transposed else forms.rowwise
 

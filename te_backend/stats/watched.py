@@ -86,9 +86,9 @@ class WatchedCall(LinearCall):
         first, second = (self._probe.treatments[gemm, tensor] for gemm in READERS[tensor])
         if rowwise and first == second:
             return rowwise, rowwise
-        other = scaling_for(second, tensor, self.core.recipe)
+        other = scaling_for(second, tensor, self.recipe)
         if other and second == "delayed" and tensor != "weight" and self._delayed:
-            history = self.core.histories[tensor == "gradient"]
+            history = self.histories[tensor == "gradient"]
             other = history.scaling(other, record=False, must_measure=True)
         return rowwise, other
 
@@ -106,7 +106,7 @@ class WatchedCall(LinearCall):
     def _show_weights(self) -> None:
         if "weight" in self._wanted:
             treatment = self._probe.treatments["fprop", "weight"]
-            scaling = scaling_for(treatment, "weight", self.core.recipe)
+            scaling = scaling_for(treatment, "weight", self.recipe)
             self._wanted["weight"].has_errors = not any(map(_is_held, self._weights_as_stored()))
             for weight in self._plain_weights():
                 self._show("weight", False, Operand(weight), self._scalings("weight", scaling))

@@ -100,9 +100,11 @@ def test_deterministic_reaches_every_gemm(make, deterministic, gemms):
 
 @pytest.mark.parametrize("kind", [TensorwiseScaling, DelayedScaling, BlockwiseScaling])
 @pytest.mark.parametrize("fast", [False, True])
-def test_fast_backward_is_a_permission_for_both_backward_gemms(kind, fast, gemms):
-    Linear(WIDTH, WIDTH, recipe=kind(fast_backward=fast))(rows()).sum().backward()
-    assert [call.kwargs["fast_accumulation"] for call in gemms.call_args_list] == [True, fast, fast]
+def test_each_direction_accumulates_fast_only_with_permission(kind, fast, gemms):
+    for recipe in (kind(fast_backward=fast), kind(fast_forward=fast)):
+        Linear(WIDTH, WIDTH, recipe=recipe)(rows()).sum().backward()
+    asked = [call.kwargs["fast_accumulation"] for call in gemms.call_args_list]
+    assert asked == [False, fast, fast, fast, False, False]
 
 
 @every(LINEAR)

@@ -10,6 +10,7 @@ from support.groups import COUNTS, grouped_rows, spans
 from support.numerics import FP8_BACKWARD, FP8_FORWARD, RECIPES, error
 
 from te_backend import GroupedLinear, GroupedMLP, Linear, TensorwiseScaling, begin_step
+from te_backend.fp8 import weight_cast
 
 PRECISIONS = {"bf16": None, **RECIPES}
 FUNCTIONS = {
@@ -145,7 +146,7 @@ def test_gradients_add_into_main_grad_around_a_frozen_expert(device, dtype):
         parameter.main_grad = torch.ones_like(parameter, dtype=dtype)
         parameter.grad_added_to_main_grad = False
     layer(x, [5, 6, 0]).backward(grad)
-    assert layer.weight0.grad is None and layer.weight2.grad_added_to_main_grad
+    assert layer.weight0.grad is None and not layer.weight2.grad.to_dense().any()
     for parameter, once in zip(learners, wanted[2:], strict=True):
         assert error(parameter.main_grad, once.double() + 1) < 5e-3
 
@@ -158,15 +159,17 @@ def test_frozen_experts_keep_no_input(device):
     assert torch.autograd.grad(output.sum(), x)[0].any()
 
 
-def test_weights_are_cast_once_a_step_and_never_stale(device):
+def test_weights_are_cast_once_a_step_and_never_stale(device, monkeypatch):
+    casts, cast_stack = [], weight_cast.cast_stack
+    monkeypatch.setattr(weight_cast, "cast_stack", lambda *a: casts.append(1) or cast_stack(*a))
     layer = make(GroupedLinear, device, RECIPES["tensorwise"], 2, 24, 16, False)
     x = torch.randn(9, 24, device=device).bfloat16()
     begin_step(layer)
     before = layer(x, [4, 5])
+    assert torch.equal(layer(x, [4, 5]), before) and len(casts) == 1
     layer.weight1.data.mul_(2)
-    assert torch.equal(layer(x, [4, 5]), before)
-    begin_step(layer)
     assert torch.equal(layer(x, [4, 5])[4:], 2 * before[4:])
+    assert len(casts) == 2
     with torch.no_grad():
         layer.weight0.mul_(2)
     assert torch.equal(layer(x, [4, 5]), 2 * before)

@@ -93,3 +93,15 @@ def test_a_model_parked_on_the_cpu_shares_its_amax_for_a_save():
 
 def test_amax_is_the_maximum_over_the_group():
     assert run_ranks(2, amax_with_a_skipping_slow_rank) == [[4, 3], [4, 3]]
+
+
+def shards_under_one_seed():
+    torch.manual_seed(0)
+    kinds = (ColumnParallelLinear, RowParallelLinear, NormLinear)
+    layers = [kind(16, 16, group=dist.group.WORLD, device=DEVICE) for kind in kinds]
+    return [layer.weight.detach() for layer in (*layers, Linear(16, 16, device=DEVICE))]
+
+
+def test_one_seed_gives_different_shards_and_the_same_whole_layers():
+    first, second = run_ranks(2, shards_under_one_seed)
+    assert [*map(torch.equal, first, second)] == [False, False, False, True]

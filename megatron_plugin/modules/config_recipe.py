@@ -1,0 +1,91 @@
+"""Keeps each layer's recipe in step with Megatron's config, which is read on every pass."""
+
+import operator
+from typing import Any
+
+from megatron.core.fp8_utils import is_first_last_bf16_layer
+from torch import nn
+
+from megatron_plugin import options, settings
+from megatron_plugin.notices import announce
+from megatron_plugin.patching import Original
+from te_backend.layers.core import LinearCore
+from te_backend.layers.owner import CoreOwner
+
+_fp8_fields = operator.attrgetter(
+    "fp8",
+    "fp8_recipe",
+    "fp8_wgrad",
+    "fp8_margin",
+    "fp8_amax_history_len",
+    "fp8_amax_compute_algo",
+    "first_last_layers_bf16",
+    "num_layers_at_start_in_bf16",
+    "num_layers_at_end_in_bf16",
+)
+
+
+class ConfigRecipe:
+    """A core's `recipe_source`. It is made while the layer is built."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self._fields, self._options = config, _fp8_fields(config), options.selected()
+        self._was_built_in_bf16 = settings.is_building_bf16_layer()
+        self._layer_index: int | None = None
+
+    def __call__(self, core: LinearCore) -> None:
+        config = self._config
+        if (fields := _fp8_fields(config)) == self._fields:
+            return
+        settings.check_config(config)
+        stays_in_bf16 = (
+            self._was_built_in_bf16
+            if self._layer_index is None
+            else is_first_last_bf16_layer(config, self._layer_index)
+        )
+        recipe = None if stays_in_bf16 else settings.recipe_in(config, self._options)
+        if recipe != core.recipe:
+            if obstacle := self._obstacle(turns_off=recipe is None):
+                raise ValueError(
+                    f"the config's FP8 settings were changed after the model was built, which "
+                    f"te-backend does not support with {obstacle}; set them before building it"
+                )
+            core.set_recipe(recipe)
+            announce(config)
+        self._fields = fields
+
+    def follow(self, config: Any, layer_index: int | None) -> None:
+        """Some modules get a copy of the config, but run in the FP8 context of the original."""
+        if _fp8_fields(config) == self._fields:
+            self._config = config
+        if layer_index is not None:
+            self._layer_index = layer_index
+
+    def _obstacle(self, turns_off: bool) -> str | None:
+        config, chosen = self._config, self._options
+        obstacles = {
+            "CUDA graphs, which would replay the old recipe": config.cuda_graph_impl != "none",
+            "fp8_param, whose weights exist only in FP8": config.fp8_param and turns_off,
+            "statistics, dumps or interventions, whose rules were read for the old recipe": (
+                chosen.statistics or chosen.dumps or chosen.interventions
+            ),
+        }
+        return next((name for name, present in obstacles.items() if present), None)
+
+
+def configure_core(core: LinearCore, config: Any) -> None:
+    core.caches_weight = not config.disable_parameter_transpose_cache
+    core.recipe_source = ConfigRecipe(config)
+
+
+def follow(module: nn.Module, config: Any, layer_index: int | None = None) -> None:
+    for owner in module.modules():
+        if isinstance(owner, CoreOwner) and isinstance(owner.core.recipe_source, ConfigRecipe):
+            owner.core.recipe_source.follow(config, layer_index)
+
+
+def build_block(original: Original, block: Any, *args: Any, **kwargs: Any) -> None:
+    original(block, *args, **kwargs)
+    for layer in block.layers:
+        number = getattr(layer, "layer_number", None)
+        follow(layer, block.config, None if number is None else number - 1)

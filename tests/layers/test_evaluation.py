@@ -1,0 +1,109 @@
+"""Evaluation sees the weights that are there, and gives what a training pass would."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from support.numerics import RECIPES
+
+from te_backend import DelayedScaling, GroupedLinear, Linear, TensorwiseScaling, begin_step
+
+MODES = {
+    "eval": (False, contextlib.nullcontext),
+    "eval-no_grad": (False, torch.no_grad),
+    "no_grad": (True, torch.no_grad),
+    "inference_mode": (True, torch.inference_mode),
+}
+
+
+def build(grouped, recipe, device):
+    """A layer, and a function that runs it."""
+    settings = dict(bias=False, recipe=recipe, deterministic=True, device=device)
+    layer = GroupedLinear(2, 32, 32, **settings) if grouped else Linear(32, 32, **settings)
+    return layer, lambda layer, x: layer(x, [9, 7]) if grouped else layer(x)
+
+
+def score(layer, run, x, mode="eval-no_grad"):
+    training, context = MODES[mode]
+    layer.train(training)
+    with context():
+        output = run(layer, x)
+    layer.train()
+    return output
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_weights_swapped_without_a_trace_are_seen(device, recipe, grouped, mode):
+    (layer, run), x = build(grouped, recipe, device), torch.randn(16, 32, device=device)
+    aliases = [weight.data for weight in layer.parameters()]  # as DDP's buffer is one
+    begin_step(layer)
+    before = run(layer, x)
+    assert torch.equal(score(layer, run, x, mode), before)
+    torch._foreach_mul_(aliases, -2)
+    assert torch.equal(score(layer, run, x, mode), -2 * before)
+    torch._foreach_mul_(aliases, 2)
+    assert torch.equal(run(layer, x), -4 * before)
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_write_through_data_is_seen_in_the_middle_of_a_step(device, recipe, grouped):
+    (layer, run), x = build(grouped, recipe, device), torch.randn(16, 32, device=device)
+    begin_step(layer)
+    before = run(layer, x)
+    for weight in layer.parameters():
+        weight.data.mul_(-2)
+    assert torch.equal(run(layer, x), -2 * before)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("algorithm", ["max", "most_recent"])
+def test_scoring_equals_the_training_pass_and_disturbs_nothing(device, grouped, mode, algorithm):
+    recipe = DelayedScaling(history_length=2, algorithm=algorithm, margin=1)
+    layer, run = build(grouped, recipe, device)
+    unscored = copy.deepcopy(layer)
+    optimizer = torch.optim.SGD([*layer.parameters(), *unscored.parameters()], lr=0.01)
+    for size in (1, 3, 0.2, 0.7, 5):
+        x = size * torch.randn(16, 32, device=device)
+        state = copy.deepcopy(layer.state_dict())
+        scores = [score(layer, run, x, mode)]  # before the step is announced
+        score(layer, run, 100 * x, mode)
+        assert all(map(torch.equal, state.values(), layer.state_dict().values()))
+        begin_step(layer), begin_step(unscored)
+        scores.append(score(layer, run, x, mode))
+        output, plain = run(layer, x), run(unscored, x)
+        scores.append(score(layer, run, x, mode))
+        assert all(torch.equal(output, other) for other in (*scores, plain))
+        optimizer.zero_grad()
+        (output.square().mean() + plain.square().mean()).backward()
+        optimizer.step()
+
+
+def test_a_resumed_layer_scores_as_it_will_train(device):
+    (layer, run), (resumed, _) = (build(False, DelayedScaling(), device) for _ in range(2))
+    x = torch.randn(16, 32, device=device)
+    for size in (3, 7):
+        begin_step(layer)
+        layer(size * x)
+    resumed.load_state_dict(layer.state_dict())
+    scored = score(resumed, run, x)
+    begin_step(resumed)
+    assert torch.equal(resumed(x), scored)
+
+
+@pytest.mark.parametrize("lapse", ["unannounced", "eval"])
+def test_a_history_that_training_no_longer_feeds_is_not_used(device, lapse):
+    (layer, run), x = build(False, DelayedScaling(), device), torch.randn(16, 32, device=device)
+    current, _ = build(False, TensorwiseScaling(), device)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    for step in range(3):
+        if step < 2 or lapse == "eval":
+            begin_step(layer)
+        layer.train(step < 2 or lapse != "eval")(x).sum().backward()
+        optimizer.step()
+    current.load_state_dict(layer.state_dict())
+    assert torch.equal(score(layer, run, 100 * x), current(100 * x))

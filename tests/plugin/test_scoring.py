@@ -1,0 +1,149 @@
+"""What RL and EMA do between training steps, and FP8 settings that change after the build."""
+
+import pytest
+import torch
+from support.models import (
+    FP8,
+    LLAMA,
+    PRECISIONS,
+    Trainer,
+    assert_same_training,
+    batch,
+    make_model,
+    start_megatron,
+    token_losses,
+)
+from support.ranks import run_ranks
+
+pytestmark = pytest.mark.usefixtures("megatron")
+
+MOE = dict(
+    LLAMA,
+    num_moe_experts=4,
+    moe_ffn_hidden_size=48,
+    moe_layer_freq=[0, 1],
+    moe_shared_expert_intermediate_size=32,
+)
+
+
+def score(model, seeds):
+    with torch.no_grad():
+        found = torch.cat([token_losses(model.eval(), batch(seed)) for seed in seeds]).cpu()
+    model.train()
+    return found
+
+
+def scores_equal_training(fields, **sizes):
+    start_megatron(**sizes, fp8_output_head=True)
+    from megatron.core import parallel_state
+
+    group = parallel_state.get_data_parallel_group()
+    scored, plain = (Trainer(make_model(**fields, **FP8["delayed"])) for _ in range(2))
+    for step in range(4):
+        seeds = range(100 * step, 100 * step + 2)[group.rank() :: group.size()]
+        scores = [score(scored.model, seeds)]
+        if step % 2:
+            scored.model.eval()
+            with torch.no_grad():
+                scores.append(scored.forward_backward(seeds, forward_only=True))
+            scored.model.train()
+        losses = scored.step()
+        assert all(torch.equal(losses, other) for other in (*scores, plain.step())), step
+
+
+@pytest.mark.parametrize("fields", [MOE, {}], ids=["moe", "gpt"])
+def test_scores_equal_the_training_pass(fields):
+    scores_equal_training(fields)
+
+
+def score_on_two_ranks():
+    scores_equal_training(dict(LLAMA, sequence_parallel=True), tp=2)
+    scores_equal_training(LLAMA)
+
+
+def test_scores_equal_the_training_pass_on_two_ranks():
+    run_ranks(2, score_on_two_ranks)
+
+
+@pytest.mark.parametrize("precision", FP8.values(), ids=FP8)
+def test_older_weights_in_ddps_buffer_give_their_scores(precision):
+    start_megatron(fp8_output_head=True)
+    trainer = Trainer(make_model(**MOE, **precision), use_distributed_optimizer=True)
+    [buffer] = trainer.ddp.buffers
+    older = buffer.param_data.clone()
+    trainer.train(2)
+    trainer.model.set_is_first_microbatch()
+    newer, before = buffer.param_data.clone(), score(trainer.model, [0])
+    reference = make_model(**MOE, **precision)
+    buffer.param_data.copy_(older)
+    reference.load_state_dict(trainer.model.state_dict())
+    reference.set_is_first_microbatch()
+    swapped = score(trainer.model, [0])
+    assert torch.equal(swapped, score(reference, [0])) and not torch.equal(swapped, before)
+    buffer.param_data.copy_(newer)
+    assert torch.equal(token_losses(trainer.model, batch(0)).cpu(), before)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [("bf16", "delayed"), ("delayed", "bf16"), ("tensorwise", "blockwise")],
+)
+@pytest.mark.parametrize("ends_in_bf16", [False, True])
+def test_a_change_of_the_configs_recipe_is_followed(first, then, ends_in_bf16):
+    fields = dict(MOE, first_last_layers_bf16=ends_in_bf16, num_layers_at_end_in_bf16=0)
+    changed, built = (make_model(**fields, **PRECISIONS[name]) for name in (first, then))
+    vars(changed.config).update({"fp8": None, **PRECISIONS[then]})
+    assert torch.equal(score(changed, [0]), score(built, [0]))
+    assert_same_training(Trainer(changed), Trainer(built))
+
+
+def test_turning_fp8_off_for_a_while_loses_nothing():
+    toggled, plain = (Trainer(make_model(**LLAMA, **FP8["delayed"])) for _ in range(2))
+    assert_same_training(toggled, plain, steps=2)
+    toggled.model.config.fp8 = None
+    bf16 = make_model(**LLAMA)
+    bf16.load_state_dict(toggled.model.state_dict())
+    assert torch.equal(score(toggled.model, [0]), score(bf16, [0]))
+    toggled.model.config.fp8 = "hybrid"
+    assert_same_training(toggled, plain, steps=2)
+
+
+def test_a_backward_pass_keeps_the_recipe_of_its_forward_pass():
+    changed, plain = (make_model(**LLAMA, **FP8["blockwise"]) for _ in range(2))
+    losses = [token_losses(model, batch(0)).mean() for model in (changed, plain)]
+    changed.config.fp8 = None
+    score(changed, [1])
+    sum(losses).backward()
+    for one, other in zip(changed.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(one.grad, other.grad)
+
+
+@pytest.mark.parametrize(
+    ("fields", "change", "message"),
+    [
+        (dict(fp8_param=True), dict(fp8=None), "changed after .* fp8_param"),
+        ({}, dict(fp8_recipe="mxfp8"), "fp8_recipe='mxfp8'"),
+    ],
+)
+def test_a_change_that_cannot_be_followed_is_refused(fields, change, message):
+    model = make_model(**LLAMA, **FP8["tensorwise"], **fields)
+    vars(model.config).update(change)
+    with pytest.raises(ValueError, match=message):
+        score(model, [0])
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_the_forward_pass_accumulates_precisely_unless_told_otherwise(fast, monkeypatch):
+    from te_backend.ops import gemm
+
+    start_megatron(**({"fast_forward": True} if fast else {}))
+    model, asked, original = make_model(**LLAMA, **FP8["tensorwise"]), set(), gemm.gemm
+
+    def note(a, *args, **kwargs):
+        if not isinstance(a, torch.Tensor):
+            asked.add(kwargs["fast_accumulation"])
+        return original(a, *args, **kwargs)
+
+    monkeypatch.setattr(gemm, "gemm", note)
+    token_losses(model, batch(0))
+    assert asked == {fast}
