@@ -21,11 +21,13 @@ ROUND_LENGTH = 256
 
 class _WholeSums(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.matmul, Tensor.matmul, F.linear) and not kwargs:
+        kwargs = kwargs or {}
+        if func in (torch.matmul, Tensor.matmul, F.linear) and kwargs.keys() <= {"out"}:
             x, matrix, *bias = args
             if _is_at_risk(x, matrix):
-                return _product(x, matrix.t() if func is F.linear else matrix, *bias)
-        return func(*args, **(kwargs or {}))
+                result = _product(x, matrix.t() if func is F.linear else matrix, *bias)
+                return result if kwargs.get("out") is None else kwargs["out"].copy_(result)
+        return func(*args, **kwargs)
 
 
 def _is_at_risk(x: Tensor, matrix: Tensor) -> bool:

@@ -63,6 +63,17 @@ def test_the_router_counts_the_last_token(experts, hidden, tokens, dtype):
     assert (weight.grad == 1).all()
 
 
+def test_a_product_into_a_given_tensor_counts_the_last_token():
+    from megatron_plugin import matmul_hooks
+
+    rows, cols, tokens = SIZES[0]
+    grad, x = last_is_one(tokens, rows)[:, 0], last_is_one(tokens, cols)[:, 0]
+    main_grad = x.new_zeros(rows, cols)
+    with TorchsGemms() as seen:  # Megatron writes FSDP's gradients so
+        matmul_hooks._with_whole_sums(torch.matmul, grad.t(), x, out=main_grad)
+    assert (main_grad == 1).all() and not seen.shapes
+
+
 class TorchsGemms(TorchDispatchMode):
     """Notes those in BF16. On the CPU, ours are in FP32."""
 
