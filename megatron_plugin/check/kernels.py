@@ -154,9 +154,13 @@ def _gemms(recipe: Recipe | None, draw: Draw) -> Results:
 
 
 def _attention(draw: Draw) -> Results:
-    inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
-    yield (output := Attention()(*inputs))
-    yield from torch.autograd.grad(output, inputs, draw(*output.shape))
+    """The plain case goes through torch. A window builds a graph through cuDNN's frontend."""
+    for layer in (Attention(), Attention(window=(100, 0))):
+        inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
+        yield (output := layer(*inputs))
+        yield from torch.autograd.grad(output, inputs, draw(*output.shape))
+        if output.is_cuda and layer.kernel != "cudnn":
+            raise RuntimeError(f"attention fell back from cuDNN to the {layer.kernel} kernel")
 
 
 CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {

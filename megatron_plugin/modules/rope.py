@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_plugin.packed import packing
 from megatron_plugin.patching import Original
+from te_backend.attention.snapshots import require
 from te_backend.layers.functions import RopeFunction
 from te_backend.ops.rope import Rotation
 from te_backend.parallel.collectives import group_size
@@ -19,6 +20,11 @@ NO_KERNEL = ("mla_rotary_interleaved", "inverse")
 
 def rotate(t: Tensor, freqs: Tensor, interleaved: bool = False, **_: Any) -> Tensor:
     return RopeFunction.apply(Rotation(freqs.float().contiguous(), interleaved), t)
+
+
+def has_kernel(angles: object) -> bool:
+    """The kernel takes one table for the whole batch, and gives it no gradient."""
+    return isinstance(angles, Tensor) and angles.shape[1] == 1 and not angles.requires_grad
 
 
 def with_our_kernel(original: Original) -> Original:
@@ -33,7 +39,7 @@ def with_our_kernel(original: Original) -> Original:
         )
         if not config.apply_rope_fusion or is_mla or any(map(given.get, NO_KERNEL)):
             return original(t, freqs, *args, **kwargs)
-        if freqs.shape[1] > 1:  # the kernel has one table for the whole batch
+        if not has_kernel(freqs):
             given["config"] = copy.copy(config)
             given["config"].apply_rope_fusion = False
             return original(**given)
@@ -74,6 +80,12 @@ def _packed_angles(
 
     def rows() -> Tensor:
         layout = Zigzag.of(slots.new_empty(tokens, 0), ranks, sequences)
+        if not runs_on and (longest is None or len(table) < longest):
+            require(
+                (slots.diff() <= len(table)).all(),
+                f"a packed sequence is longer than the table of {len(table)} rotary angles",
+            )
+        # Only tokens that follow the last slot can lie beyond the table.
         return layout.positions(rank)[0 if runs_on else 1].clamp(max=len(table) - 1)
 
     key = ("angles", tokens, ranks, rank, runs_on, len(table))

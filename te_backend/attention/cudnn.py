@@ -8,6 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
+from te_backend.attention.buckets import (
+    SHORTEST,
+    Staging,
+    bucket,
+    compact,
+    has_exact_plan,
+    whole_sequences,
+)
 from te_backend.attention.cudnn_graphs import Form, Layout, graph_for
 from te_backend.attention.packing import Spans
 from te_backend.attention.problem import (
@@ -28,6 +36,8 @@ def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor |
     if not (is_plain(q, k, problem) and q.is_cuda) or _policy(q, k, problem):
         return None
     if problem.kernels is not None and "cudnn" not in problem.kernels:
+        return None
+    if needs_tensor_cores(q, k) or not has_exact_plan(q, k):
         return None
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     dropout, causal = problem.dropout, problem.right == 0
@@ -57,7 +67,7 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "needs room for every sequence at the longest length, unless widths divide by 16"
     if problem.bias is not None and problem.bias.dtype != q.dtype:
         return f"would round the bias to {q.dtype}"
-    layout = _layout(q, k, v, problem)
+    layout = _layout(q, k, v, problem, _staging(q, k, v, problem))
     if layout.bias and layout.bias_grad and layout.bias[:2] != (1, q.shape[2]):
         return (
             "learns a bias only for each head, with the same padding and mask for the whole batch"
@@ -67,34 +77,47 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
-    length, batch, heads, _ = q.shape
-    shape = (length, batch, heads, v.shape[3])
-    if problem.spans:
+    staging = _staging(q, k, v, problem)
+    layout = _layout(q, k, v, problem, staging)
+    length, batch, heads, _ = shape = (*staging.size(q), q.shape[2], v.shape[3])
+    if problem.spans:  # cuDNN does not write between the sequences.
         output, lse = q.new_zeros(shape), q.new_full(shape[:3], -torch.inf, dtype=torch.float32)
+    elif layout.tokens:
+        output, lse = q.new_empty(shape), q.new_empty(shape[:3], dtype=torch.float32)
     else:
         output = q.new_empty(shape)
         lse = q.new_empty(batch, heads, length, dtype=torch.float32).permute(2, 0, 1)
     random = torch.randint(2**62, (1,), device=q.device) if problem.dropout else None
-    _run(False, q, k, v, problem, random, output=output, lse=lse)
-    return Attended(output, lse, random)
+    tensors = _inputs(q, k, v, problem, staging, layout, random) | {"output": output, "lse": lse}
+    _run(layout, False, tensors, _spans(q, k, problem, staging))
+    if not staging.keeps(q):  # A view would hold on to the padding until backward.
+        output = compact(staging.undo(output, q))
+    return Attended(output, staging.undo(lse, q), random)
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
 ) -> Grads:
-    dq, dk, dv = (
-        _zeros_like(q, k, v) if problem.spans else (x.new_empty(x.shape) for x in (q, k, v))
-    )
-    tensors = {
-        "output": readable(result.output.contiguous()),
-        "grad": readable(grad.contiguous()),
-        "lse": (result.lse if problem.spans else result.lse.permute(1, 2, 0)).contiguous(),
+    staging = _staging(q, k, v, problem)
+    layout = _layout(q, k, v, problem, staging)
+    tensors = _inputs(q, k, v, problem, staging, layout, result.state)
+    inputs, lse = [tensors[name] for name in "qkv"], staging.apply(result.lse)
+    dq, dk, dv = _zeros_like(*inputs) if layout.tokens else (x.new_empty(x.shape) for x in inputs)
+    tensors |= {
+        "dq": dq,
+        "dk": dk,
+        "dv": dv,
+        "output": readable(staging.apply(result.output).contiguous()),
+        "grad": readable(staging.apply(grad).contiguous()),
+        "lse": (lse if layout.tokens else lse.permute(1, 2, 0)).contiguous(),
     }
-    dbias, bias = None, problem.bias
-    if bias is not None and bias.requires_grad:
-        tensors["dbias"] = dbias = q.new_zeros(1, q.shape[2], len(q), len(k))
-    _run(True, q, k, v, problem, result.state, dq=dq, dk=dk, dv=dv, **tensors)
-    return dq, dk, dv, None if dbias is None or bias is None else dbias.sum_to_size(bias.shape)
+    if layout.bias and layout.bias_grad:
+        tensors["dbias"] = q.new_zeros(layout.bias)
+    _run(layout, True, tensors, _spans(q, k, problem, staging))
+    dbias = None
+    if problem.bias is not None and layout.bias_grad:
+        dbias = tensors["dbias"][..., : len(q), : len(k)].sum_to_size(problem.bias.shape)
+    return staging.undo(dq, q), staging.undo(dk, k), staging.undo(dv, v), dbias
 
 
 def _zeros_like(*tensors: Tensor) -> list[Tensor]:
@@ -107,8 +130,9 @@ def _zeros_like(*tensors: Tensor) -> list[Tensor]:
 def _policy(q: Tensor, k: Tensor, problem: Problem) -> str | None:
     if problem.deterministic:
         return "is not deterministic in linear memory"
-    if not problem.differentiated and len(q) < len(k):
-        return "would plan anew for each length of a growing cache"
+    reads_cache = len(q) == 1 or (problem.bottom_right and problem.is_banded)
+    if not problem.differentiated and len(q) < len(k) and reads_cache:
+        return "would copy a growing cache in each step"
     return None
 
 
@@ -116,63 +140,103 @@ def _at_bottom_right(q: Tensor, k: Tensor, problem: Problem) -> bool:
     return problem.bottom_right and problem.is_banded and not problem.is_square(q, k)
 
 
-def _needs_copy(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[bool, bool, bool]:
+def _staging(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Staging:
+    if problem.spans or has_exact_plan(q, k):
+        return Staging.AS_GIVEN
+    can_pack = problem.mask is problem.bias is None and q.shape[3] % 16 == v.shape[3] % 16 == 0
+    return Staging.PACKED if can_pack else Staging.PADDED
+
+
+def _spans(q: Tensor, k: Tensor, problem: Problem, staging: Staging) -> tuple[Spans, Spans] | None:
+    if staging is Staging.AS_GIVEN:
+        return problem.spans
+    queries = whole_sequences(q)
+    return queries, queries if len(q) == len(k) else whole_sequences(k)
+
+
+def _needs_copy(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, staging: Staging
+) -> tuple[bool, bool, bool]:
     """For packed sequences, cuDNN adds up the queries' gradient at the queries' own offsets,
     whatever it is told. So the two must lie alike."""
-    unlike_grad = bool(problem.spans) and problem.differentiated and not q.is_contiguous()
+    if not staging.keeps(q):
+        return True, True, True
+    is_packed = bool(problem.spans) or staging is Staging.PACKED
+    unlike_grad = is_packed and problem.differentiated and not q.is_contiguous()
     return unlike_grad or not is_readable(q), not is_readable(k), not is_readable(v)
 
 
-def _run(
-    back: bool,
+def _inputs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     problem: Problem,
+    staging: Staging,
+    layout: Layout,
     random: Tensor | None,
-    **given: Tensor,
+) -> dict[Any, Tensor]:
+    """What both directions read, apart from the lengths."""
+    tensors: dict[Any, Tensor] = {}
+    for name, x, copy in zip("qkv", (q, k, v), _needs_copy(q, k, v, problem, staging), strict=True):
+        tensors[name] = compact(x) if copy and staging.keeps(x) else staging.apply(x)
+    if layout.bias:
+        tensors["bias"] = q.new_zeros(layout.bias)
+        bias = tensors["bias"][: q.shape[1], :, : len(q), : len(k)]
+        if problem.bias is not None:
+            bias.copy_(problem.bias.clamp(min=HIDDEN))
+        if problem.mask is not None:
+            bias.masked_fill_(problem.mask, HIDDEN)
+    if random is not None:
+        tensors |= {"seed": random, "offset": torch.zeros_like(random)}
+    return tensors
+
+
+def _run(
+    layout: Layout, back: bool, tensors: dict[Any, Tensor], spans: tuple[Spans, Spans] | None
 ) -> None:
-    layout = _layout(q, k, v, problem)
     graph = graph_for(layout, back)
     if isinstance(graph, str):
         raise RuntimeError(f"cuDNN ran this attention forward, but in backward {graph}")
-    tensors: dict[Any, Tensor] = given
-    for name, x, copy in zip("qkv", (q, k, v), _needs_copy(q, k, v, problem), strict=True):
-        tensors[name] = x.clone(memory_format=torch.contiguous_format) if copy else x
-    if problem.spans:
+    if spans:
         count = layout.inputs[0].shape[0]
         for key in graph.offsets:
-            tensors[key] = _offsets(problem.spans[key.of_keys], count, key.stride)
-        tensors["q_lengths"], tensors["k_lengths"] = (_lengths(s, count) for s in problem.spans)
-    if layout.bias:
-        bias = q.new_empty(layout.bias)
-        bias[:] = 0 if problem.bias is None else problem.bias.clamp(min=HIDDEN)
-        tensors["bias"] = bias if problem.mask is None else bias.masked_fill_(problem.mask, HIDDEN)
-    if random is not None:
-        tensors |= {"seed": random, "offset": torch.zeros_like(random)}
+            tensors[key] = _offsets(spans[key.of_keys], count, key.stride)
+        tensors["q_lengths"], tensors["k_lengths"] = (_lengths(side, count) for side in spans)
     graph.run(tensors)
 
 
-def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Layout:
+def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem, staging: Staging) -> Layout:
     queries, keys = problem.spans or (None, None)
-    copy_q, copy_k, copy_v = _needs_copy(q, k, v, problem)
-    added = [x.shape for x in (problem.mask, problem.bias) if x is not None]
+    copy_q, copy_k, copy_v = _needs_copy(q, k, v, problem, staging)
+    (q_length, batch), (k_length, _) = staging.size(q), staging.size(k)
+    is_packed, bias = bool(problem.spans) or staging is Staging.PACKED, None
+    if added := [x.shape for x in (problem.mask, problem.bias) if x is not None]:
+        rows, heads = (max(shape[side] for shape in added) for side in (0, 1))
+        bias = (batch if rows > 1 else 1, heads, q_length, k_length)
     return Layout(
-        q.get_device(),
-        q.dtype,
-        (_form(q, copy_q, queries), _form(k, copy_k, keys), _form(v, copy_v, keys)),
-        (_bucket(q.shape[0], 128), _bucket(k.shape[0], 128)) if problem.spans else None,
-        (problem.left, problem.right, _at_bottom_right(q, k, problem)),
-        problem.scale,
-        problem.dropout,
-        tuple(torch.broadcast_shapes(*added, (len(q), len(k)))) if added else None,
-        problem.bias is not None and problem.bias.requires_grad,
+        device=q.get_device(),
+        dtype=q.dtype,
+        inputs=(
+            _form(q, copy_q, queries, staging),
+            _form(k, copy_k, keys, staging),
+            _form(v, copy_v, keys, staging),
+        ),
+        tokens=(bucket(q_length, SHORTEST), bucket(k_length, SHORTEST)) if is_packed else None,
+        has_lengths=is_packed or staging is Staging.PADDED,
+        band=(problem.left, problem.right, _at_bottom_right(q, k, problem)),
+        scale=problem.scale,
+        dropout=problem.dropout,
+        bias=bias,
+        bias_grad=problem.bias is not None and problem.bias.requires_grad,
     )
 
 
-def _form(x: Tensor, copied: bool, spans: Spans | None) -> Form:
-    packed = None if spans is None else (spans.longest, spans.count)
-    return _form_of(x.shape, None if copied else x.stride(), packed)
+def _form(x: Tensor, copied: bool, spans: Spans | None, staging: Staging) -> Form:
+    shape, packed = x.shape, None if spans is None else (spans.longest, spans.count)
+    if staging is not Staging.AS_GIVEN:
+        packed = (shape[0], shape[1]) if staging is Staging.PACKED else None
+        shape = torch.Size((*staging.size(x), *shape[2:]))
+    return _form_of(shape, None if copied else x.stride(), packed)
 
 
 @functools.lru_cache(maxsize=256)
@@ -182,21 +246,18 @@ def _form_of(
     length, batch, heads, width = shape
     token, row, head = strides[:3] if strides else (batch * heads * width, heads * width, width)
     if packed:
-        length, batch = _bucket(packed[0], 128), _bucket(packed[1], 8)
+        length, batch = bucket(packed[0], SHORTEST), bucket(packed[1], 8)
         row = length * token
     return Form((batch, heads, length, width), (row, head, token, 1))
 
 
-def _bucket(size: int, least: int) -> int:
-    """A graph takes long to build, so one serves all packed batches of about its size."""
-    return max(1 << (size - 1).bit_length(), least)
-
-
 def _offsets(spans: Spans, count: int, stride: int) -> Tensor:
-    def make() -> Tensor:
-        return F.pad(spans.starts, (0, count + 1 - spans.count), value=spans.tokens) * stride
+    def bounds() -> Tensor:
+        return F.pad(spans.starts, (0, count + 1 - spans.count), value=spans.tokens)
 
-    return spans.memoize(("offsets", count, stride), make)
+    return spans.memoize(
+        ("offsets", count, stride), lambda: spans.memoize(("bounds", count), bounds) * stride
+    )
 
 
 def _lengths(spans: Spans, count: int) -> Tensor:

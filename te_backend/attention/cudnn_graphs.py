@@ -1,14 +1,18 @@
 """Builds and runs cuDNN's attention graphs through nvidia-cudnn-frontend."""
 
 import functools
+import os
+import re
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import queue
+from te_backend.ops.extension import is_capturing, queue
 
 BY_KEY = ("k", "v", "dk", "dv")
+# cuDNN files these under "not supported" too, but they mean that its installation is broken.
+BROKEN = re.compile("INCOMPATIBLE_CUDA|PREREQUISITE_MISSING|SUBLIBRARY_|COMPILATION_FAILED")
 DATA_TYPES = {
     torch.bfloat16: "BFLOAT16",
     torch.float16: "HALF",
@@ -39,6 +43,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     inputs: tuple[Form, Form, Form]
     tokens: tuple[int, int] | None  # the most queries and keys in all, if they are packed
+    has_lengths: bool  # whether sequences may be shorter than their forms
     band: tuple[int | None, int | None, bool]
     scale: float
     dropout: float
@@ -68,6 +73,8 @@ class Graph:
         handle = _handle(device)
         workspace = q.new_empty(self._workspace_bytes, dtype=torch.uint8)
         addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
+        if is_capturing(q.device):
+            _captured.add(self)
         frontend().set_stream(handle, queue(q)[1])
         with torch.cuda.device(device):
             self._graph.execute(addresses, workspace.data_ptr(), handle)
@@ -104,7 +111,7 @@ class Graph:
             "diagonal_band_right_bound": right,
             "diagonal_alignment": alignments.BOTTOM_RIGHT if bottom_right else alignments.TOP_LEFT,
         }
-        if layout.tokens:
+        if layout.has_lengths:
             shape = (layout.inputs[0].shape[0], 1, 1, 1)
             settings["use_padding_mask"] = True
             settings["seq_len_q"] = self._plain("q_lengths", shape, torch.int32)
@@ -158,20 +165,34 @@ class Graph:
         return self._uids.setdefault(name, len(self._uids) + 1)
 
 
+_captured: set[Graph] = set()  # A CUDA graph needs their kernels after the cache has dropped them.
+
+
 @functools.lru_cache(maxsize=256)
 def graph_for(layout: Layout, backward: bool) -> Graph | str:
     """The graph, or why cuDNN has none."""
     try:
         with torch.cuda.device(layout.device):
             return Graph(layout, backward)
-    except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError):  # it may pass, and must not be cached
+    except (frontend().cudnnGraphNotSupportedError, RuntimeError) as error:
+        if not _is_refusal(error):
             raise
         return f"refuses it ({str(error).strip().partition(chr(10))[0][:200]})"
 
 
+def _is_refusal(error: Exception) -> bool:
+    """The frontend has a class for its own refusals, and passes cuDNN's on as text."""
+    text = str(error)
+    refuses = isinstance(error, frontend().cudnnGraphNotSupportedError)
+    return (refuses or "CUDNN_STATUS_NOT_SUPPORTED" in text) and not BROKEN.search(text)
+
+
 @functools.cache
 def frontend() -> Any:
+    # Left to itself, it takes the oldest CUDA runtime on the loader's path, and not torch's.
+    if torch.version.cuda:
+        runtime = f"libcudart.so.{torch.version.cuda.partition('.')[0]}"
+        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", runtime)
     import cudnn  # loads libcudnn, which a job on the CPU never needs
 
     return cudnn

@@ -19,6 +19,8 @@ from te_backend.attention.problem import (
 )
 from te_backend.ops.quantized import padded
 
+LARGE_CHIPS = ((8, 0), (9, 0), (10, 0), (10, 3))
+
 
 def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
     if reason := needs_tensor_cores(q, k):
@@ -27,7 +29,8 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "takes no mask or bias"
     if problem.is_banded and not (problem.bottom_right or problem.is_square(q, k)):
         return "aligns unequal lengths at the bottom right only"
-    widest = 256 if torch.cuda.get_device_capability(q.device)[1] == 0 else 192  # shared memory
+    # Other chips have too little shared memory for the widest heads' backward.
+    widest = 256 if torch.cuda.get_device_capability(q.device) in LARGE_CHIPS else 192
     return f"takes widths up to {widest}" if _width(q, v) > widest else None
 
 

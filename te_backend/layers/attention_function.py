@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from te_backend.attention.choice import Choice
 from te_backend.attention.problem import Attended, Problem
+from te_backend.layers.differentiation import first_order_only
 from te_backend.layers.functions import Grads
 from te_backend.parallel.context import Local
 
@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         q, k, v, output, lse, bias, mask, sinks = ctx.saved_tensors
         if bias is not None:

@@ -1,4 +1,5 @@
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -7,17 +8,21 @@ from support.attention import exact, exact_by_sequence, packed, poison, sums
 from support.numerics import DTYPES, ROUNDING, error, with_grads
 
 from te_backend import Attention, Packing
-from te_backend.attention import cudnn, cudnn_graphs, tiled
+from te_backend.attention import buckets, cudnn, cudnn_graphs, tiled
 from te_backend.attention.problem import Problem
 
 BF16 = torch.bfloat16
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cudnn", "flash", "tiled")]
+ON_GPU = [
+    pytest.param(name, marks=pytest.mark.gpu) for name in ("cudnn", "buckets", "flash", "tiled")
+]
 
 
 @pytest.fixture(params=["cpu", *ON_GPU])
 def kernel(request, monkeypatch):
     monkeypatch.setattr(tiled, "SCORES_AT_ONCE", 2**14)  # several tiles, even here
-    return request.param
+    monkeypatch.setattr(buckets, "_exact_shapes", set())
+    monkeypatch.setattr(buckets, "EXACT_SHAPES", 0 if request.param == "buckets" else 8)
+    return "cudnn" if request.param == "buckets" else request.param
 
 
 def where(kernel):
@@ -87,7 +92,8 @@ def test_windows_and_alignments(kernel, band):
     queries, keys, settings = BANDS[band]
     layer, inputs = layer_on(kernel, **settings), qkv(queries, keys, **where(kernel))
     assert_close(layer, functools.partial(exact, **settings), inputs)
-    assert_ran(layer, kernel, DECLINED.get(band, ()))
+    is_packed = kernel == "cudnn" and not buckets.EXACT_SHAPES  # and so takes blind queries
+    assert_ran(layer, kernel, () if is_packed else DECLINED.get(band, ()))
 
 
 @pytest.mark.parametrize(("width", "value_width"), [(192, 128), (256, 256), (72, 40), (320, 64)])
@@ -277,18 +283,18 @@ def test_hidden_tokens_change_no_bit(kernel):
 
 @pytest.mark.parametrize("layout", ["plain", "window", "packed"])
 def test_dropout_drops_its_share_and_the_same_in_backward(kernel, layout):
-    q, k, v = qkv(64, groups=4, batch=1, **where(kernel))
-    v = torch.eye(64).to(v)[:, None, None].expand(v.shape).contiguous()  # shows the weights
+    q, k, v = qkv(48, groups=4, width=48, batch=1, **where(kernel))
+    v = torch.eye(48).to(v)[:, None, None].expand(v.shape).contiguous()  # shows the weights
     window = (63, 63) if layout == "window" else (-1, -1)
     layer = layer_on(kernel, causal=False, dropout=0.25, window=window)
-    extras = dict(packing=Packing(sums([64], q.device))) if layout == "packed" else {}
+    extras = dict(packing=Packing(sums([48], q.device))) if layout == "packed" else {}
     weights, (*_, grad_v), grad = with_grads(functools.partial(layer, **extras), (q, k, v))
     assert_ran(layer, kernel)
     assert not torch.equal(weights, layer(q, k, v, **extras))
     kept, all_weights = weights != 0, layer.eval()(q, k, v, **extras)
     assert all_weights.all() and kept.float().mean().item() == pytest.approx(0.75, abs=0.02)
     assert error(weights[kept], all_weights[kept] / 0.75) < 0.01
-    by_head = (x.double().view(64, 4, 64) for x in (weights, grad))
+    by_head = (x.double().view(48, 4, 48) for x in (weights, grad))
     assert error(grad_v[:, 0], torch.einsum("sht,shd->thd", *by_head)) < 0.01
 
 
@@ -391,10 +397,14 @@ def test_torchs_cudnn_takes_what_the_frontend_makes(monkeypatch, backward):
     monkeypatch.setattr(frontend, "pygraph", without_plans)
     monkeypatch.setattr(cudnn_graphs, "_handle", lambda device: 0)
     spans, _ = Packing(sums([70, 7], "cpu"))._snapshot().spans(77)
-    for extras in (dict(left=9), dict(spans=(spans, spans)), dict(mask=torch.ones(1, 1, 1, 77))):
-        problem = Problem(0.125, right=0, **extras)
-        cudnn_graphs.Graph(cudnn._layout(*qkv(batch=1, dtype=BF16), problem), backward)
-    assert len(lowered) == 3
+    for buckets_only, extras in itertools.product(
+        (False, True),
+        (dict(left=9), dict(spans=(spans, spans)), dict(mask=torch.ones(1, 1, 1, 77))),
+    ):
+        monkeypatch.setattr(cudnn, "has_exact_plan", lambda *_, no=buckets_only: not no)
+        inputs = (*qkv(batch=1, dtype=BF16), Problem(0.125, right=0, **extras))
+        cudnn_graphs.Graph(cudnn._layout(*inputs, cudnn._staging(*inputs)), backward)
+    assert len(lowered) == 6
 
 
 def test_compiles_as_one_graph(device):
@@ -403,6 +413,16 @@ def test_compiles_as_one_graph(device):
     assert error(output, exact(*(x.double() for x in inputs))) < 6e-3
     windowed = Attention(window=(9, 0))
     assert torch.equal(torch.compile(windowed, backend="aot_eager")(*inputs), windowed(*inputs))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_second_derivative_is_refused(device, padded):
+    inputs = [x.requires_grad_() for x in qkv(128, device=device, dtype=BF16)]
+    padding = torch.zeros(2, 128, dtype=torch.bool, device=device) if padded else None
+    with pytest.raises(RuntimeError, match=r"no second derivative|derivative .* not implemented"):
+        output = Attention()(*inputs, padding=padding)
+        [grad] = torch.autograd.grad(output.sum(), inputs[0], create_graph=True)
+        torch.autograd.grad(grad.square().sum() + inputs[1].sum(), inputs[1])
 
 
 def test_bad_input_is_refused():

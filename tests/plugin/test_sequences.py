@@ -237,3 +237,22 @@ def test_angles_that_differ_across_the_batch(megatron):
         apply_rotary_pos_emb(x, angles, make_config(apply_rope_fusion=on)) for on in (True, False)
     )
     assert torch.equal(fused, plain)
+
+
+def test_learned_angles_get_their_gradient(megatron):
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+
+    x, angles = torch.randn(8, 2, 4, 16, device=DEVICE), torch.randn(8, 1, 1, 16, device=DEVICE)
+    inputs, grads = [x.requires_grad_(), angles.requires_grad_()], []
+    for on in (True, False):
+        output = apply_rotary_pos_emb(*inputs, make_config(apply_rope_fusion=on))
+        grads.append(torch.autograd.grad(output.sum(), angles)[0])
+    assert torch.equal(*grads) and grads[0].any()
+
+
+def test_too_few_angles_for_a_packed_sequence_are_refused(megatron):
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+
+    x, angles = torch.randn(12, 4, 16), torch.randn(8, 1, 1, 16)
+    with pytest.raises(ValueError, match="longer than the table of 8"):
+        apply_rotary_pos_emb(x, angles, make_config(apply_rope_fusion=True), sums([2, 10], "cpu"))

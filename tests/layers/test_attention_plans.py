@@ -1,0 +1,115 @@
+"""How many plans cuDNN compiles, and what counts as its refusal."""
+
+import functools
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.attention import exact
+from support.numerics import ROUNDING, error, with_grads
+
+from te_backend import Attention
+from te_backend.attention import buckets, cudnn, cudnn_graphs
+from te_backend.attention.problem import Problem
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def no_shapes_yet(monkeypatch):
+    monkeypatch.setattr(buckets, "_exact_shapes", set())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_thousand_shapes_share_a_few_plans(masked):
+    def layout(length, batch):
+        x = torch.empty(length, batch, 4, 64, dtype=BF16, device="meta")
+        mask = x.new_empty(batch, 1, length, length, dtype=torch.bool) if masked else None
+        inputs = (x, x, x, Problem(0.125, right=0, mask=mask))
+        return cudnn._layout(*inputs, cudnn._staging(*inputs))
+
+    dice = random.Random(0)
+    shapes = [(length, dice.randint(1, 8)) for length in dice.sample(range(130, 2048), 1000)]
+    layouts = [layout(*shape) for shape in shapes]
+    assert len({*layouts}) <= buckets.EXACT_SHAPES + 4 * 4 + 3  # and three lengths are powers of 2
+    assert not layouts[0].has_lengths  # A job of one length gets the fastest plan.
+    assert [layout(*shape) for shape in reversed(shapes)] == layouts[::-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["causal", "window", "cross", "mask", "bias", "narrow"])
+def test_a_shared_plan_serves_each_shape(monkeypatch, case):
+    monkeypatch.setattr(buckets, "EXACT_SHAPES", 0)
+    settings = {"window": dict(window=(40, 0)), "cross": dict(causal=False)}.get(case, {})
+    layer, width = Attention(**settings), 40 if case == "narrow" else 64
+    for length, batch in ((129, 3), (255, 4), (200, 1), (19, 1), (1100, 5)):
+        keys = length + 70 * (case == "cross")
+        inputs = [
+            torch.randn(size, batch, heads, width, device="cuda", dtype=BF16)
+            for size, heads in ((length, 4), (keys, 2), (keys, 2))
+        ]
+        extras = {}
+        if case == "mask":
+            extras["mask"] = torch.rand(batch, 1, length, keys, device="cuda") < 0.5
+        if case == "bias":
+            inputs.append(torch.randn(1, 4, length, keys, device="cuda", dtype=BF16))
+
+        def run(function, q, k, v, bias=None, extras=extras):
+            return function(q, k, v, bias=bias, **extras)
+
+        output, grads, grad = with_grads(functools.partial(run, layer), inputs)
+        reference = functools.partial(run, functools.partial(exact, **settings))
+        wanted, wanted_grads, _ = with_grads(reference, [x.double() for x in inputs], grad)
+        assert layer.kernel == "cudnn"
+        for pair in zip((output, *grads), (wanted, *wanted_grads), strict=True):
+            assert error(*pair) < 2.5 * ROUNDING[BF16], (length, batch)
+        with torch.no_grad():
+            assert torch.equal(run(layer.eval(), *inputs), output)
+        layer.train()
+
+
+@pytest.mark.parametrize(
+    ("message", "is_refusal"),
+    [
+        ("finalize failed with code: CUDNN_STATUS_NOT_SUPPORTED_SHAPE", True),
+        ("finalize failed with code: CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE", False),
+        ("set_attribute failed with code: CUDNN_STATUS_BAD_PARAM", False),
+        ("Multiple libcudart libraries found: libcudart.so.12 and libcudart.so.13", False),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_only_not_supported_is_a_refusal(monkeypatch, message, is_refusal):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    monkeypatch.setattr(cudnn_graphs, "Graph", fail)
+    x = torch.empty(8, 1, 1, 16, dtype=BF16)
+    layout = cudnn._layout(x, x, x, Problem(1.0), buckets.Staging.AS_GIVEN)
+    build = functools.partial(cudnn_graphs.graph_for.__wrapped__, layout, False)
+    if is_refusal:
+        assert message in build()
+    else:
+        with pytest.raises(RuntimeError, match=message):
+            build()
+
+
+WINDOW = """
+import torch, te_backend
+x = torch.randn(200, 1, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+layer = te_backend.Attention(window=(9, 0))
+layer(x, x, x).sum().backward()
+assert layer.kernel == "cudnn" and x.grad.isfinite().all()
+"""
+
+
+@pytest.mark.gpu
+def test_another_cuda_runtime_on_the_loaders_path_does_no_harm(tmp_path):
+    other = tmp_path / f"libcudart.so.{13 if torch.version.cuda.startswith('12') else 12}"
+    subprocess.run(["cc", "-shared", "-x", "c", os.devnull, "-o", other], check=True)
+    paths = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    env = os.environ | {"LD_LIBRARY_PATH": paths}
+    env.pop("CUDNN_FRONTEND_CUDART_LIB_NAME", None)
+    subprocess.run([sys.executable, "-c", WINDOW], env=env, check=True)
