@@ -13,9 +13,14 @@ KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask", "cu_s
 
 
 def reads_data(vp_stage: int | None, is_packed_sequence: bool) -> bool:
-    """Every stage must know where the documents end."""
-    is_packed = is_packed_sequence or get_args().dataloader_inter_document_masking
-    return is_dataset_built_on_rank(vp_stage, is_packed)
+    return is_dataset_built_on_rank(vp_stage, is_packed_sequence or _every_stage_reads())
+
+
+def _every_stage_reads() -> bool:
+    """Whether attention needs something of the batch: where documents end, or the positions."""
+    args = get_args()
+    hides_documents = args.dataloader_inter_document_masking or args.reset_attention_mask
+    return hides_documents or args.position_embedding_type == "mrope"
 
 
 def next_batch(
@@ -28,7 +33,8 @@ def next_batch(
         for name in ("pre_process", "post_process", "mtp_process")
     )
     batch: dict[str, Any] = dict.fromkeys(KEYS)
-    if not (first or last or predicts or args.dataloader_inter_document_masking):
+    needs_all = predicts or _every_stage_reads()
+    if not (first or last or needs_all):
         return batch, None
     group = parallel_state.get_tensor_model_parallel_group()
     if group.rank() == 0:
@@ -46,23 +52,31 @@ def next_batch(
             tp_rank=group.rank(),
             micro_batch_size=args.micro_batch_size,
             seq_length=args.seq_length,
-            mtp_on_this_rank=predicts,
+            mtp_on_this_rank=needs_all,  # it then sends every key, whatever the stage
             pipeline_model_parallel_size=args.pipeline_model_parallel_size,
             is_pipeline_first_stage=first,
             is_pipeline_last_stage=last,
         )
+    packed = None
+    if batch["cu_seqlens"] is not None:
+        batch = utils.flatten_batch_for_packed_sequences(batch)
+        packed = _packing(batch["cu_seqlens"][0], int(batch["max_seqlen"]))
+    positions = batch["position_ids"]
     if args.context_parallel_size > 1:
         shared = parallel_state.get_context_parallel_group()
         batch = utils.get_batch_on_this_cp_rank(batch, dynamic_cp=False, cp_group=shared)
-    if batch["cu_seqlens"] is None:
-        return batch, None
-    batch = utils.flatten_batch_for_packed_sequences(batch)
-    sums, longest = batch["cu_seqlens"][0], int(batch["max_seqlen"])
-    return batch, PackedSeqParams(
+    if args.position_embedding_type == "mrope":
+        # Text has one position for time, height and width. The model takes this rank's part itself.
+        batch["position_ids"] = positions.expand(3, -1, -1)
+    return batch, packed
+
+
+def _packing(sums: Tensor, longest: int) -> PackedSeqParams:
+    return PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=sums,
         cu_seqlens_kv=sums,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
-        tokens_per_sample=args.seq_length,
+        tokens_per_sample=get_args().seq_length,
     )

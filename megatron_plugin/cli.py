@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+import threading
 
 import megatron_plugin
+from megatron_plugin.refusals import reason_of
 
 
 def main() -> None:
@@ -29,6 +31,7 @@ def main() -> None:
 
 def _pretrain() -> None:
     sys.argv[:2] = ["te-backend pretrain"]  # Megatron parses the rest
+    has_begun = threading.Event()
     try:
         megatron_plugin.enable()
         from megatron_plugin import releases
@@ -36,9 +39,8 @@ def _pretrain() -> None:
         releases.require("te-backend pretrain")
         from megatron_plugin import pretrain
 
-        job = pretrain.configure()
-    except (ValueError, AssertionError) as error:  # Megatron checks its flags with assertions
-        if not str(error):
+        pretrain.run(pretrain.configure(), has_begun.set)
+    except BaseException as error:
+        if has_begun.is_set() or not (reason := reason_of(error)):
             raise
-        sys.exit(f"error: {error}")
-    pretrain.run(job)
+        sys.exit(f"error: {reason}")

@@ -61,6 +61,7 @@ def _announce_options(config: Any) -> None:
         notice(f"options: {', '.join(listed)}")
     recipe = config.fp8 and config.fp8_recipe
     needs = {
+        "fast_forward": ("per-tensor FP8", recipe in ("delayed", "tensorwise")),
         "fast_backward": ("per-tensor FP8", recipe in ("delayed", "tensorwise")),
         "async_amax_reduction": ("delayed scaling", recipe == "delayed"),
         "overlap_auto": ("tp_comm_overlap", config.tp_comm_overlap),

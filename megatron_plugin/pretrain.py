@@ -1,5 +1,6 @@
 """The entry script that the megatron-core wheel lacks: Megatron's flags, into its `pretrain`."""
 
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -30,12 +31,10 @@ def configure() -> Any:
     if os.environ.setdefault("WORLD_SIZE", "1") == "1":
         os.environ.setdefault("RANK", "0")
     args = parse_and_validate_args()
-    if args.sft:
-        raise ValueError("this command does not read --sft data; run a script with TE_BACKEND=1")
-    if (args.spec or [""])[-1] == "hybrid_stack_spec" and args.hybrid_layer_pattern is None:
-        raise ValueError("hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'")
-    if args.transformer_impl == "transformer_engine":
-        args.create_attention_mask_in_dataloader = False  # causal attention never reads it
+    _check_flags(args)
+    _check_positions(args)
+    if args.transformer_impl == "transformer_engine" and not args.reset_attention_mask:
+        args.create_attention_mask_in_dataloader = False  # it would hold only the causal rule
     if not torch.cuda.is_available():
         args.pin_memory = False
     data = gpt_data_config_from_args(args)
@@ -47,7 +46,9 @@ def configure() -> Any:
     return job
 
 
-def run(job: Any) -> None:
+def run(job: Any, on_microbatch: Callable[[], None]) -> None:
+    """Once `on_microbatch` has been called, the job's set-up is over."""
+
     def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
         return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=batches.reads_data)
 
@@ -58,11 +59,51 @@ def run(job: Any) -> None:
         job,
         datasets,
         ModelType.encoder_or_decoder,
-        partial(_forward_step, build_loss_func(job)),
+        partial(_forward_step, build_loss_func(job), on_microbatch),
         store=dist.HashStore() if alone else None,
     )
     parallel_state.destroy_model_parallel()  # NCCL would wait for ever for the CUDA graphs to go
     dist.destroy_process_group()
+
+
+def _check_flags(args: Any) -> None:
+    """These would fail later, and far from their cause."""
+    for flag, is_set in {
+        "--sft": args.sft,
+        "--use-varlen-dataset": args.use_varlen_dataset,
+        "--dataloader-type external": args.dataloader_type == "external",
+        "--lazy-mpu-init": args.lazy_mpu_init,
+    }.items():
+        if is_set:
+            raise ValueError(f"this command does not take {flag}; run a script with TE_BACKEND=1")
+    for flag, is_set in {
+        "--log-straggler": args.log_straggler,
+        "--record-memory-history": args.record_memory_history,
+        "--profile without --use-pytorch-profiler": args.profile and not args.use_pytorch_profiler,
+    }.items():
+        if is_set and not torch.cuda.is_available():
+            raise ValueError(f"{flag} needs a GPU; leave it out")
+    if args.log_straggler and not importlib.util.find_spec("pynvml"):
+        raise ValueError("--log-straggler needs NVML's bindings; pip install nvidia-ml-py")
+    if args.full_validation and not args.multiple_validation_sets:
+        raise ValueError("Megatron's --full-validation works only with --multiple-validation-sets")
+    if (args.spec or [""])[-1] == "hybrid_stack_spec" and args.hybrid_layer_pattern is None:
+        raise ValueError("hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'")
+
+
+def _check_positions(args: Any) -> None:
+    """Given a kind that it does not know, a model silently goes without positions."""
+    kind = args.position_embedding_type
+    if kind == "relative" or (kind == "mrope" and args.hybrid_layer_pattern is not None):
+        model = "GPT" if args.hybrid_layer_pattern is None else "hybrid"
+        raise ValueError(f"a {model} model has no --position-embedding-type {kind}; choose rope")
+    if kind != "mrope" or args.multi_latent_attention:
+        return
+    if args.rotary_interleaved:
+        raise ValueError("Megatron's mrope does not work with --rotary-interleaved; leave that out")
+    pairs = (int(args.kv_channels * min(args.rotary_percent, 1)) + 1) // 2
+    if sum(args.mrope_section) != pairs:
+        raise ValueError(f"--mrope-section must add up to {pairs}, half of a head's rotary width")
 
 
 def _check_data(args: Any, dataset: Any) -> None:
@@ -79,8 +120,12 @@ def _check_data(args: Any, dataset: Any) -> None:
 
 
 def _forward_step(
-    loss_function: Callable[..., Any], data: Iterator[dict[str, Tensor]] | None, model: Any
+    loss_function: Callable[..., Any],
+    on_microbatch: Callable[[], None],
+    data: Iterator[dict[str, Tensor]] | None,
+    model: Any,
 ) -> tuple[Tensor, Callable[..., Any]]:
+    on_microbatch()
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()
     batch, packed = batches.next_batch(data, model)

@@ -1,7 +1,9 @@
 """The rows of the hook table that checkpoints need."""
 
-from megatron_plugin.checkpoints import loading, saving
+from megatron_plugin.checkpoints import loading, resuming, saving
 from megatron_plugin.patching import Hook, around
+
+_DAMAGE = "a file that is missing or cut short is named, on every rank"
 
 HOOKS: tuple[Hook, ...] = (
     Hook(
@@ -33,6 +35,25 @@ HOOKS: tuple[Hook, ...] = (
         around(loading.load),
         "what to ask of a checkpoint depends on what it holds",
         everywhere=True,
+    ),
+    *(
+        Hook(
+            f"core.dist_checkpointing.serialization:load_{part}",
+            around(loading.load_part),
+            _DAMAGE,
+            everywhere=True,
+        )
+        for part in ("common_state_dict", "tensors_metadata", "sharded_metadata")
+    ),
+    *(
+        Hook(f"training.checkpointing:{name}", around(check), _DAMAGE, everywhere=True)
+        for name, check in (
+            ("resolve_checkpoint_load_dir", resuming.resolve_folder),
+            ("_resolve_load_iteration", resuming.resolve_iteration),
+            ("_get_checkpoint_format", resuming.get_format),
+            ("_load_non_persistent_base_checkpoint", resuming.load_non_persistent),
+            ("load_checkpoint", resuming.load_checkpoint),
+        )
     ),
     Hook(
         "core.dist_checkpointing.validation:_determine_missing_and_unexpected_keys",

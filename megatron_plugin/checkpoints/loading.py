@@ -5,9 +5,10 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from megatron.core.dist_checkpointing import (
     LocalNonpersistentObject,
     ShardedObject,
@@ -20,9 +21,10 @@ from megatron.core.dist_checkpointing.dict_utils import (
     nested_values,
 )
 from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
 
 from megatron_plugin import releases
-from megatron_plugin.checkpoints import local_spec
+from megatron_plugin.checkpoints import damage, local_spec
 from megatron_plugin.checkpoints.stored import read_histories
 from te_backend.fp8 import saved_state
 from te_backend.layers.owner import CoreOwner
@@ -31,33 +33,40 @@ _ABSENT = object()
 
 
 def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Megatron's load writes into the live parameters, so the histories are read ahead of it."""
+    """Megatron's load writes into the live parameters, so files and histories are checked first."""
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
-    given, refusal = call.arguments, None
-    try:
-        given["sharded_state_dict"] = _fit(
-            given["sharded_state_dict"], str(given["checkpoint_dir"]), given["sharded_strategy"]
-        )
-    except ValueError as error:
-        refusal = error
+    given = call.arguments
+    folder = str(given["checkpoint_dir"])
+    fit = partial(_fit, given["sharded_state_dict"], folder, given["sharded_strategy"])
     # A rank sees only its own layers. Without this flag, the caller may be loading on its own.
     if given["validate_access_integrity"]:
         group = releases.loading_group(given)
-        reasons: list[str | None] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(reasons, refusal and str(refusal), group)
-        refusal = refusal or next(map(ValueError, filter(None, reasons)), None)
-    if refusal:
-        raise refusal
+        share = damage.own_share(group)
+        damage.on_all_ranks(lambda: damage.check_distributed(Path(folder), share), group)
+        given["sharded_state_dict"] = damage.on_all_ranks(fit, group)
+    else:
+        damage.check_distributed(Path(folder))
+        given["sharded_state_dict"] = fit()
     return original(*call.args, **call.kwargs)
+
+
+def load_part(original: Callable[..., Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    """These reads change nothing and need few of the files, so only a failure is looked into."""
+    try:
+        return original(checkpoint_dir, *args, **kwargs)
+    except (Exception, CheckpointException):
+        damage.check_distributed(Path(checkpoint_dir))
+        raise
 
 
 def _fit(request: Any, folder: str, strategy: Any) -> Any:
     shards = list(filter(_is_history, nested_values(request)))
-    if not shards and not any(map(_is_empty_extra_state, nested_values(request))):
+    has_our_layers = bool(shards) or any(map(_is_empty_extra_state, nested_values(request)))
+    local_spec.check_optimizer(request, folder, has_our_layers)
+    if not has_our_layers:
         return request
     stored = serialization.load_sharded_metadata(folder, strategy)
-    local_spec.check_optimizer(request, folder)
     states = dict(zip(map(id, shards), read_histories(shards, stored, folder), strict=True))
 
     def fit(value: Any) -> Any:

@@ -1,9 +1,12 @@
 """Where checkpoints of Megatron's local spec differ from those of TE's spec, and so from ours."""
 
+import sys
 from typing import Any
 
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+from megatron_plugin.settings import OUR_NAME
 
 
 def key_of(key: str) -> str:
@@ -11,12 +14,16 @@ def key_of(key: str) -> str:
     return key.replace(".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_")
 
 
-def check_optimizer(request: Any, folder: str) -> None:
+def check_optimizer(request: Any, folder: str, has_our_layers: bool) -> None:
     """Flat buffers go by the order of parameters, so Megatron would load them to the wrong ones."""
     if not any(".gbuf_idx_" in getattr(value, "key", "") for value in nested_values(request)):
         return
-    if getattr(load_common_state_dict(folder).get("args"), "transformer_impl", None) == "local":
+    saved = getattr(load_common_state_dict(folder).get("args"), "transformer_impl", None)
+    flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    own = OUR_NAME if has_our_layers else getattr(flags, "transformer_impl", None)
+    if {saved, own} == {"local", OUR_NAME}:
+        spec = "the local spec's" if saved == "local" else "the TE spec's"
         raise ValueError(
-            f"the optimizer state in {folder} is in the local spec's order of parameters; save it "
+            f"the optimizer state in {folder} is in {spec} order of parameters; save it "
             "with --dist-ckpt-optim-fully-reshardable, or load with --no-load-optim"
         )

@@ -1,5 +1,6 @@
 """Megatron's TensorBoard and W&B writers, kept from ending the job when they cannot write."""
 
+import importlib
 import itertools
 import os
 import socket
@@ -44,7 +45,7 @@ def set_tensorboard_writer(original: Original, *args: Any, **kwargs: Any) -> Non
     if not folder or "://" in folder:
         return original(*args, **kwargs)
     try:
-        from tensorboard.summary.writer import event_file_writer
+        event_file_writer = importlib.import_module("tensorboard.summary.writer.event_file_writer")
     except ImportError:  # Megatron says so
         return original(*args, **kwargs)
     records = event_file_writer.RecordWriter(_EventFile(Path(folder).absolute()))

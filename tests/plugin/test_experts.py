@@ -75,18 +75,16 @@ def test_against_megatrons_own_experts(megatron, tmp_path, variant):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_fusions_and_hooks_change_no_bit(megatron, precision):
-    from megatron_plugin.modules.experts import GroupedExperts
+    from te_backend.layers import grouped
 
-    fields = dict(MOE, **PRECISIONS[precision], add_bias_linear=precision == "tensorwise")
-    fields.update(moe_aux_loss_coeff=0.01)
-    with mock.patch.object(
-        GroupedExperts, "fused", autospec=True, side_effect=GroupedExperts.fused
-    ) as fused:
+    has_bias = precision == "tensorwise"
+    fields = dict(MOE, **PRECISIONS[precision], add_bias_linear=has_bias, moe_aux_loss_coeff=0.01)
+    with mock.patch.object(grouped, "fused_mlp", wraps=grouped.fused_mlp) as fused:
         assert_same_training(
             Trainer(make_model(**fields, **FUSIONS)), Trainer(make_model(**fields))
         )
-        with_routing = [len(call.args) == 5 for call in fused.call_args_list]
-        assert with_routing == [True] * 12 + [False] * 12
+    permutes = [len(call.args) == 7 and call.args[6] is not None for call in fused.call_args_list]
+    assert permutes == [not has_bias] * 12 + [False] * 12
     hooked, seen = make_model(**fields, **FUSIONS), []
     for module in (
         hooked.decoder.layers[0].mlp.experts,

@@ -57,7 +57,7 @@ def test_a_block_spec_is_fused_and_a_late_setting_is_refused():
 
     model = make_model(**LLAMA)
     layer = model.decoder.layers[0]
-    assert type(layer.mlp) is MLP and layer._heads and model.fused_head
+    assert type(layer.mlp) is MLP and layer._ordinary_heads() and model.fused_head
     model.config.qk_clip = True
     with pytest.raises(ValueError, match="qk_clip"):
         megatron_plugin.get_gpt_layer_spec(model.config)

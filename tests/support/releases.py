@@ -14,6 +14,7 @@ INAPPLICABLE = {
         demo::* apex::* *::pretrain_* pretrain::* selection::*selects_it* selection::enable_*
         selection::importing_* memory_savers::interleaved_* sequences::documents_reach_*
         statistics::an_interleaved_job_* settings::every_hook_* beside_te::*
+        pretrain_flags::*
     """,
     "0.21's checkpoint format and key aliases": """
         checkpoints::a_version_1_* checkpoints::*_the_local_spec[experts]
@@ -32,6 +33,9 @@ INAPPLICABLE = {
 
 # `-m both_releases`. It has to fit a few minutes, so it takes each difference about once.
 SELECTION = """
+    invisible_fusion::*[experts] invisible_fusion::*[True-tied] invisible_fusion::a_patched_*
+    invisible_fusion::gathered_* invisible_fusion::*biases_apart scoring::*[moe]
+    scoring::*[True-bf16-delayed]
     releases::* check::two_ranks_pass_* blocks::*
     model::one_seed_* model::fp8_follows_* model::without_ddp_* model::the_stock_te_*
     model::opt_ins_*[blockwise-all] other_models::mla* other_models::multi_token_*
