@@ -39,7 +39,10 @@ megatron.training.initialize._warmup_jit_function = lambda *_, **__: None  # the
 megatron.training.kernel_warmup._warmup_training_kernels = lambda *_, **__: None
 """,
 }
-TRAIN = "from megatron_plugin import pretrain; pretrain.run(pretrain.configure())"
+TRAIN = """
+from megatron_plugin.cli.pretrain import command
+command.run(command.configure(), on_microbatch=lambda: None)
+"""
 FIRST_STEPS = 10
 
 

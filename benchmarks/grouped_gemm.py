@@ -17,8 +17,8 @@ from te_backend import BlockwiseScaling, TensorwiseScaling
 from te_backend.fp8 import recipes
 from te_backend.ops.cast import cast, cast_stack
 from te_backend.ops.gemm import gemm
-from te_backend.ops.grouped_gemm import GroupedProduct, grouped_weight_grad
 from te_backend.ops.groups import Groups
+from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad
 from te_backend.ops.operand import PLAIN, Request
 
 SHAPES = [(8, 4096, 14336), (32, 7168, 2048)]  # experts, input features, output features
@@ -64,8 +64,8 @@ def passes(recipe, experts: int, k: int, n: int) -> dict[str, list]:
     )
     xs, grads = cast(x, for_x.within(groups)), cast(grad, for_grad.within(groups))
     stack = cast_stack(weights, for_weight)
-    forward = GroupedProduct(stack.rowwise or weights, (n, k), False, groups, BF16)
-    backward = GroupedProduct(stack.transposed or weights, (n, k), True, groups, BF16)
+    forward = BoundGroupedGemm(stack.rowwise or weights, (n, k), False, groups, BF16)
+    backward = BoundGroupedGemm(stack.transposed or weights, (n, k), True, groups, BF16)
     dense_x, dense_grad, weight = cast(x, for_x), cast(grad, for_grad), cast(weights[0], for_weight)
     wide_x, wide_grad = cast(x[:AVERAGE_TOKENS], for_x), cast(grad.view(-1, experts * n), for_grad)
     outputs = list(totals)

@@ -13,7 +13,7 @@ import sys
 import step
 import torch
 
-from te_backend.offload.link import link_to
+from te_backend.offload.host_copier import link_to
 
 FP8_FC1, AUTO = {"fp8_fc1_output": True}, {"offload_auto": True}
 ROWS = {  # (offloaded layers, options)

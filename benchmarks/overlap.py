@@ -22,15 +22,15 @@ from pathlib import Path
 import torch
 
 from te_backend.ops.cast import cast
-from te_backend.ops.gemm import Product, gemm
+from te_backend.ops.gemm import BoundGemm, gemm
 from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.operand import PLAIN, Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
-from te_backend.parallel.bootstrap import Bootstrap
-from te_backend.parallel.exchange import Exchange, Purpose
-from te_backend.parallel.overlap import Gather, Scatter, product_and_sum
-from te_backend.parallel.schedule import Schedule
-from te_backend.parallel.shards import ROWWISE, cast_shard
+from te_backend.parallel.tensor.bootstrap import Bootstrap
+from te_backend.parallel.tensor.overlap import Gather, Scatter, product_and_sum
+from te_backend.parallel.tensor.schedule import Schedule
+from te_backend.parallel.tensor.shards import ROWWISE, cast_shard
+from te_backend.parallel.tensor.userbuffers import BufferSlot, Userbuffers
 
 TOKENS, HIDDEN, REPEATS, ROUNDS = 8192, 8192, 3, 4
 FEATURES = {"qkv": 10240, "fc1": 57344, "proj": 8192, "fc2": 28672}  # those that ranks divide
@@ -44,7 +44,7 @@ NVLINK_RATE, MEMORY_RATE = 360e3, 3.02e6  # bytes a µs; the first is assumed, a
 RING, PIPELINE, BULK = Schedule(), Schedule("pipeline"), Schedule("bulk")
 
 
-class Loopback(Exchange):
+class Loopback(Userbuffers):
     transfers = signals = True
 
     def __init__(self, size):
@@ -80,7 +80,7 @@ class Site:
             weight = cast(random(rows, cols), self.request(weight=True)).matrix()
         else:
             weight = cast(random(cols, rows), self.request(False, True, weight=True)).matrix_t()
-        return Product(weight, torch.bfloat16, None, forward, False)
+        return BoundGemm(weight, torch.bfloat16, None, forward, False)
 
     def gather(self, schedule, request, gemm_of, overlapped, kept=True):
         """`kept` says that a weight gradient will want this rank's shard within the whole."""
@@ -111,7 +111,7 @@ class Site:
             schedule,
             request,
             lambda x: product.of(x.matrix()),
-            lambda x: (x.times(product), forward or x.wait()),
+            lambda x: (x.matmul(product), forward or x.wait()),
             kept=not forward,
         )
 
@@ -129,7 +129,7 @@ class Site:
         exchange, product = self.exchange, self.product(HIDDEN, self.features, forward)
         a = cast(random(TOKENS, self.features), self.request()).matrix()
         output = product.new_output(TOKENS // exchange.size)
-        region = exchange.reserve(Purpose.SUM, output.nbytes * len(exchange.peers))
+        region = exchange.reserve(BufferSlot.SUM, output.nbytes * len(exchange.peers))
         beside = ahead = lambda: None
         if schedule.method == "bulk":  # beside the weight gradient, and after the input's
             request = self.request(False, True)

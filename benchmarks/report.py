@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_plugin.watching.log import Log
+from megatron_plugin.debug.log import Log
 
 KINDS = (
     "self_attention.linear_qkv",

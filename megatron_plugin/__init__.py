@@ -7,7 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from megatron_plugin.options import Options
+    from megatron_plugin.config.options import Options
 
     hybrid_stack_spec: Any
 
@@ -26,8 +26,8 @@ def enable(options: Options | None = None) -> None:
     import os
     import warnings
 
-    from megatron_plugin import options as stored
-    from megatron_plugin.launch import adopt_launcher
+    from megatron_plugin.config import options as stored
+    from megatron_plugin.runtime.launchers import adopt_launcher
 
     stored.select(options)
     adopt_launcher()
@@ -36,12 +36,13 @@ def enable(options: Options | None = None) -> None:
 
     import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
 
-    import megatron_plugin.releases  # noqa: F401  (first, so that its warning precedes any error)
-    from megatron_plugin import hooks, notices
+    import megatron_plugin.runtime.compat  # noqa: F401  (first, so that its warning precedes any error)
+    from megatron_plugin import hooks
+    from megatron_plugin.runtime import log
 
     hooks.install()
     if options is not None and (path := os.environ.get("TE_BACKEND_CONFIG")):
-        notices.notice(f"{path} is not used, because enable() was given Options in its place")
+        log.notice(f"{path} is not used, because enable() was given Options in its place")
 
 
 def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
@@ -50,8 +51,8 @@ def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
     `config` is a `TransformerConfig`, or Megatron's model config that holds one.
     """
     enable()
-    from megatron_plugin import overlap_settings
-    from megatron_plugin.spec import block_spec
+    from megatron_plugin.config import overlap_settings
+    from megatron_plugin.modules.specs import block_spec
 
     transformer = getattr(config, "transformer", config)
     if transformer.tp_comm_overlap and (source := getattr(config, "tp_comm_overlap_cfg", None)):
@@ -63,14 +64,14 @@ def __getattr__(name: str) -> Any:
     """`hybrid_stack_spec`, for a `HybridModel`, is made when asked for, and that calls `enable`."""
     if name == "hybrid_stack_spec":
         enable()
-        from megatron_plugin import releases
+        from megatron_plugin.runtime import compat
 
-        releases.require(name)
+        compat.require(name)
         from megatron_plugin.hybrid_spec import stack_spec
 
         return stack_spec()
     if name != "Options":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from megatron_plugin.options import Options
+    from megatron_plugin.config.options import Options
 
     return Options

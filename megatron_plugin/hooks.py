@@ -8,53 +8,50 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 
-from megatron_plugin import (
-    apex_functions,
-    attention_hooks,
-    fp8_parameters,
-    gradient_hooks,
-    graphs,
-    model_hooks,
-    moe_hooks,
-    offload,
-    options,
-    overlap_settings,
-    patching,
-    releases,
-    settings,
-    training_hooks,
-    without_gpu,
-    without_te,
-)
-from megatron_plugin.checkpoints import hooks as checkpoint_hooks
+from megatron_plugin.config import options, overlap_settings, validation
 from megatron_plugin.modules import config_recipe, overlap
-from megatron_plugin.modules.layer import TransformerLayer
+from megatron_plugin.modules.fused_layer import TransformerLayer
 from megatron_plugin.modules.norm import build_norm
-from megatron_plugin.patching import Hook, Original, around, by, do_nothing
-from megatron_plugin.spec import SpecProvider
-from megatron_plugin.watching import hooks as watching_hooks
+from megatron_plugin.modules.specs import SpecProvider
+from megatron_plugin.patches import (
+    attention,
+    cpu_emulation,
+    cuda_graphs,
+    fp8_params,
+    installed_te,
+    models,
+    moe,
+    offload,
+    optimizer,
+    trainer,
+    wgrad,
+)
+from megatron_plugin.patches import checkpoints as checkpoint_hooks
+from megatron_plugin.patches import debug as watching_hooks
+from megatron_plugin.runtime import compat, patching
+from megatron_plugin.runtime.patching import Hook, Original, around, by, do_nothing
 from te_backend.layers.owner import announce_step, share_amax
 from te_backend.optimizer import FusedAdam
 
 
 def _check_config(original: Original, config: Any) -> None:
-    if config.transformer_impl != settings.OUR_NAME:
+    if config.transformer_impl != validation.OUR_NAME:
         return original(config)
-    settings.check_config(config)  # first, or Megatron would ask for TE by name
-    with settings.lifted_refusals(config):
+    validation.check_config(config)  # first, or Megatron would ask for TE by name
+    with validation.lifted_refusals(config):
         return original(config)
 
 
 def _check_flags(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
-    if args.transformer_impl == settings.OUR_NAME:
-        settings.check_flags(releases.flags_to_check(args))
+    if args.transformer_impl == validation.OUR_NAME:
+        validation.check_flags(compat.flags_to_check(args))
         if args.fine_grained_activation_offloading:  # Megatron insists; only TE would read it
             os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     return original(args, *others, **kwargs)
 
 
 def _check_optimizer(original: Original, config: Any) -> None:
-    settings.check_optimizer(config)
+    validation.check_optimizer(config)
     original(config)
 
 
@@ -66,7 +63,7 @@ def _use_our_layer(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _choose_final_norm(original: Original) -> Original:
     def build(config: Any, **kwargs: Any) -> Any:
-        ours = config.transformer_impl == settings.OUR_NAME
+        ours = config.transformer_impl == validation.OUR_NAME
         return (build_norm if ours else original)(config=config, **kwargs)
 
     return build
@@ -153,7 +150,7 @@ _NEWEST = (
     ),
     Hook(
         "core.fp8_utils:get_fp8_context",
-        by(settings.fp8_context),
+        by(validation.fp8_context),
         "it carries `first_last_layers_bf16` to the layers",
         everywhere=True,
     ),
@@ -206,14 +203,14 @@ _NEWEST = (
     Hook("core.optimizer.distrib_optimizer:HAVE_APEX_OR_TE", by(True), _ADAM),
     Hook("core.optimizer.distrib_optimizer:USING_APEX_OPTIMIZER", by(True), _ADAM),
     *(
-        Hook(target, by(apex_functions.multi_tensor_l2norm), _NORMS)
+        Hook(target, by(optimizer.multi_tensor_l2norm), _NORMS)
         for target in (
             "core.optimizer.clip_grads:l2_norm_impl",
             "training.utils.common_utils:multi_tensor_l2norm",
         )
     ),
     *(
-        Hook(target, by(apex_functions.multi_tensor_scale), _NORMS)
+        Hook(target, by(optimizer.multi_tensor_scale), _NORMS)
         for target in (
             "core.optimizer.clip_grads:multi_tensor_scale_impl",
             "core.optimizer.clip_grads:multi_tensor_scale_tensor_impl",
@@ -229,7 +226,7 @@ _NEWEST = (
     Hook("training.kernel_warmup:_warmup_training_kernels", by(do_nothing), _WARM_UP),
     Hook(
         "core.transformer.cuda_graphs:FP8GlobalStateManager",
-        by(graphs.no_global_state),
+        by(cuda_graphs.no_global_state),
         _GRAPHS,
         absent=True,
     ),
@@ -238,37 +235,37 @@ _NEWEST = (
     ),
     Hook(
         "core.transformer.cuda_graphs:_CudaGraphRunner.__init__",
-        around(graphs.build_runner),
+        around(cuda_graphs.build_runner),
         _GRAPHS,
     ),
     Hook(
         "core.transformer.cuda_graphs:_CudaGraphRunner.replay_graph_capture",
-        around(graphs.replay),
+        around(cuda_graphs.replay),
         "weights are cast once a step, outside the graph",
     ),
     Hook(
         "core.transformer.cuda_graphs:create_cudagraphs",
-        around(graphs.capture),
+        around(cuda_graphs.capture),
         "warming up must not enter the amax history",
         everywhere=True,
     ),
-    *attention_hooks.HOOKS,
+    *attention.HOOKS,
     *checkpoint_hooks.HOOKS,
-    *fp8_parameters.HOOKS,
-    *gradient_hooks.HOOKS,
-    *model_hooks.HOOKS,
-    *moe_hooks.HOOKS,
+    *fp8_params.HOOKS,
+    *wgrad.HOOKS,
+    *models.HOOKS,
+    *moe.HOOKS,
     *offload.HOOKS,
-    *training_hooks.HOOKS,
+    *trainer.HOOKS,
     *watching_hooks.HOOKS,
 )
-HOOKS = releases.adapt(_NEWEST)
+HOOKS = compat.adapt(_NEWEST)
 
 
 @functools.cache
 def install() -> None:
-    without_te.install()
+    installed_te.install()
     if torch.cuda.is_available():
         patching.install(HOOKS)
     else:
-        without_gpu.install(HOOKS)
+        cpu_emulation.install(HOOKS)

@@ -11,7 +11,7 @@ from megatron.core.transformer.multi_token_prediction import MultiTokenPredictio
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
-from megatron_plugin.modules.layer import TransformerLayer
+from megatron_plugin.modules.fused_layer import TransformerLayer
 from megatron_plugin.modules.linear import ColumnParallelLinear
 from megatron_plugin.modules.norm import build_norm
 

@@ -14,12 +14,12 @@ from torch import nn
 
 import megatron_plugin
 import te_backend
-from megatron_plugin.check import command, kernels
-from megatron_plugin.report import reading, series
+from megatron_plugin.cli.check import command, kernels
+from megatron_plugin.cli.report import reading, series
+from te_backend.debug import names as statistics
 from te_backend.fp8.recipes import RECIPES
 from te_backend.offload.forward_pass import ForwardPass
 from te_backend.offload.offload import Summary
-from te_backend.stats import names as statistics
 
 CHAIN = ("stats", "layers", "fp8", "parallel", "attention", "ops")
 MAY_IMPORT = {name: CHAIN[place:] for place, name in enumerate(CHAIN)}
@@ -132,7 +132,7 @@ def test_no_modules_of_the_backend_import_each_other():
         for module, path in paths.items()
     }
     order = list(graphlib.TopologicalSorter(needs).static_order())  # raises on a cycle
-    assert order.index("te_backend.layers.core") < order.index("te_backend.layers.linear")
+    assert order.index("te_backend.layers.core") < order.index("te_backend.layers.dense.linear")
 
 
 def test_modules_that_start_without_torch_have_the_backends_names():

@@ -6,7 +6,7 @@ import pytest
 from support.jobs import ROOT, losses
 from support.shell import shell
 
-from megatron_plugin import options, overlap_settings
+from megatron_plugin.config import options, overlap_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

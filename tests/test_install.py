@@ -29,9 +29,9 @@ esac
 """
 OVERLAP = """
 import torch, torch.distributed as dist
-from megatron_plugin.check.schedules import Link, check_transport
+from megatron_plugin.cli.check.schedules import UserbuffersKey, check_transport
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-outcome = check_transport(Link(dist.group.WORLD), torch.device("cpu"))
+outcome = check_transport(UserbuffersKey(dist.group.WORLD), torch.device("cpu"))
 print(outcome.status, outcome.detail)
 """
 ON_HOPPER = """

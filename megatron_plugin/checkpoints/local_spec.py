@@ -6,7 +6,7 @@ from typing import Any
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
-from megatron_plugin.settings import OUR_NAME
+from megatron_plugin.config.validation import OUR_NAME
 
 
 def key_of(key: str) -> str:

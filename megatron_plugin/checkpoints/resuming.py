@@ -17,8 +17,8 @@ from megatron.core import parallel_state
 
 from megatron_plugin.checkpoints import damage
 from megatron_plugin.checkpoints.damage import DamagedFile, check_archive, on_all_ranks
-from megatron_plugin.notices import notice
-from megatron_plugin.patching import Original
+from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.patching import Original
 
 LATEST_STATE, LATEST_STEP = "latest_train_state.pt", "latest_checkpointed_iteration.txt"
 _CHECKPOINTING = "megatron.training.checkpointing"

@@ -12,7 +12,7 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch.utils.weak import WeakIdKeyDictionary
 
-from megatron_plugin.settings import recipe_of
+from megatron_plugin.config.validation import recipe_of
 from te_backend import DelayedScaling
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import AmaxHistory, share_recorded

@@ -13,15 +13,15 @@ from megatron.core.transformer.utils import (
 from torch import Tensor, nn
 
 import te_backend
-from megatron_plugin.masks import MaskClassifier, MaskKind, is_full, labelled_kind
 from megatron_plugin.modules.base import parameter_settings
-from megatron_plugin.notices import notice
-from megatron_plugin.packed import packings_of
+from megatron_plugin.modules.masks import MaskClassifier, MaskKind, is_full, labelled_kind
+from megatron_plugin.modules.packed_sequences import packings_of
+from megatron_plugin.runtime.log import notice
 from te_backend.attention import traced
 from te_backend.attention.choice import Choice
-from te_backend.layers.attention_layouts import Exchange, Paddings
+from te_backend.layers.attention.layouts import CpCommType, Paddings
 from te_backend.parallel.collectives import group_size
-from te_backend.parallel.zigzag import Zigzag
+from te_backend.parallel.context.zigzag import Zigzag
 
 KERNELS = {"flash": ("flash",), "fused": ("cudnn",), "unfused": (), "local": ()}
 
@@ -37,7 +37,7 @@ class CoreAttention(te_backend.Attention):
         softmax_scale: float | None = None,
         k_channels: int | None = None,
         v_channels: int | None = None,
-        cp_comm_type: Exchange | None = None,
+        cp_comm_type: CpCommType | None = None,
         pg_collection: Any = None,
     ) -> None:
         where = parameter_settings(config)
@@ -190,7 +190,7 @@ class CoreAttention(te_backend.Attention):
         else:
             notice(f"attention runs on the {choice.kernel} kernel")
 
-    def _exchange_for(self, problem: Any) -> Exchange:
+    def _exchange_for(self, problem: Any) -> CpCommType:
         exchange = super()._exchange_for(problem)
         if exchange != self.exchange:
             cause = "window" if problem.mask is None else "mask"

@@ -6,11 +6,11 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from megatron_plugin.notices import announce
-from megatron_plugin.settings import check_config, check_selected, recipe_of
-from te_backend.layers import skipping
+from megatron_plugin.config.validation import check_config, check_selected, recipe_of
+from megatron_plugin.runtime.log import announce
+from te_backend.layers import unmodified
 
-STOCK_PACKAGES = (*skipping.OWN_PACKAGE, "megatron_plugin.", "megatron.core.")
+STOCK_PACKAGES = (*unmodified.OWN_PACKAGE, "megatron_plugin.", "megatron.core.")
 
 
 def parameter_settings(config: Any) -> dict[str, Any]:
@@ -56,20 +56,20 @@ class EmptyExtraState(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def can_skip(module: nn.Module | None, kind: type) -> bool:
+def is_unmodified(module: nn.Module | None, kind: type) -> bool:
     """Whether a fused block may do this module's work without calling it: nobody has replaced,
     wrapped, patched or hooked it. The block then owes its parameters a `wait_for_parameters`."""
-    return skipping.can_skip(module, kind, _only_waits_for_parameters, STOCK_PACKAGES)
+    return unmodified.is_unmodified(module, kind, _only_waits_for_parameters, STOCK_PACKAGES)
 
 
 def is_patched(module: nn.Module) -> bool:
-    return skipping.is_patched(module, STOCK_PACKAGES)
+    return unmodified.is_patched(module, STOCK_PACKAGES)
 
 
 @torch.compiler.assume_constant_result
 def is_stock(owner: Any, name: str) -> bool:
     """Whether this method or function is still Megatron's, or our own replacement for it."""
-    return skipping.is_from(getattr(owner, name), STOCK_PACKAGES)
+    return unmodified.is_from(getattr(owner, name), STOCK_PACKAGES)
 
 
 def returned_bias(bias: Tensor | None) -> Tensor | None:

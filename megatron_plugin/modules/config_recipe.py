@@ -6,9 +6,9 @@ from typing import Any
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from torch import nn
 
-from megatron_plugin import options, settings
-from megatron_plugin.notices import announce
-from megatron_plugin.patching import Original
+from megatron_plugin.config import options, validation
+from megatron_plugin.runtime.log import announce
+from megatron_plugin.runtime.patching import Original
 from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
@@ -30,20 +30,20 @@ class ConfigRecipe:
 
     def __init__(self, config: Any) -> None:
         self._config, self._fields, self._options = config, _fp8_fields(config), options.selected()
-        self._was_built_in_bf16 = settings.is_building_bf16_layer()
+        self._was_built_in_bf16 = validation.is_building_bf16_layer()
         self._layer_index: int | None = None
 
     def __call__(self, core: LinearCore) -> None:
         config = self._config
         if (fields := _fp8_fields(config)) == self._fields:
             return
-        settings.check_config(config)
+        validation.check_config(config)
         stays_in_bf16 = (
             self._was_built_in_bf16
             if self._layer_index is None
             else is_first_last_bf16_layer(config, self._layer_index)
         )
-        recipe = None if stays_in_bf16 else settings.recipe_in(config, self._options)
+        recipe = None if stays_in_bf16 else validation.recipe_in(config, self._options)
         if recipe != core.recipe:
             if obstacle := self._obstacle(turns_off=recipe is None):
                 raise ValueError(

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
-from megatron_plugin import releases
-from megatron_plugin.modules.base import can_skip, is_stock
+from megatron_plugin.modules.base import is_stock, is_unmodified
+from megatron_plugin.modules.fused_mlp import KernelActivation
 from megatron_plugin.modules.grouped_linear import GroupedLinear
-from megatron_plugin.modules.mlp import KernelActivation
-from te_backend.layers import grouped, grouped_functions
+from megatron_plugin.runtime import compat
+from te_backend.layers.moe import grouped_functions, grouped_linear
 from te_backend.ops.groups import Counts, Groups
-from te_backend.ops.routing import Routing
+from te_backend.ops.moe.token_permutation import TokenPermutation
 
 
 class GroupedExperts(TEGroupedMLP):
@@ -32,7 +32,7 @@ class GroupedExperts(TEGroupedMLP):
 
             return build
 
-        rest = releases.expert_arguments(builder("column"), builder("row"), pg_collection, name)
+        rest = compat.expert_arguments(builder("column"), builder("row"), pg_collection, name)
         super().__init__(count, _without_te(config), *rest)
         self._kernel = KernelActivation(self)
         self.weighs_input = config.moe_apply_probs_on_input
@@ -41,10 +41,13 @@ class GroupedExperts(TEGroupedMLP):
         self.linear_fc2._keeps_input = self.activation_recompute
 
     def forward(self, rows: Tensor, counts: Counts | Groups, probs: Tensor) -> tuple[Tensor, None]:
-        groups, weights = grouped.groups_of(rows, counts), grouped.checked_weights(probs, rows)
+        groups, weights = (
+            grouped_linear.groups_of(rows, counts),
+            grouped_linear.checked_weights(probs, rows),
+        )
         assert weights is not None
         if self.weighs_input:
-            rows, probs = grouped.weigh(rows, groups, weights), torch.ones_like(probs)
+            rows, probs = grouped_linear.weigh(rows, groups, weights), torch.ones_like(probs)
             weights = torch.ones_like(weights)
         if not is_stock(TEGroupedMLP, "forward"):
             return super().forward(rows, torch.as_tensor(groups.counts), probs)
@@ -60,30 +63,30 @@ class GroupedExperts(TEGroupedMLP):
     def can_fuse(self) -> bool:
         return (
             self._kernel.of(self) is not None
-            and can_skip(self.linear_fc1, GroupedLinear)
-            and can_skip(self.linear_fc2, GroupedLinear)
+            and is_unmodified(self.linear_fc1, GroupedLinear)
+            and is_unmodified(self.linear_fc2, GroupedLinear)
         )
 
     @torch.compiler.disable
     def fused(
-        self, x: Tensor, groups: Groups, weights: Tensor, routing: Routing | None = None
+        self, x: Tensor, groups: Groups, weights: Tensor, routing: TokenPermutation | None = None
     ) -> Tensor:
         """With a `routing`, `x` and the result are tokens."""
         activation, first, second = self._kernel.of(self), self.linear_fc1, self.linear_fc2
         assert activation is not None
-        releases.wait_for_parameters(first, second)
+        compat.wait_for_parameters(first, second)
         biases = second.skipped_biases()
         if biases is None:
-            return grouped.fused_mlp(first, activation, second, x, groups, weights, routing)
+            return grouped_linear.fused_mlp(first, activation, second, x, groups, weights, routing)
         rows = x if routing is None else grouped_functions.permute_tokens(x, routing)
-        rows = grouped.fused_mlp(first, activation, second, rows, groups, weights)
+        rows = grouped_linear.fused_mlp(first, activation, second, rows, groups, weights)
         rows = self._apply_bias(rows, biases, groups, weights)
         return rows if routing is None else grouped_functions.unpermute_rows(rows, routing)
 
     @torch.compiler.disable
     def _apply_bias(self, rows: Tensor, biases: Any, counts: Any, probs: Tensor) -> Tensor:
         """Megatron's would read the counts back, and loop over the experts."""
-        groups = grouped.groups_of(rows, counts)
+        groups = grouped_linear.groups_of(rows, counts)
         if not is_stock(TEGroupedMLP, "_apply_bias"):
             listed = torch.as_tensor(groups.counts).tolist()
             return super()._apply_bias(rows, biases, listed, probs.view(-1, 1))

@@ -9,11 +9,11 @@ from torch import Tensor
 
 import te_backend
 from megatron_plugin.checkpoints.saving import shard_histories
-from megatron_plugin.fp8_parameters import hold_in_fp8
 from megatron_plugin.modules import parameters
 from megatron_plugin.modules.base import EmptyExtraState, linear_settings, returned_bias
 from megatron_plugin.modules.config_recipe import configure_core
-from megatron_plugin.notices import notice
+from megatron_plugin.patches.fp8_params import convert_to_fp8_parameters
+from megatron_plugin.runtime.log import notice
 from te_backend.fp8 import saved_state
 from te_backend.ops.groups import Counts, Groups
 
@@ -52,7 +52,7 @@ class GroupedLinear(EmptyExtraState, te_backend.GroupedLinear):
             self._weights(), self._biases() or [None] * experts, strict=True
         ):
             parameters.mark(self, weight, own_bias, split)
-        hold_in_fp8(self, self._weight_names)
+        convert_to_fp8_parameters(self, self._weight_names)
 
     def reset_parameters(self) -> None:
         for weight in self._weights():

@@ -6,15 +6,16 @@ from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
-from megatron_plugin import options, releases
 from megatron_plugin.checkpoints.saving import shard_histories
-from megatron_plugin.modules.base import amax_group, can_skip, is_stock
+from megatron_plugin.config import options
+from megatron_plugin.config.validation import OUR_NAME, recipe_of
+from megatron_plugin.modules.base import amax_group, is_stock, is_unmodified
 from megatron_plugin.modules.config_recipe import configure_core
-from megatron_plugin.modules.mlp import can_fuse_now
-from megatron_plugin.notices import notice
-from megatron_plugin.settings import OUR_NAME, recipe_of
+from megatron_plugin.modules.fused_mlp import can_fuse_now
+from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.log import notice
 from te_backend.layers.core import LinearCore
-from te_backend.layers.loss import cross_entropy, linear_cross_entropy
+from te_backend.layers.dense.loss import cross_entropy, linear_cross_entropy
 from te_backend.layers.owner import CoreOwner
 
 
@@ -49,7 +50,7 @@ class Head(CoreOwner):
     ) -> Tensor:
         """The [batch, sequence] loss. These are the keywords of Megatron's `output_processor`."""
         weight = output_layer.weight if output_weight is None else output_weight
-        releases.wait_for_output_weight(output_layer, weight)
+        compat.wait_for_output_weight(output_layer, weight)
         group = output_layer.tp_group
         if output_layer.sequence_parallel:
             x = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
@@ -98,11 +99,11 @@ def head_of(model: Any, labels: Tensor | None) -> Head | None:
         return None
     if (
         can_fuse_now(model.config)
-        and can_skip(model.output_layer, tensor_parallel.ColumnParallelLinear)
+        and is_unmodified(model.output_layer, tensor_parallel.ColumnParallelLinear)
         and model.output_layer.bias is None
         and _has_stock_loss(model)
         and model.vocab_parallel_cross_entropy is head.replaced_loss
-        and not releases.observes_logits()
+        and not compat.observes_logits()
     ):
         return head
     if head.was_asked_for:
@@ -119,7 +120,7 @@ def _obstacle(model: Any) -> str | None:
         "logit_dtype": model.logit_dtype not in (None, config.params_dtype),
         "parallel_output=False": not model.parallel_output,
         "a model that computes its own loss": not _has_stock_loss(model),
-        **releases.head_obstacles(model),
+        **compat.head_obstacles(model),
     }
     return next((name for name, present in obstacles.items() if present), None)
 

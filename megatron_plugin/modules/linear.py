@@ -8,15 +8,15 @@ from megatron.core.utils import get_pg_size, get_tensor_model_parallel_group_if_
 from torch import Tensor
 
 import te_backend
-from megatron_plugin.checkpoints import te_state
+from megatron_plugin.checkpoints import te_extra_state
 from megatron_plugin.checkpoints.saving import shard_histories
-from megatron_plugin.fp8_parameters import hold_in_fp8
 from megatron_plugin.modules import parameters
 from megatron_plugin.modules.base import EmptyExtraState, linear_settings, returned_bias
 from megatron_plugin.modules.config_recipe import configure_core
 from megatron_plugin.modules.norm import mark_norm
 from megatron_plugin.modules.overlap import overlap_communication
-from megatron_plugin.notices import notice
+from megatron_plugin.patches.fp8_params import convert_to_fp8_parameters
+from megatron_plugin.runtime.log import notice
 from te_backend.fp8 import saved_state
 
 
@@ -70,7 +70,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in recomputed
         self._mark_parameters()
-        hold_in_fp8(self, ["weight"])
+        convert_to_fp8_parameters(self, ["weight"])
 
     @property
     def explicit_expert_comm(self) -> bool:
@@ -114,7 +114,7 @@ class _MegatronLinear(EmptyExtraState, te_backend.Linear):
     def _saved_histories(self, state_dict: Any, prefix: str) -> Tensor | None:
         saved, key = super()._saved_histories(state_dict, prefix), f"{prefix}_extra_state"
         if saved is None:
-            saved = te_state.histories(key, state_dict.get(key))
+            saved = te_extra_state.histories(key, state_dict.get(key))
         if saved is None:
             notice("the checkpoint has no amax history, so delayed scaling starts a new one")
         return saved

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from megatron_plugin import options
-from megatron_plugin.notices import notice
-from megatron_plugin.overlap_settings import schedules_for
-from te_backend.layers.route_choice import Timing, Undecided
-from te_backend.parallel.bootstrap import prepare_bootstrap
-from te_backend.parallel.overlapped_route import Link, overlapped_routes
+from megatron_plugin.config import options
+from megatron_plugin.config.overlap_settings import schedules_for
+from megatron_plugin.runtime.log import notice
+from te_backend.layers.dense.comm_autotuning import AutotuningComm, Timing
+from te_backend.parallel.tensor.bootstrap import prepare_bootstrap
+from te_backend.parallel.tensor.userbuffers_comm import UserbuffersKey, userbuffers_comms
 
 
 def overlap_communication(layer: Any, name: str | None) -> None:
@@ -25,13 +25,15 @@ def overlap_communication(layer: Any, name: str | None) -> None:
     schedules = schedules_for(config, name)
     if not any(schedules):
         return
-    link = Link(layer.tp_group, config.tp_comm_bootstrap_backend, chosen.overlap_timeout_seconds)
-    core.routes = overlapped_routes(link, schedules)
+    link = UserbuffersKey(
+        layer.tp_group, config.tp_comm_bootstrap_backend, chosen.overlap_timeout_seconds
+    )
+    core.comms = userbuffers_comms(link, schedules)
     transport = "peer-mapped GPU memory" if torch.cuda.is_available() else "shared host memory"
     notice(f"tensor-parallel communication overlaps the GEMMs, through {transport}")
     if chosen.overlap_auto:
-        core.routes = core.routes._replace(
-            forward=Undecided(layer, link, schedules, partial(_report, name))
+        core.comms = core.comms._replace(
+            forward=AutotuningComm(layer, link, schedules, partial(_report, name))
         )
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_plugin.packed import packing
-from megatron_plugin.patching import Original
+from megatron_plugin.modules.packed_sequences import packing
+from megatron_plugin.runtime.patching import Original
 from te_backend.attention.snapshots import require
-from te_backend.layers.functions import RopeFunction
+from te_backend.layers.dense.functions import RopeFunction
 from te_backend.ops.rope import Rotation
 from te_backend.parallel.collectives import group_size
-from te_backend.parallel.zigzag import Zigzag
+from te_backend.parallel.context.zigzag import Zigzag
 
 NO_KERNEL = ("mla_rotary_interleaved", "inverse")
 

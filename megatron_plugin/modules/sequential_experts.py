@@ -8,7 +8,7 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 
 from megatron_plugin.modules import linear
-from megatron_plugin.notices import notice
+from megatron_plugin.runtime.log import notice
 
 
 def sequential_experts(count: int, config: Any, *args: Any, **kwargs: Any) -> Any:

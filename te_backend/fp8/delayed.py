@@ -70,21 +70,21 @@ class AmaxHistory:
         update_scales(recorded, entries, expected, self.recipe.margin, most_recent)
         return Scaling(current.dtype, current.granularity, True, expected)
 
-    def settle(self) -> None:
+    def wait_for_amax(self) -> None:
         """Ends an asynchronous update. It comes before anything reads or writes the state."""
         if self.pool is not None and self.pool.reduction is not None:
-            self.pool.settle()
+            self.pool.wait_for_amax()
 
     def move(self, device: torch.device) -> None:
-        self.settle()
+        self.wait_for_amax()
         if device != self.recorded.device and device.type != "meta":
             self.pool = None
             self.recorded, self.expected, self.entries = (
                 tensor.to(device) for tensor in (self.recorded, self.expected, self.entries)
             )
 
-    def forget(self) -> None:
-        self.settle()
+    def reset(self) -> None:
+        self.wait_for_amax()
         for tensor in (self.recorded, self.expected, self.entries):
             tensor.zero_()
         self.has_recorded = self.known_to_expect = self.is_reduced = False
@@ -92,7 +92,7 @@ class AmaxHistory:
 
     def state(self, slot: int) -> Tensor:
         """A copy of this step's amax, and then of the entries."""
-        self.settle()
+        self.wait_for_amax()
         return torch.cat([self.recorded[slot : slot + 1], self.entries[slot]])
 
     def restore(self, state: Tensor, slot: int) -> None:
@@ -119,7 +119,7 @@ class Pool:
         self.members = members
         self.reduction: Pending | None = None
         for member in members:
-            member.settle()
+            member.wait_for_amax()
         with torch.inference_mode(False):
             self.recorded: Tensor = torch.cat([member.recorded for member in members])
             self.expected: Tensor = torch.cat([member.expected for member in members])
@@ -132,16 +132,16 @@ class Pool:
 
     def update(self, asynchronous: bool = False) -> None:
         """If `asynchronous`, it only starts the reduction, and the first use of a scale ends it."""
-        self.settle()
+        self.wait_for_amax()
         group = self.members[0].group
         if group is not None and group.size() > 1:
             self.reduction = largest_amax(self.recorded, group)
         else:
             self.reduction = Pending(self.recorded)
         if not asynchronous or is_capturing(self.recorded.device):
-            self.settle()
+            self.wait_for_amax()
 
-    def settle(self) -> None:
+    def wait_for_amax(self) -> None:
         if self.reduction is None:
             return
         recorded, self.reduction = self.reduction.wait(), None
@@ -175,7 +175,7 @@ def share_recorded(histories: Iterable[AmaxHistory]) -> None:
     next update takes the same maximum again, so no bit changes. Every rank of a group must call."""
     shared: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
     for history in histories:
-        history.settle()
+        history.wait_for_amax()
         history.is_reduced = True
         if history.group is not None and history.group.size() > 1:
             shared[history.group].append(history.recorded)

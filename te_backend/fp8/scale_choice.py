@@ -19,7 +19,7 @@ class ScaleChoice:
 
     def __init__(self) -> None:
         self._announced_step: int | None = None
-        self.forget()
+        self.reset()
 
     @property
     def has_begun(self) -> bool:
@@ -29,7 +29,7 @@ class ScaleChoice:
         self._announced_step = untracked_writes.optimizer_steps
         self._trains_unannounced = False
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._trains_unannounced = False
         self._recorded_step: int | None = None
         self._unrecorded_step: int | None = None  # the first whose weights learnt in eval mode

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_backend.fp8 import untracked_writes
-from te_backend.fp8.held_weight import HeldWeight
+from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import WeightStore
 from te_backend.ops.cast import cast, cast_stack
 from te_backend.ops.operand import EMPTY, Operand, Request, Scaling
@@ -55,13 +55,13 @@ class WeightCast:
 
     def begin_step(self) -> None:
         self._reuses = True
-        self.expire()
+        self.invalidate()
 
-    def expire(self) -> None:
+    def invalidate(self) -> None:
         self._made_from = None
 
     def move(self, device: torch.device) -> None:
-        self.expire()
+        self.invalidate()
         if self._copy.rowwise is not None and self._copy.rowwise.buffer.device != device:
             self._copy = EMPTY
 
@@ -85,17 +85,17 @@ class StackCast(WeightCast):
                 return [*map(_state_of, weight)], untracked_writes.optimizer_steps
         sources = [
             (one.store, one.store.version)
-            if isinstance(one, HeldWeight)
+            if isinstance(one, Fp8Parameter)
             else WeightCast._source(self, one)
             for one in weight
         ]
         return None if None in sources else sources
 
     def _cast(self, weight: Sequence[Tensor], request: Request, into: Operand) -> Operand:
-        stores = [one.store for one in weight if isinstance(one, HeldWeight)]
+        stores = [one.store for one in weight if isinstance(one, Fp8Parameter)]
         if len(stores) < len(weight):
             plain = [
-                one.clone() if isinstance(one, HeldWeight) else one.contiguous() for one in weight
+                one.clone() if isinstance(one, Fp8Parameter) else one.contiguous() for one in weight
             ]
             return cast_stack(plain, request, into)
         return Operand(
@@ -104,7 +104,7 @@ class StackCast(WeightCast):
         )
 
 
-class HeldWeightCast(WeightCast):
+class Fp8ParameterCast(WeightCast):
     """For a weight that is held in FP8. The forward GEMM reads its bytes where they lie, unless
     they need padding. The transpose is copied when first needed, so inference has none."""
 
@@ -114,14 +114,14 @@ class HeldWeightCast(WeightCast):
         self._versions: dict[bool, tuple[WeightStore, int]] = {}
 
     def afresh(self, weight: Tensor, transposed: bool) -> Operand:
-        if not isinstance(weight, HeldWeight):
+        if not isinstance(weight, Fp8Parameter):
             return super().afresh(weight, transposed)
         if not _is_whole(weight):
             return super().afresh(weight.clone(), transposed)
         return _form(weight.store, transposed, EMPTY)
 
     def of(self, weight: Tensor, transposed: bool = False) -> Operand:
-        if not isinstance(weight, HeldWeight):  # autocast has converted it, or it was replaced
+        if not isinstance(weight, Fp8Parameter):  # autocast has converted it, or it was replaced
             return super().of(weight, transposed)
         if not _is_whole(weight):
             return self.afresh(weight, transposed)
@@ -136,11 +136,11 @@ class HeldWeightCast(WeightCast):
     def refresh(self, weight: Tensor) -> None:
         for transposed in tuple(self._forms):
             self.of(weight, transposed)
-        if not isinstance(weight, HeldWeight):
+        if not isinstance(weight, Fp8Parameter):
             super().refresh(weight)
 
-    def expire(self) -> None:
-        super().expire()
+    def invalidate(self) -> None:
+        super().invalidate()
         self._versions.clear()  # so that the graph of a whole iteration holds the copying
 
     def move(self, device: torch.device) -> None:
@@ -153,7 +153,7 @@ def _state_of(weight: Any) -> tuple[int, int, int]:
     return weight.data_ptr(), weight._version, untracked_writes.data_accesses(weight)
 
 
-def _is_whole(weight: HeldWeight) -> bool:
+def _is_whole(weight: Fp8Parameter) -> bool:
     return weight.shape == weight.store.bytes.shape and weight.is_contiguous()
 
 

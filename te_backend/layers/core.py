@@ -23,10 +23,15 @@ from te_backend.fp8.scale_choice import ScaleChoice, Scales
 from te_backend.fp8.weight_cast import StackCast, WeightCast
 from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
 from te_backend.layers.handle import Handle
-from te_backend.ops.gemm import Product, gemm
+from te_backend.ops.gemm import BoundGemm, gemm
 from te_backend.ops.operand import NOTHING, PLAIN, Operand, Request, Scaling
 from te_backend.parallel.collectives import Pending, group_size, includes
-from te_backend.parallel.routes import Arrived, Arriving, Route, Routes
+from te_backend.parallel.tensor.comm import (
+    PendingInput,
+    ReadyInput,
+    TensorParallelComm,
+    TensorParallelComms,
+)
 
 
 class LinearCore:
@@ -96,7 +101,7 @@ class LinearCore:
         self.gathered_shards = group_size(self.input_group) if sequence_parallel else 1
         self.scattered_shards = group_size(self.output_group) if sequence_parallel else 1
         if group is not None:
-            self.routes = Routes(*[Route(group, sequence_parallel)] * 3)
+            self.comms = TensorParallelComms(*[TensorParallelComm(group, sequence_parallel)] * 3)
         # Ranks cast their own tokens with one scale. Histories that differ could not give it.
         self.must_measure = bool(
             group and sequence_parallel and not includes(self._amax_group, group)
@@ -116,13 +121,13 @@ class LinearCore:
         for history in self.histories:
             history.move(device)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drops what was learnt from weights that have been replaced."""
         if self.weight_cast:
-            self.weight_cast.expire()
+            self.weight_cast.invalidate()
         for history in self.histories:
-            history.forget()
-        self.scale_choice.forget()
+            history.reset()
+        self.scale_choice.reset()
 
 
 def is_training_pass(training: bool) -> bool:
@@ -162,10 +167,10 @@ class LinearCall:
         trains = is_training_pass(training)
         self._reuses_weight = trains and core.caches_weight
         if self._weight_cast and not trains:  # weights are often swapped in for it, and out again
-            self._weight_cast.expire()
+            self._weight_cast.invalidate()
         self._scales, self._records = Scales.MEASURED, training and differentiated
         if isinstance(recipe, DelayedScaling):
-            self.histories[0].settle()
+            self.histories[0].wait_for_amax()
             # Each rank would gather bytes that were made with a scale of its own.
             agree = core.gathered_shards == 1 or core.must_measure or self.histories[0].is_reduced
             self._scales = core.scale_choice.of_pass(trains, agree)
@@ -184,9 +189,9 @@ class LinearCall:
 
     def forward(self, x: Operand) -> Tensor:
         if not self._gathers_input:
-            return self._output(Arrived(x))
+            return self._output(ReadyInput(x))
         request = self._whole_input_request(False)
-        return self._output(self.core.routes.forward.gather(x.values, request))
+        return self._output(self.core.comms.forward.gather(x.values, request))
 
     # Backward
 
@@ -206,11 +211,11 @@ class LinearCall:
             return Request(plain=True, column_sums=sums)
         return self._whole_grad_request(needs_input_grad, sums)
 
-    def receive_grad(self, grad: Operand) -> Arriving:
+    def receive_grad(self, grad: Operand) -> PendingInput:
         if not self._gathers_grad:
-            return Arrived(grad)
+            return ReadyInput(grad)
         request = self._whole_grad_request(needs_input_grad=True, sums=False)
-        return self.core.routes.backward_gather.gather(grad.values, request)
+        return self.core.comms.backward_gather.gather(grad.values, request)
 
     def rebuild_request(self) -> Request:
         """The forms of the input to pass to `receive_input`, scaled as they were in forward."""
@@ -218,20 +223,20 @@ class LinearCall:
             return NOTHING
         return PLAIN if self._gathers_input else self._whole_rebuild_request()
 
-    def receive_input(self, x: Operand) -> Arriving:
+    def receive_input(self, x: Operand) -> PendingInput:
         """Where it comes before `input_grad`, the gather goes on beside that GEMM."""
         if not (self._gathers_input and self.needs_weight_grad):
-            return Arrived(x)
-        return self.core.routes.backward_gather.gather(x.values, self._whole_rebuild_request())
+            return ReadyInput(x)
+        return self.core.comms.backward_gather.gather(x.values, self._whole_rebuild_request())
 
-    def input_grad(self, grad: Arriving) -> Pending:
+    def input_grad(self, grad: PendingInput) -> Pending:
         """Its sum over ranks goes on beside whatever comes before `wait`."""
         core, product = self.core, self._product(True, None, self._fast_backward)
         if core.input_group:
-            return core.routes.backward_sum.sum(grad.wait().matrix(), product)
-        return Pending(grad.times(product))
+            return core.comms.backward_sum.sum(grad.wait().matrix(), product)
+        return Pending(grad.matmul(product))
 
-    def weight_grad(self, grad: Arriving, x: Arriving) -> Tensor | None:
+    def weight_grad(self, grad: PendingInput, x: PendingInput) -> Tensor | None:
         if self.needs_weight_grad and self._scales is not Scales.MEASURED and not self._records:
             self.core.scale_choice.note_unrecorded_weight_grad()
         whole_grad = grad.wait()  # even if unused: a gather that has begun must end
@@ -242,21 +247,21 @@ class LinearCall:
 
     # The GEMMs themselves
 
-    def _output(self, x: Arriving) -> Tensor:
+    def _output(self, x: PendingInput) -> Tensor:
         core = self.core
         product = self._product(False, None if core.output_group else self.bias, self._fast_forward)
         if core.output_group:
-            output = core.routes.forward.sum(x.wait().matrix(), product).wait()
+            output = core.comms.forward.sum(x.wait().matrix(), product).wait()
             if self.bias is not None:
                 output += self.bias
         else:
-            output = x.times(product)
+            output = x.matmul(product)
         self._input_scaling = x.scaling()
         return output
 
-    def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> Product:
+    def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> BoundGemm:
         matrix = self._weight_matrix(transposed)
-        return Product(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
+        return BoundGemm(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
 
     def _weight_matrix(self, transposed: bool) -> Any:
         weight = self.weight

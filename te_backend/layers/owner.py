@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import share_recorded, update_histories
 from te_backend.layers.core import LinearCore
-from te_backend.ops.groups import raise_reported
+from te_backend.ops.groups import raise_if_bad_counts
 
 
 class CoreOwner(nn.Module):
@@ -35,7 +35,7 @@ class CoreOwner(nn.Module):
             for key in saved_state.own_keys(state_dict, place):
                 del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.core.forget()
+        self.core.reset()
         for slot, states in enumerate(saved):
             for history, state in zip(histories, () if states is None else states, strict=False):
                 history.restore(state, slot)
@@ -58,7 +58,7 @@ def begin_step(model: nn.Module) -> None:
 
 
 def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
-    raise_reported()
+    raise_if_bad_counts()
     cores = [module.core for module in model.modules() if isinstance(module, CoreOwner)]
     for core in cores:
         core.begin_step()

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.offload.link import HostLink
+from te_backend.offload.host_copier import HostCopier
 from te_backend.offload.plan import Plan, Slot
 from te_backend.offload.pool import PinnedPool, PoolFull
-from te_backend.offload.stash import Kept, Stash, keep
+from te_backend.offload.stash import SavedTensor, Stash, keep
 
 
 @dataclass
 class Shared:
     """What the passes over one model have in common."""
 
-    link: HostLink
+    link: HostCopier
     pool: PinnedPool
     smallest: int  # elements
     may_overflow: bool  # what does not fit the pool stays, and is no error
@@ -31,7 +31,7 @@ class Shared:
 
 class Saved(NamedTuple):
     layer: int
-    holder: Stash | Kept
+    holder: Stash | SavedTensor
     view: int = 0
 
 
@@ -131,7 +131,7 @@ class ForwardPass:
             for ahead in sorted(self._away, reverse=True):
                 if ahead >= layer - self._lookahead:
                     self.start_reload(ahead)
-        return holder.get() if isinstance(holder, Kept) else holder.get(view)
+        return holder.get() if isinstance(holder, SavedTensor) else holder.get(view)
 
     def _is_activation(self, tensor: Tensor) -> bool:
         """Of a kind that a storage's bytes say all about, and no view of a parameter."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from te_backend.offload.forward_pass import ForwardPass, Shared
-from te_backend.offload.link import link_to
+from te_backend.offload.host_copier import link_to
 from te_backend.offload.plan import Slot, fixed_plan, hidden_plan
 from te_backend.offload.pool import shared_pool
 

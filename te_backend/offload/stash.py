@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.offload.link import HostLink, Transfer
+from te_backend.offload.host_copier import HostCopier, Transfer
 from te_backend.offload.pool import Lease, PinnedPool
 
 
-class Kept(NamedTuple):
+class SavedTensor(NamedTuple):
     """A saved tensor where it is. Hooks turn autograd's own check for changes off."""
 
     tensor: Tensor
@@ -27,8 +27,8 @@ class Kept(NamedTuple):
         return self.tensor
 
 
-def keep(tensor: Tensor) -> Kept:
-    return Kept(tensor.detach(), tensor._version)
+def keep(tensor: Tensor) -> SavedTensor:
+    return SavedTensor(tensor.detach(), tensor._version)
 
 
 class Stash:
@@ -39,11 +39,11 @@ class Stash:
 
     _lease: Lease | None = None
 
-    def __init__(self, storage: torch.UntypedStorage, link: HostLink, pool: PinnedPool) -> None:
+    def __init__(self, storage: torch.UntypedStorage, link: HostCopier, pool: PinnedPool) -> None:
         self.size, self._address = storage.nbytes(), storage.data_ptr()
         self.storage: torch.UntypedStorage | None = storage  # None while it is away
         self._link, self._pool = link, pool
-        self._views: list[Kept] = []  # until it is released
+        self._views: list[SavedTensor] = []  # until it is released
         self._shapes: list[tuple[torch.dtype, int, torch.Size, tuple[int, ...]]] = []
         self._transfer: Transfer | None = None
         self._home: torch.cuda.Stream | None = None  # the stream that it was reloaded for

@@ -47,7 +47,7 @@ class PlainLayout(NamedTuple):
 Layout = PlainLayout | Fp8Layout
 
 
-class Product(NamedTuple):
+class BoundGemm(NamedTuple):
     """A GEMM that lacks only its first operand, so that a schedule can run it in pieces."""
 
     b: Matrix
@@ -69,7 +69,7 @@ class Product(NamedTuple):
     def new_output(self, rows: int) -> Tensor:
         return torch.empty(rows, row_count(self.b), dtype=self.dtype, device=self.device)
 
-    def features(self, start: int, stop: int) -> "Product":
+    def features(self, start: int, stop: int) -> "BoundGemm":
         bias = None if self.bias is None else self.bias[start:stop]
         return self._replace(b=rows_of(self.b, start, stop), bias=bias)
 

@@ -31,10 +31,10 @@ class Part(NamedTuple):
 
 class Groups:
     """Counts on the host are checked at once. Those on a GPU are checked there, and if they are
-    bad no row is read, the GEMMs write NaN, and the next `raise_reported` says why."""
+    bad no row is read, the GEMMs write NaN, and the next `raise_if_bad_counts` says why."""
 
     def __init__(self, counts: Counts, rows: int, like: Tensor, tiles: int | None = None) -> None:
-        raise_reported()
+        raise_if_bad_counts()
         self.counts = counts = _checked(counts, like)
         self.count, self.rows, self.device = len(counts), rows, like.device
         # Each group, and the spare rows, may leave a tile almost empty. GEMMs take tiles in pairs.
@@ -70,7 +70,7 @@ class Groups:
                     "a CUDA graph can hold grouped layers only on Hopper, in FP8, BF16 or FP16"
                 )
             counts = self.counts.tolist()
-            raise_reported()
+            raise_if_bad_counts()
             self._parts = list(_divide(counts, self.rows))
         return self._parts or []
 
@@ -90,7 +90,7 @@ class Groups:
         return (rows >= stops - counts) & (rows < stops)
 
 
-def raise_reported() -> None:
+def raise_if_bad_counts() -> None:
     """Raises for bad counts that a GPU has come across by now. It does not wait."""
     if _report.cache_info().currsize and (report := _report()[1])[0]:
         error = _bad_count(*report[1:])

@@ -25,7 +25,7 @@ from te_backend.ops.quantized import (
     quantize,
 )
 
-Sink = tuple[Any, ...]
+OutputPointers = tuple[Any, ...]
 
 
 class Scaling(NamedTuple):
@@ -95,7 +95,7 @@ EMPTY = Operand()
 
 def allocate(
     like: Tensor, rows: int, cols: int, request: Request, into: Operand = EMPTY
-) -> tuple[Operand, Sink]:
+) -> tuple[Operand, OutputPointers]:
     """Memory for the requested forms, apart from those that `into` brings, and its addresses."""
     device = like.device
     plain = sums = None
@@ -143,7 +143,7 @@ def allocate(
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), sink
 
 
-def amax_sink(amax: Tensor) -> Sink:
+def amax_sink(amax: Tensor) -> OutputPointers:
     """Makes a kernel write nothing, and only raise `amax`."""
     return (0, 0, 0, 0, 0, 0, 0, 0, amax.data_ptr(), Granularity.TENSOR, False, False, NO_GROUPS)
 

@@ -27,7 +27,8 @@ from te_backend import (
 )
 from te_backend.layers import core
 from te_backend.layers.owner import CoreOwner
-from te_backend.ops import gemm, grouped_gemm
+from te_backend.ops import gemm
+from te_backend.ops.moe import grouped_gemm
 
 WIDTH, COUNTS = 16, [5, 3]
 LINEAR = {

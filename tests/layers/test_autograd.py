@@ -8,7 +8,7 @@ from torch import nn
 
 from te_backend import GroupedLinear, GroupedMLP, LayerNorm, Linear, NormLinear
 from te_backend.layers.core import LinearCore
-from te_backend.layers.loss import cross_entropy, linear_cross_entropy
+from te_backend.layers.dense.loss import cross_entropy, linear_cross_entropy
 
 COUNTS = [5, 0, 7]
 

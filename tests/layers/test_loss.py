@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from support.numerics import DTYPES, FP8_BACKWARD, RECIPES, ROUNDING, error, with_grads
 
 from te_backend.layers.core import LinearCore
-from te_backend.layers.loss import cross_entropy, linear_cross_entropy
+from te_backend.layers.dense.loss import cross_entropy, linear_cross_entropy
 
 
 def exact_loss(logits, labels):

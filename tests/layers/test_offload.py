@@ -108,7 +108,7 @@ def test_the_gpu_gets_back_the_bytes_that_move():
 
 @pytest.mark.gpu
 def test_a_busy_gpu_and_a_slow_link_change_no_bit():
-    from te_backend.offload.link import _stream
+    from te_backend.offload.host_copier import _stream
 
     models = stack("cuda"), stack("cuda")
     offload = offloading(models[0], 3)

@@ -7,9 +7,10 @@ import pytest
 import torch
 from support.chips import chip_fixture  # noqa: F401
 
-from te_backend.ops import extension, gemm, grouped_gemm
+from te_backend.ops import extension, gemm
+from te_backend.ops.moe import grouped_gemm
 from te_backend.ops.quantized import E4M3, Granularity, layout_of
-from te_backend.parallel.streams import Lanes, Streams
+from te_backend.parallel.tensor.streams import Lanes, Streams
 
 
 @pytest.mark.parametrize("capability", [(8, 9), (9, 0), (10, 0), (10, 3)])

@@ -7,10 +7,10 @@ import torch
 from support.groups import COUNTS, grouped_rows, poison_free_memory, spans
 from support.numerics import ROUNDING, error
 
-from te_backend.ops import grouped_gemm
 from te_backend.ops.cast import cast, cast_stack
-from te_backend.ops.grouped_gemm import GroupedProduct, grouped_weight_grad
 from te_backend.ops.groups import Groups
+from te_backend.ops.moe import grouped_gemm
+from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad
 from te_backend.ops.operand import PLAIN, Operand, Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
 
@@ -64,10 +64,10 @@ def check_all_three(device, kind, counts, spare, n, k):
     xs = cast(x, request(x_scaling).within(groups))
     grads = cast(grad, request(grad_scaling).within(groups))
     stack = cast_stack(weights, request(w_scaling)) if w_scaling else Operand()
-    output = GroupedProduct(stack.rowwise or weights, (n, k), False, groups, dtype, bias).of(
+    output = BoundGroupedGemm(stack.rowwise or weights, (n, k), False, groups, dtype, bias).of(
         xs.matrix()
     )
-    grad_x = GroupedProduct(stack.transposed or weights, (n, k), True, groups, dtype).of(
+    grad_x = BoundGroupedGemm(stack.transposed or weights, (n, k), True, groups, dtype).of(
         grads.matrix()
     )
     grouped_weight_grad(grads.matrix_t(), xs.matrix_t(), groups, added, accumulate=True)
@@ -139,7 +139,7 @@ def test_unaligned_weights_and_gradients(device):
 
     x, weights = torch.randn(9, 24, device=device).bfloat16(), unaligned(torch.bfloat16)
     groups, totals = Groups([4, 5], 9, x), unaligned(torch.float32)
-    y = GroupedProduct(weights, (16, 24), False, groups, x.dtype).of(x)
+    y = BoundGroupedGemm(weights, (16, 24), False, groups, x.dtype).of(x)
     assert error(y[4:], x[4:].double() @ weights[1].double().t()) < ROUNDING[x.dtype]
     exact = totals[1] + y[4:].double().t() @ x[4:].double()
     grouped_weight_grad(y.t(), x.t(), groups, totals, accumulate=True)
@@ -162,7 +162,7 @@ def test_offsets_past_two_billion_elements():
     x, weights = torch.ones(rows, 16, device="cuda").bfloat16(), torch.ones(2, cols, 16).cuda()
     weights[1] *= 2
     groups = Groups([rows - 2, 2], rows, x)
-    y = GroupedProduct(list(weights.bfloat16()), (cols, 16), False, groups, x.dtype).of(x)
+    y = BoundGroupedGemm(list(weights.bfloat16()), (cols, 16), False, groups, x.dtype).of(x)
     assert y[-3:].float().mean(1).tolist() == [16, 32, 32]
     totals = list(torch.empty_like(weights))
     grouped_weight_grad(y.t(), x.t(), groups, totals, accumulate=False)
@@ -182,4 +182,4 @@ def test_operands_that_do_not_fit_are_refused(device):
         (stack.transposed, cast(x, fp8.within(groups)).rowwise, "another shape or recipe"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
-            GroupedProduct(b, (16, 24), False, groups, x.dtype).of(a)
+            BoundGroupedGemm(b, (16, 24), False, groups, x.dtype).of(a)

@@ -5,15 +5,15 @@ import torch
 from support.groups import COUNTS, grouped_rows, poison_free_memory, spans
 from support.numerics import DTYPES, SCALINGS, all_forms, assert_same_fp8, error, with_grads
 
-from te_backend.layers.grouped_functions import permute_tokens, row_weights, unpermute_rows
+from te_backend.layers.moe.grouped_functions import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
 from te_backend.ops.cast import cast, cast_stack, sum_groups
-from te_backend.ops.grouped_gemm import cut
-from te_backend.ops.groups import MOST_GROUPS, Groups, raise_reported
+from te_backend.ops.groups import MOST_GROUPS, Groups, raise_if_bad_counts
+from te_backend.ops.moe.grouped_gemm import cut
+from te_backend.ops.moe.permute import permute, unpermute
+from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import PLAIN, Request, Scaling
-from te_backend.ops.permute import permute, unpermute
 from te_backend.ops.quantized import E4M3, Granularity
-from te_backend.ops.routing import Routing
 
 
 def assert_cast_group_by_group(operand, plain, groups, scaling):
@@ -106,7 +106,10 @@ def test_permute_and_unpermute(device, tokens, experts, cols):
     chosen = (torch.rand(tokens, experts) < 2 / experts).to(device)
     expert, token = chosen.t().nonzero().t()
     used, x = len(token), torch.randn(tokens, cols, device=device).bfloat16()
-    routing, groups = Routing.of_choices(chosen, used + 3), Groups(chosen.sum(0), used + 3, x)
+    routing, groups = (
+        TokenPermutation.of_choices(chosen, used + 3),
+        Groups(chosen.sum(0), used + 3, x),
+    )
     for scaling in SCALINGS.values():
         rows = permute(x, routing, all_forms(scaling).within(groups))
         assert torch.equal(rows.plain[:used], x[token]) and not rows.plain[used:].any()
@@ -137,7 +140,7 @@ def test_rows_go_by_expert_and_then_by_token(device, tokens, experts, share, spa
     expert, token = chosen.t().nonzero()[:rows].t()
     used, probs = len(token), torch.rand(tokens, experts)
     poison_free_memory(device)
-    routing = Routing.of_choices(chosen.to(device), rows)
+    routing = TokenPermutation.of_choices(chosen.to(device), rows)
     assert routing.counts.tolist() == chosen.sum(0).tolist()
     assert routing.token_of_row.tolist() == token.tolist() + [tokens - 1] * (rows - used)
     places = torch.full((tokens, experts), -1).index_put_((token, expert), torch.arange(used))
@@ -148,7 +151,7 @@ def test_rows_go_by_expert_and_then_by_token(device, tokens, experts, share, spa
 
 
 def test_choices_past_the_buffer_are_left_out(device):
-    routing = Routing.of_choices(torch.ones(4, 2, dtype=torch.bool, device=device), 5)
+    routing = TokenPermutation.of_choices(torch.ones(4, 2, dtype=torch.bool, device=device), 5)
     x = torch.ones(4, 8, device=device)
     assert unpermute(permute(x, routing, PLAIN).plain, routing)[:, 0].tolist() == [2, 1, 1, 1]
 
@@ -156,7 +159,9 @@ def test_choices_past_the_buffer_are_left_out(device):
 def test_chunks_change_places(device):
     sizes, order = [3, 0, 5, 1, 0, 4], [4, 2, 0, 5, 1, 3]
     x = torch.randn(13, 24, device=device)
-    routing = Routing.of_chunks(*(torch.tensor(v, device=device) for v in (sizes, order)), 13)
+    routing = TokenPermutation.of_chunks(
+        *(torch.tensor(v, device=device) for v in (sizes, order)), 13
+    )
     moved = permute(x, routing, PLAIN).plain
     assert torch.equal(moved, torch.cat([x[spans(sizes)[index]] for index in order]))
     assert torch.equal(unpermute(moved, routing), x)
@@ -176,4 +181,4 @@ def test_chunks_change_places(device):
 def test_bad_counts_on_the_host_are_refused_at_once(device, counts, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Groups(counts, 10, torch.empty(0, device=device))
-    raise_reported()
+    raise_if_bad_counts()

@@ -10,7 +10,7 @@ from support.numerics import (
     with_grads,
 )
 
-from te_backend.layers.functions import RopeFunction
+from te_backend.layers.dense.functions import RopeFunction
 from te_backend.ops.operand import PLAIN
 from te_backend.ops.rope import Rotation, gather_heads
 

@@ -9,20 +9,20 @@ import pytest
 import torch
 
 import te_backend
-from te_backend.layers import blocks
 from te_backend.layers.core import LinearCore
-from te_backend.layers.grouped import fused_mlp
-from te_backend.layers.loss import linear_cross_entropy
+from te_backend.layers.dense import fused_blocks
+from te_backend.layers.dense.loss import linear_cross_entropy
+from te_backend.layers.moe.grouped_linear import fused_mlp
 from te_backend.ops import gemm
+from te_backend.ops.accumulate_stats import accumulate_stats, empty_totals
 from te_backend.ops.activation import Activation, Function
 from te_backend.ops.cast import cast, measure_amax
-from te_backend.ops.groups import Groups, raise_reported
+from te_backend.ops.groups import Groups, raise_if_bad_counts
+from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.rope import Rotation
-from te_backend.ops.routing import Routing
 from te_backend.ops.sum_parts import sum_parts
-from te_backend.ops.tally import empty_totals, tally
 
 
 def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
@@ -44,10 +44,12 @@ def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
     head, weight = LinearCore(recipe, x.device), layers[2].weight[:ffn]
     for keeps_fp8 in (False, True):
         te_backend.begin_step(layers)
-        *qkv, residual = blocks.project_qkv(layers[0], x, blocks.Heads(2, 2, width), rotation)
+        *qkv, residual = fused_blocks.project_qkv(
+            layers[0], x, fused_blocks.Heads(2, 2, width), rotation
+        )
         branch = layers[1](torch.cat(qkv, dim=2).flatten(2))
         activation = Activation(Function.SILU, gated, keeps_fp8)
-        y = blocks.mlp(layers[2], activation, layers[3], residual, branch)
+        y = fused_blocks.mlp(layers[2], activation, layers[3], residual, branch)
         linear_cross_entropy(head, True, y, weight, labels, None, None).sum().backward()
     assert x.grad.isfinite().all()
 
@@ -60,7 +62,7 @@ def experts(recipe, hidden, ffn, device):
         parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
     x = torch.randn(140, hidden, device=device).bfloat16().requires_grad_()
     chosen = torch.rand(140, 4, device=device) < torch.tensor([0.02, 0, 1, 0.2], device=device)
-    routing, weights = Routing.of_choices(chosen, 280), torch.rand(280, device=device)
+    routing, weights = TokenPermutation.of_choices(chosen, 280), torch.rand(280, device=device)
     layers = (mlp.linear_fc1, Activation(Function.SILU, True), mlp.linear_fc2)
     te_backend.begin_step(mlp)
     fused_mlp(*layers, x, Groups(routing.counts, 280, x), weights, routing).sum().backward()
@@ -70,7 +72,7 @@ def experts(recipe, hidden, ffn, device):
             groups = Groups(torch.tensor(counts, device=device), 140, x)
             fused_mlp(*layers, x, groups, weights[:140]).sum().backward()
             torch.cuda.synchronize()
-            raise_reported()
+            raise_if_bad_counts()
 
 
 def long_experts(recipe, device):
@@ -115,7 +117,9 @@ def small_cases(device):
         for granularity in Granularity:
             forms = cast(x, Request(False, True, True, False, Scaling(E4M3, granularity), groups))
             for transposed in (False, True):
-                tally(x, empty_totals(1, x.device)[0], 0, forms[1 + transposed], transposed, groups)
+                accumulate_stats(
+                    x, empty_totals(1, x.device)[0], 0, forms[1 + transposed], transposed, groups
+                )
     print("all cases ran")
 
 

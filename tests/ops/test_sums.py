@@ -12,9 +12,9 @@ from te_backend.ops import gemm_plan
 from te_backend.ops.cast import cast, cast_stack
 from te_backend.ops.gemm import gemm
 from te_backend.ops.gemm_plan import Plan
-from te_backend.ops.grouped_gemm import GroupedProduct, grouped_weight_grad
 from te_backend.ops.groups import Groups
 from te_backend.ops.matmul import matmul
+from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad
 from te_backend.ops.operand import PLAIN, Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 
@@ -168,7 +168,7 @@ def test_fp8_forward_sums_positive_terms_precisely(device, kind, k, record_prope
     a, b = cast(x, of_input).rowwise, cast(weight, of_weight).rowwise
     exact = a.dequantize().double() @ b.dequantize().double().t()
     groups = Groups([rows], rows, x)
-    grouped = GroupedProduct(
+    grouped = BoundGroupedGemm(
         cast_stack([weight], of_weight).rowwise, (rows, k), False, groups, torch.float32
     )
     errors = [error(gemm(a, b, torch.float32), exact) for _ in range(4)]  # past the tuning

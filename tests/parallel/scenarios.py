@@ -32,13 +32,17 @@ from support.overlap import (
     step,
 )
 
-from megatron_plugin.launch import adopt_launcher
+from megatron_plugin.runtime.launchers import adopt_launcher
 from te_backend import Linear, begin_step
+from te_backend.layers.dense.comm_autotuning import AutotuningComm
 from te_backend.layers.owner import announce_step
-from te_backend.layers.route_choice import Undecided
-from te_backend.parallel import overlapped_route
-from te_backend.parallel.exchange import SEQUENCE_BITS, Purpose, unavailable
-from te_backend.parallel.overlapped_route import Link, OverlappedRoute, exchange_for
+from te_backend.parallel.tensor import userbuffers_comm
+from te_backend.parallel.tensor.userbuffers import SEQUENCE_BITS, BufferSlot, unavailable
+from te_backend.parallel.tensor.userbuffers_comm import (
+    UserbuffersComm,
+    UserbuffersKey,
+    exchange_for,
+)
 
 SCENARIOS = []
 
@@ -91,7 +95,7 @@ def token_counts_change_and_buffers_grow(link):
         with no_plain_collectives():
             found = step(models[0], tokens)
         assert_close(found, step(models[1], tokens), "tensorwise")
-        sizes.append(exchange_for(link, DEVICE).reserve(Purpose.SUM, 1).size)
+        sizes.append(exchange_for(link, DEVICE).reserve(BufferSlot.SUM, 1).size)
     assert sizes[0] == sizes[1] == sizes[2] == sizes[3] // 2
 
 
@@ -141,7 +145,7 @@ def delays_change_no_bit(link):
 def ten_thousand_exchanges_lose_nothing(link):
     exchange, rounds = exchange_for(link, DEVICE), int(os.environ.get("EXCHANGES", 10_000))
     size, streams = exchange.size, exchange.streams
-    region = exchange.reserve(Purpose.GATHER, 256 * size)
+    region = exchange.reserve(BufferSlot.GATHER, 256 * size)
     slots = region.memory[: 256 * size].view(torch.int32).view(size, 64)
     sent = torch.arange(rounds * size * 64, dtype=torch.int32, device=DEVICE).view(rounds, size, 64)
     received = torch.zeros_like(sent)
@@ -176,13 +180,13 @@ def is_handle(value):
 
 def with_a_faulty_last_rank(link, damage):
     """What a step prints, where `damage` changes what that rank tells its peers, or hears."""
-    bootstrap = overlapped_route.bootstrap_for(link.group, link.bootstrap_backend)
+    bootstrap = userbuffers_comm.bootstrap_for(link.group, link.bootstrap_backend)
     if bootstrap.rank == len(bootstrap.ranks) - 1:
         gather = bootstrap.all_gather
         bootstrap = replace(bootstrap, all_gather=lambda value: damage(gather, value))
     printed = io.StringIO()
     with (
-        mock.patch.object(overlapped_route, "bootstrap_for", return_value=bootstrap),
+        mock.patch.object(userbuffers_comm, "bootstrap_for", return_value=bootstrap),
         contextlib.redirect_stdout(printed),
     ):
         found = step(make_model(link.group, link=link), 64)
@@ -232,14 +236,14 @@ def all_fall_back_across_nodes(link):
 @scenario
 def all_fall_back_where_a_buffer_does_not_fit(link):
     exchange = exchange_for(link._replace(timeout_seconds=64), DEVICE)
-    exchange.reserve(Purpose.SUM, 1000)
+    exchange.reserve(BufferSlot.SUM, 1000)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if dist.get_rank() == 1 and DEVICE.type == "cpu":  # shared memory counts as a file
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     too_much = 2 << 20 if DEVICE.type == "cpu" else 1 << 40
     for _ in range(2):
         with pytest.raises(unavailable(), match="cannot be registered: on rank"):
-            exchange.reserve(Purpose.SUM, too_much)
+            exchange.reserve(BufferSlot.SUM, too_much)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with no_plain_collectives():
         found = step(make_model(link.group, link=link._replace(timeout_seconds=64)), 64)
@@ -251,15 +255,15 @@ def auto_makes_one_choice_for_all(link):
     model, reports = make_model(link.group, "delayed", depth=2), []
     for block in model:
         for layer, schedules in zip((block.up, block.down), PLANS["default"], strict=True):
-            undecided = Undecided(layer, link, schedules, reports.append)
-            layer.core.routes = layer.core.routes._replace(forward=undecided)
+            undecided = AutotuningComm(layer, link, schedules, reports.append)
+            layer.core.comms = layer.core.comms._replace(forward=undecided)
     state = torch.get_rng_state()
     found = step(model, 64)
     assert torch.equal(state, torch.get_rng_state())
     assert [len(timings) for timings in reports] == [3, 2]
     for layer, timings in zip((model[1].up, model[1].down), reports, strict=True):
         for site, (plain, overlapped) in timings.items():
-            assert isinstance(getattr(layer.core.routes, site), OverlappedRoute) == (
+            assert isinstance(getattr(layer.core.comms, site), UserbuffersComm) == (
                 overlapped <= plain
             )
     everybody = [None] * dist.get_world_size()
@@ -307,8 +311,8 @@ def a_graph_replays_between_eager_steps(link):
     for precision, plan in (("tensorwise", "default"), ("blockwise", "pipeline")):
         model = make_model(link.group, precision, link, plan)
         for layer in (model[0].up, model[0].down):  # leaves out NCCL, which shares a card badly
-            routes = layer.core.routes
-            layer.core.routes = routes._replace(backward_gather=routes.forward)
+            routes = layer.core.comms
+            layer.core.comms = routes._replace(backward_gather=routes.forward)
         tokens = 128 * link.group.size()
         data = shards(model, tokens)
 
@@ -355,7 +359,7 @@ def a_graph_falls_back_where_buffers_would_grow(link):
             replayed = passes(model)
         graph.replay()
         assert_equal(replayed, expected)
-    assert dist.get_rank() or "cannot grow" in overlapped_route.fallbacks(link)[0]
+    assert dist.get_rank() or "cannot grow" in userbuffers_comm.fallbacks(link)[0]
 
 
 def stall(link):
@@ -372,7 +376,7 @@ def main():
     dist.init_process_group(
         "nccl" if DEVICE.type == "cuda" else "gloo", timeout=timedelta(seconds=90)
     )
-    link = Link(dist.group.WORLD, sys.argv[1], 60)
+    link = UserbuffersKey(dist.group.WORLD, sys.argv[1], 60)
     for function in SCENARIOS:
         if sys.argv[2:] and function.__name__ not in sys.argv[2:]:
             continue

@@ -5,15 +5,15 @@ import pytest
 import torch.distributed as dist
 from support.jobs import python
 
-from te_backend.parallel import bootstrap
+from te_backend.parallel.tensor import bootstrap
 
 START = """
 import json, os, sys, time
 from pathlib import Path
-from megatron_plugin.launch import adopt_launcher
+from megatron_plugin.runtime.launchers import adopt_launcher
 launcher = adopt_launcher()
 import torch.distributed as dist
-from te_backend.parallel.bootstrap import bootstrap_for
+from te_backend.parallel.tensor.bootstrap import bootstrap_for
 dist.init_process_group("gloo")
 rank, folder = dist.get_rank(), Path(sys.argv[1])
 """
@@ -51,7 +51,7 @@ def test_a_rank_that_fails_ends_the_job(failure):
     pytest.importorskip("mpi4py")
     script = f"""
 import sys, time
-from te_backend.parallel.bootstrap import mpi_world
+from te_backend.parallel.tensor.bootstrap import mpi_world
 if mpi_world().rank == 1:
     {failure}
 time.sleep(30)

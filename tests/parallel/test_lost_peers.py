@@ -18,14 +18,14 @@ TIMEOUT = 5
 def rank_main(rank, size, folder, fault):
     from support.overlap import DEVICE, make_model, step
 
-    from te_backend.parallel.exchange import Exchange
-    from te_backend.parallel.overlapped_route import Link
+    from te_backend.parallel.tensor.userbuffers import Userbuffers
+    from te_backend.parallel.tensor.userbuffers_comm import UserbuffersKey
 
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size
     )
-    link = Link(dist.group.WORLD, "nccl", 600 if fault == "killed" else TIMEOUT)
+    link = UserbuffersKey(dist.group.WORLD, "nccl", 600 if fault == "killed" else TIMEOUT)
     model = make_model(link.group, "tensorwise", link)
     dist.barrier()
     if fault == "absent" and rank == size - 1:
@@ -39,7 +39,7 @@ def rank_main(rank, size, folder, fault):
 
     guilty = rank == size - 1
     if guilty and fault in ("killed", "stopped"):  # in the midst of an exchange
-        Exchange.hand_over = lambda *_: os.kill(
+        Userbuffers.hand_over = lambda *_: os.kill(
             os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP
         )
     tokens = 32 if guilty and fault == "fewer tokens" else 64

@@ -8,9 +8,9 @@ import pytest
 import torch
 from support.jobs import python
 
-from megatron_plugin.check import kernels, machine, schedules
-from megatron_plugin.check.outcome import within
-from megatron_plugin.check.report import name_ranks
+from megatron_plugin.cli.check import kernels, machine, schedules
+from megatron_plugin.cli.check.outcome import within
+from megatron_plugin.cli.check.report import name_ranks
 from te_backend.ops import norm
 
 ON_GPU = torch.cuda.is_available()
@@ -24,7 +24,7 @@ statistics_folder: {folder}
 WRAPPER = """
 import os, signal, time
 from megatron_plugin import cli
-from megatron_plugin.check import machine
+from megatron_plugin.cli.check import machine
 from te_backend.parallel import overlap, overlapped_route
 is_faulty = "1" in (os.environ.get("RANK"), os.environ.get("OMPI_COMM_WORLD_RANK"))
 {fault}
@@ -98,11 +98,11 @@ if is_faulty:
 def test_a_fallback_is_no_pass_and_a_dead_rank_is_named(tmp_path):
     fault = """
 overlapped_route._connect = lambda *_: "planted"
-def dies(self, *args, real=overlapped_route.OverlappedRoute.sum):
+def dies(self, *args, real=overlapped_route.UserbuffersComm.sum):
     if is_faulty:
         os.kill(os.getpid(), signal.SIGKILL)
     return real(self, *args)
-overlapped_route.OverlappedRoute.sum = dies
+overlapped_route.UserbuffersComm.sum = dies
 """
     log, _, checks, _ = run(tmp_path, fault=fault)
     gathers = {

@@ -7,7 +7,8 @@ from support.models import FP8, LLAMA, Trainer, assert_same_training, make_model
 from support.statistics import logged
 
 import megatron_plugin
-from megatron_plugin import Options, options
+from megatron_plugin import Options
+from megatron_plugin.config import options
 
 TE_STATISTICS = """
 watch_the_mlp:

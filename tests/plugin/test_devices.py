@@ -9,7 +9,7 @@ from support.chips import chip_fixture  # noqa: F401
 from support.jobs import TINY, python
 from support.models import FP8, FP32, LLAMA, make_config, make_model
 
-from megatron_plugin import driver, notices
+from megatron_plugin.runtime import driver, log
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update"
 WITH_OLD_DRIVER = f"""
@@ -105,16 +105,16 @@ def test_the_notice_is_true(megatron, chip, monkeypatch, capability, fields, sai
     chip(capability)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(notices, "notice", lines.append)
-    notices.announce(config)
+    monkeypatch.setattr(log, "notice", lines.append)
+    log.announce(config)
     claims = ("compiled kernels", "emulated", "one group at a time")
     assert {claim for claim in claims if claim in " ".join(lines)} == said
 
 
 def test_shared_experts_may_not_run_beside_others_where_gemms_take_turns(megatron, monkeypatch):
-    from megatron_plugin import moe_hooks
+    from megatron_plugin.patches import moe
 
-    monkeypatch.setattr(moe_hooks, "why_gemms_take_turns", lambda device: "planted")
+    monkeypatch.setattr(moe, "why_gemms_take_turns", lambda device: "planted")
     fields = dict(MOE, moe_shared_expert_intermediate_size=32)
     make_model(**fields)
     with pytest.raises(ValueError, match="planted; turn moe_shared_expert_overlap off"):

@@ -25,7 +25,7 @@ from support.models import (
 from support.numerics import error
 from support.ranks import run_ranks
 
-from megatron_plugin import notices
+from megatron_plugin.runtime import log
 
 ROUTED = dict(num_moe_experts=4, moe_ffn_hidden_size=48, moe_token_dispatcher_type="alltoall")
 MOE = dict(LLAMA, **ROUTED)
@@ -75,11 +75,11 @@ def test_against_megatrons_own_experts(megatron, tmp_path, variant):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_fusions_and_hooks_change_no_bit(megatron, precision):
-    from te_backend.layers import grouped
+    from te_backend.layers.moe import grouped_linear
 
     has_bias = precision == "tensorwise"
     fields = dict(MOE, **PRECISIONS[precision], add_bias_linear=has_bias, moe_aux_loss_coeff=0.01)
-    with mock.patch.object(grouped, "fused_mlp", wraps=grouped.fused_mlp) as fused:
+    with mock.patch.object(grouped_linear, "fused_mlp", wraps=grouped_linear.fused_mlp) as fused:
         assert_same_training(
             Trainer(make_model(**fields, **FUSIONS)), Trainer(make_model(**fields))
         )
@@ -250,7 +250,7 @@ def test_expert_and_expert_tensor_parallelism_together(alone):
 @pytest.mark.parametrize("fields", [SHARED, dict(moe_grouped_gemm=False)], ids=["shared", "apart"])
 def test_experts_that_keep_no_fp8_output_say_so(megatron, capsys, fields):
     start_megatron(fp8_fc1_output=True)
-    notices.notice.cache_clear()
+    log.notice.cache_clear()
     make_model(**MOE, **fields)
     assert "which fp8_fc1_output passes by" in capsys.readouterr().out
 

@@ -15,7 +15,7 @@ from support.models import FP8, LLAMA, Trainer, make_model, start_megatron
 from support.ranks import run_ranks
 from support.statistics import records
 
-from megatron_plugin.report import reading
+from megatron_plugin.cli.report import reading
 
 FC1 = "decoder.layers.0.mlp.linear_fc1"
 STEPS = range(1, 5)

@@ -42,7 +42,7 @@ def test_the_table_has_every_field_of_tes_families_once():
 
 
 def test_the_table_refuses_what_the_code_refuses():
-    from megatron_plugin.settings import NEUTRAL_VALUES
+    from megatron_plugin.config.validation import NEUTRAL_VALUES
 
     refused = {name for name, status in table() if status == "refused" and "offload" not in name}
     assert refused == set(NEUTRAL_VALUES) - {"cuda_graph_impl"}  # most of its values are honoured

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from megatron_plugin import Options, options, yaml_file
+from megatron_plugin import Options
+from megatron_plugin.config import options, yaml_file
 
 PLAIN = "fast_backward: true\nfp8_fc1_output: false\nloss_chunk_tokens: 2048\n"
 

@@ -20,7 +20,7 @@ from support.models import (
 )
 from support.ranks import run_ranks
 
-from te_backend.fp8.held_weight import HeldWeight
+from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import Shard, WeightStore, write_shards
 from te_backend.ops.cast import cast
 from te_backend.ops.operand import Request, Scaling
@@ -43,7 +43,7 @@ def make_trainer(held, fields, model=None, **ddp):
 
 
 def held_weights(model):
-    return [p for p in model.parameters() if isinstance(p, HeldWeight)]
+    return [p for p in model.parameters() if isinstance(p, Fp8Parameter)]
 
 
 def assert_flag_changes_no_bit(fields, **ddp):
@@ -61,7 +61,7 @@ def assert_flag_changes_no_bit(fields, **ddp):
     for trainer in (plain, held):
         trainer.ddp.start_param_sync(force_sync=True)
     for ours, theirs in zip(held.model.parameters(), plain.model.parameters(), strict=True):
-        expected = WeightStore(theirs, False).read() if isinstance(ours, HeldWeight) else theirs
+        expected = WeightStore(theirs, False).read() if isinstance(ours, Fp8Parameter) else theirs
         assert torch.equal(ours, expected)
     return plain, held
 
@@ -93,7 +93,9 @@ def test_reading_and_writing_back_changes_nothing(device, dtype):
 
 
 def test_a_deep_copy_has_bytes_of_its_own(device):
-    weight = torch.nn.Parameter(HeldWeight(WeightStore(torch.randn(16, 32, device=device), False)))
+    weight = torch.nn.Parameter(
+        Fp8Parameter(WeightStore(torch.randn(16, 32, device=device), False))
+    )
     twin, values = copy.deepcopy(weight), weight.detach().clone()
     weight.data.zero_()
     assert isinstance(twin, torch.nn.Parameter) and twin.requires_grad
@@ -103,7 +105,7 @@ def test_a_deep_copy_has_bytes_of_its_own(device):
 def test_a_held_weight_acts_as_a_parameter(device):
     values = torch.tensor([[448.0, -2.0, 3.0], [0.5, 16.0, 0.0]]).bfloat16()
     layer = torch.nn.Module()
-    layer.weight = weight = torch.nn.Parameter(HeldWeight(WeightStore(values, False)))
+    layer.weight = weight = torch.nn.Parameter(Fp8Parameter(WeightStore(values, False)))
     layer.to(device, torch.float16)
     assert layer.weight is weight and weight.store.bytes.device == weight.device
     assert weight.data_ptr() == 0  # Megatron's graphs ask for it
@@ -135,7 +137,7 @@ def test_one_rank_trains_to_the_same_bits(megatron, fields):
     _, held = assert_flag_changes_no_bit(fields)
     for layer in held.model.decoder.layers:
         projection = layer.self_attention.linear_proj
-        assert isinstance(projection.weight, HeldWeight) == bool(projection.core.recipe)
+        assert isinstance(projection.weight, Fp8Parameter) == bool(projection.core.recipe)
 
 
 def test_buffers_halve_and_the_gemm_reads_them_in_place(megatron):

@@ -109,8 +109,8 @@ def test_each_mask_type_reads_it(megatron, kind, dtype):
 
 @pytest.mark.parametrize("recompute", RECOMPUTE)
 def test_the_causal_mask_is_read_once_and_changes_no_bit(megatron, recompute):
-    from megatron_plugin import masks
-    from te_backend.layers.attention import Attention
+    from megatron_plugin.modules import masks
+    from te_backend.layers.attention.module import Attention
 
     model = make_model(**LLAMA, **RECOMPUTE[recompute])
     expected = losses_and_grads(model, None)

@@ -19,7 +19,7 @@ from support.ranks import run_ranks
 from support.statistics import logged
 
 import megatron_plugin
-from megatron_plugin import options
+from megatron_plugin.config import options
 
 MOE = dict(LLAMA, num_moe_experts=4, moe_permute_fusion=True)
 MODELS = pytest.mark.parametrize("model", [GPT, MOE], ids=["gpt", "moe"])

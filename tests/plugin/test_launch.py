@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 from support.jobs import python
 
-from megatron_plugin.launch import PORTS, adopt_launcher
+from megatron_plugin.runtime.launchers import PORTS, adopt_launcher
 
 NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 SBATCH = dict(SLURM_JOB_ID=77, SLURM_NTASKS=8, SLURM_PROCID=0, SLURM_LOCALID=0)
@@ -115,7 +115,7 @@ def test_lone_tasks_get_free_ports_that_torch_can_use(adopt):
 
 REPORT = f"""
 os.environ.pop("LOCAL_RANK", None)  # the tests set it where ranks share a GPU
-from megatron_plugin.launch import adopt_launcher
+from megatron_plugin.runtime.launchers import adopt_launcher
 launcher = adopt_launcher()
 os.write(1, f"<{{launcher}} {{' '.join(map(os.environ.get, {NAMES}))}}>".encode())
 """

@@ -13,9 +13,9 @@ if DEVICE == "cpu":
 
 @pytest.fixture(autouse=True)
 def on_any_device(megatron, monkeypatch):
-    from megatron_plugin import matmul_hooks
+    from megatron_plugin.patches import ragged_gemms
 
-    monkeypatch.setattr(matmul_hooks, "_uses_cublas", lambda x: True)
+    monkeypatch.setattr(ragged_gemms, "_uses_cublas", lambda x: True)
 
 
 def last_is_one(rows, cols):
@@ -64,13 +64,13 @@ def test_the_router_counts_the_last_token(experts, hidden, tokens, dtype):
 
 
 def test_a_product_into_a_given_tensor_counts_the_last_token():
-    from megatron_plugin import matmul_hooks
+    from megatron_plugin.patches import ragged_gemms
 
     rows, cols, tokens = SIZES[0]
     grad, x = last_is_one(tokens, rows)[:, 0], last_is_one(tokens, cols)[:, 0]
     main_grad = x.new_zeros(rows, cols)
     with TorchsGemms() as seen:  # Megatron writes FSDP's gradients so
-        matmul_hooks._with_whole_sums(torch.matmul, grad.t(), x, out=main_grad)
+        ragged_gemms._with_whole_sums(torch.matmul, grad.t(), x, out=main_grad)
     assert (main_grad == 1).all() and not seen.shapes
 
 
@@ -90,7 +90,7 @@ class TorchsGemms(TorchDispatchMode):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_model_leaves_no_gemm_to_torch_and_gets_its_gradients(overlap, monkeypatch):
-    from megatron_plugin import matmul_hooks
+    from megatron_plugin.patches import ragged_gemms
 
     def run():
         model = make_model(
@@ -106,7 +106,7 @@ def test_a_model_leaves_no_gemm_to_torch_and_gets_its_gradients(overlap, monkeyp
         return seen.shapes, [parameter.grad for parameter in model.parameters()]
 
     left_to_torch, grads = run()
-    monkeypatch.setattr(matmul_hooks, "_uses_cublas", lambda x: False)
+    monkeypatch.setattr(ragged_gemms, "_uses_cublas", lambda x: False)
     otherwise, expected = run()
     assert otherwise and not left_to_torch
     assert max(map(error, grads, expected)) < 1e-2

@@ -21,7 +21,7 @@ from support.overlap import no_plain_collectives
 from support.ranks import run_ranks
 
 from te_backend import Linear
-from te_backend.parallel.overlapped_route import OverlappedRoute
+from te_backend.parallel.tensor.userbuffers_comm import UserbuffersComm
 
 SP = dict(sequence_parallel=True)
 OVERLAP = dict(SP, tp_comm_overlap=True)
@@ -39,8 +39,8 @@ def overlapped_sites(model):
         for name, module in model.named_modules()
         if isinstance(module, Linear)
         and module.core.gathered_shards * module.core.scattered_shards > 1
-        for site, route in module.core.routes._asdict().items()
-        if isinstance(route, OverlappedRoute)
+        for site, route in module.core.comms._asdict().items()
+        if isinstance(route, UserbuffersComm)
     }
 
 
@@ -86,7 +86,7 @@ def test_the_core_api_needs_no_set_up_call():
 
 
 def test_mpi_starts_while_every_pipeline_stage_builds_its_model(megatron):
-    with mock.patch("te_backend.parallel.bootstrap.mpi_world") as start:
+    with mock.patch("te_backend.parallel.tensor.bootstrap.mpi_world") as start:
         make_model(tp_comm_overlap=True)
         assert not start.called
         make_model(tp_comm_overlap=True, tp_comm_bootstrap_backend="mpi")

@@ -5,9 +5,11 @@ import pytest
 from omegaconf import OmegaConf
 
 import megatron_plugin
-from megatron_plugin import Options, notices, options, overlap_settings
-from megatron_plugin.overlap_settings import schedules_for, select
-from te_backend.parallel.schedule import Schedule, Schedules
+from megatron_plugin import Options
+from megatron_plugin.config import options, overlap_settings
+from megatron_plugin.config.overlap_settings import schedules_for, select
+from megatron_plugin.runtime import log
+from te_backend.parallel.tensor.schedule import Schedule, Schedules
 
 RING, BULK, PIPELINE = Schedule("ring_exchange"), Schedule("bulk"), Schedule("pipeline")
 TUNED = """\
@@ -37,7 +39,7 @@ fc2_wgrad: {method: external}
 @pytest.fixture(autouse=True)
 def nothing_selected(megatron, monkeypatch):
     monkeypatch.setattr(overlap_settings, "_selected", None)
-    notices.notice.cache_clear()
+    log.notice.cache_clear()
 
 
 @pytest.fixture
@@ -158,7 +160,7 @@ def test_the_flag_wins_over_the_option(file, tmp_path, monkeypatch):
     megatron_plugin.enable(options.read(tmp_path / "options.yaml"))
     assert schedules_for(config(), "fc2").forward == PIPELINE
 
-    monkeypatch.setattr("megatron_plugin.spec.block_spec", lambda *_: None)
+    monkeypatch.setattr("megatron_plugin.modules.specs.block_spec", lambda *_: None)
     flag = {"fc2_fprop": {"num_splits": 3}}
     megatron_plugin.get_gpt_layer_spec(
         SimpleNamespace(transformer=config(), tp_comm_overlap_cfg=flag)

@@ -82,7 +82,7 @@ def test_an_overlapped_shared_expert_communicates_once():
 
 
 def with_and_without_overlap(folder):
-    from megatron_plugin.modules.mlp import MLP
+    from megatron_plugin.modules.fused_mlp import MLP
 
     fused, original = [], MLP.fused
     MLP.fused = lambda *args: fused.append(1) or original(*args)

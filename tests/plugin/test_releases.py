@@ -18,9 +18,10 @@ only_old = pytest.mark.skipif(not IS_OLD, reason="it is about megatron-core 0.16
 
 
 def test_every_hook_on_the_core_has_its_target():
-    from megatron_plugin import hooks, without_gpu
+    from megatron_plugin import hooks
+    from megatron_plugin.patches import cpu_emulation
 
-    for hook in (*hooks.HOOKS, *without_gpu.HOOKS):
+    for hook in (*hooks.HOOKS, *cpu_emulation.HOOKS):
         if hook.target.startswith("core."):
             module = importlib.import_module(hook.module)
             _, name = hook.locate(module)
@@ -30,7 +31,8 @@ def test_every_hook_on_the_core_has_its_target():
 
 @pytest.mark.parametrize("target", ["core.moved.away:name", "core.utils:gone", "core.utils:A.b"])
 def test_a_hook_whose_target_has_moved_is_named(target, monkeypatch):
-    from megatron_plugin import patching, startup
+    from megatron_plugin import startup
+    from megatron_plugin.runtime import patching
 
     monkeypatch.setattr(startup, "_listeners", [*startup._listeners])
     with pytest.raises(ImportError, match=f"hooks megatron.{target}, .*install megatron-core 0.21"):
@@ -40,20 +42,20 @@ def test_a_hook_whose_target_has_moved_is_named(target, monkeypatch):
 def test_only_an_untested_release_gets_a_warning(monkeypatch):
     from megatron.core import package_info
 
-    from megatron_plugin import releases
+    from megatron_plugin.runtime import compat
 
     def import_anew(version):
         monkeypatch.setattr(package_info, "__version__", version)
-        releases.__spec__.loader.exec_module(ModuleType(releases.__name__))
+        compat.__spec__.loader.exec_module(ModuleType(compat.__name__))
 
     with warnings.catch_warnings(action="error"):
-        import_anew(f"{releases.INSTALLED}+1a2b3c4")
+        import_anew(f"{compat.INSTALLED}+1a2b3c4")
     with pytest.warns(UserWarning, match=r"untested on megatron-core 0\.99\.0; install"):
         import_anew("0.99.0")
 
 
 def test_a_block_spec_is_fused_and_a_late_setting_is_refused():
-    from megatron_plugin.modules.mlp import MLP
+    from megatron_plugin.modules.fused_mlp import MLP
 
     model = make_model(**LLAMA)
     layer = model.decoder.layers[0]
@@ -146,6 +148,6 @@ def test_the_variable_selects_it_in_a_checkout(tmp_path):
     for name, source in CHECKOUT.items():
         (tmp_path / "training" / f"{name}.py").write_text(source)
     log = python("-c", SCRIPT, tmp_path, TE_BACKEND="1")
-    assert "layer: megatron_plugin.modules.layer" in log and "valid: True" in log
+    assert "layer: megatron_plugin.modules.fused_layer" in log and "valid: True" in log
     assert "refused: te-backend does not support --use-legacy-models" in log
     assert "absent.yaml" in log.rpartition("refused:")[2]

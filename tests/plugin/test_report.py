@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import yaml
 
-from megatron_plugin.report import charts, command, reading
-from megatron_plugin.report.summary import summarize
-from megatron_plugin.watching.log import FORMAT, Log
+from megatron_plugin.cli.report import charts, command, reading
+from megatron_plugin.cli.report.summary import summarize
+from megatron_plugin.debug.log import FORMAT, Log
 
 ROOT = Path(__file__).resolve().parents[2]
 STORED = ROOT / "tests" / "data" / "statistics-v1"

@@ -21,7 +21,7 @@ layer = get_gpt_layer_with_transformer_engine_spec()
 print("layer:", layer.module.__module__, megatron.training.arguments.is_te_min_version("2.0"))
 TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1, apply_rope_fusion=True)
 """
-OURS = "layer: megatron_plugin.modules.layer True"
+OURS = "layer: megatron_plugin.modules.fused_layer True"
 
 
 @needs_install

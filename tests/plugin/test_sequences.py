@@ -215,7 +215,7 @@ def test_settings_that_would_be_ignored_are_refused(megatron):
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.transformer.enums import AttnMaskType
 
-    from megatron_plugin.packed import packings_of
+    from megatron_plugin.modules.packed_sequences import packings_of
 
     with pytest.raises(ValueError, match="softmax_type='off_by_one'"):
         make_model(softmax_type="off_by_one")

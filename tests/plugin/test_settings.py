@@ -7,7 +7,9 @@ import torch
 from support.models import DEVICE, FP8, local_spec, make_config, make_model, start_megatron
 
 import megatron_plugin
-from megatron_plugin import Options, notices, options
+from megatron_plugin import Options
+from megatron_plugin.config import options
+from megatron_plugin.runtime import log
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -59,7 +61,7 @@ def test_a_setting_changed_later_is_refused_too():
 def test_refusals_name_real_fields_and_spare_the_local_backend():
     from megatron.core.transformer import MLATransformerConfig
 
-    from megatron_plugin.settings import NEUTRAL_VALUES
+    from megatron_plugin.config.validation import NEUTRAL_VALUES
 
     assert make_config(transformer_impl="local", attn_logit_softcapping=30.0)
     assert set(NEUTRAL_VALUES) <= {field.name for field in dataclasses.fields(MLATransformerConfig)}
@@ -74,9 +76,10 @@ def test_an_opt_in_that_cannot_apply_is_refused():
 
 
 def test_every_hook_has_its_target():
-    from megatron_plugin import hooks, without_gpu
+    from megatron_plugin import hooks
+    from megatron_plugin.patches import cpu_emulation
 
-    for hook in (*hooks.HOOKS, *without_gpu.HOOKS):
+    for hook in (*hooks.HOOKS, *cpu_emulation.HOOKS):
         module = importlib.import_module(hook.module)
         _, name = hook.locate(module)
         with open(module.__file__) as source:
@@ -98,8 +101,8 @@ def test_enable_keeps_earlier_options():
 
 def test_the_notice_lists_only_changed_options(capsys):
     megatron_plugin.enable(Options(overlap_auto=True))
-    notices.notice.cache_clear()
-    notices.announce(make_config())
+    log.notice.cache_clear()
+    log.announce(make_config())
     assert "te-backend: options: overlap_auto=True\n" in capsys.readouterr().out
 
 
@@ -113,15 +116,15 @@ def test_the_notice_lists_only_changed_options(capsys):
 )
 def test_options_without_effect_are_named(capsys, fields, idle):
     start_megatron(fast_backward=True, async_amax_reduction=True, overlap_auto=True)
-    notices.notice.cache_clear()
-    notices.announce(make_config(**fields))
+    log.notice.cache_clear()
+    log.announce(make_config(**fields))
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[1] for line in lines if "has no effect" in line] == idle
 
 
 def test_a_call_without_labels_says_that_it_passes_the_head_by(capsys):
     start_megatron(loss_chunk_tokens=8)
-    notices.notice.cache_clear()
+    log.notice.cache_clear()
     tokens = torch.arange(8, device=DEVICE)[None]
     assert make_model()(tokens, tokens, None).shape == (1, 8, 256)
     assert "without `labels=` takes Megatron's output head" in capsys.readouterr().out

@@ -32,8 +32,8 @@ from support.overlap import no_plain_collectives
 from support.ranks import run_ranks
 from support.statistics import logged, records
 
-from megatron_plugin.report import reading
-from megatron_plugin.report.summary import summarize
+from megatron_plugin.cli.report import reading
+from megatron_plugin.cli.report.summary import summarize
 
 TENSORS = ["activation", "weight", "gradient", "output", "dgrad", "wgrad"]
 PLAIN = ["min", "max", "mean", "std", "l1_norm", "l2_norm", "amax", "dynamic_range", "non_finite"]

@@ -12,12 +12,12 @@ from torch import nn
 
 from support.numerics import RECIPES
 from te_backend import NormLinear, RowParallelLinear, TensorwiseScaling, begin_step
-from te_backend.layers import blocks
+from te_backend.layers.dense import fused_blocks
 from te_backend.ops.activation import Activation, Function
-from te_backend.ops.gemm import Product
-from te_backend.parallel.exchange import Exchange
-from te_backend.parallel.overlapped_route import overlapped_routes
-from te_backend.parallel.schedule import Schedule, Schedules
+from te_backend.ops.gemm import BoundGemm
+from te_backend.parallel.tensor.schedule import Schedule, Schedules
+from te_backend.parallel.tensor.userbuffers import Userbuffers
+from te_backend.parallel.tensor.userbuffers_comm import userbuffers_comms
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 RING, PAIRS, BULK = Schedule(), Schedule(aggregate=True), Schedule("bulk")
@@ -39,7 +39,7 @@ class Mlp(nn.Module):
 
     def forward(self, x):
         if self.fused:
-            return x + blocks.mlp(self.up, Activation(Function.GELU), self.down, x)
+            return x + fused_blocks.mlp(self.up, Activation(Function.GELU), self.down, x)
         return x + self.down(F.gelu(self.up(x)))
 
 
@@ -53,7 +53,7 @@ def make_model(group, precision="bf16", link=None, plan="default", depth=1, widt
     )
     for block in model if link else ():
         for layer, schedules in zip((block.up, block.down), PLANS[plan], strict=True):
-            layer.core.routes = overlapped_routes(link, schedules)
+            layer.core.comms = userbuffers_comms(link, schedules)
     return model
 
 
@@ -123,7 +123,7 @@ def random_delays(chance, longest):
             if dice.random() < chance:
                 seconds = dice.random() * longest
                 if DEVICE.type == "cuda" and dice.random() < 0.7:
-                    stream = self.streams.transfers if isinstance(self, Exchange) else None
+                    stream = self.streams.transfers if isinstance(self, Userbuffers) else None
                     with torch.cuda.stream(stream):
                         torch.cuda._sleep(int(seconds * 2e9))
                 else:
@@ -132,9 +132,9 @@ def random_delays(chance, longest):
 
         return call
 
-    methods = {name: delayed(getattr(Exchange, name)) for name in ("open", "put", "hand_over")}
+    methods = {name: delayed(getattr(Userbuffers, name)) for name in ("open", "put", "hand_over")}
     with (
-        mock.patch.multiple(Exchange, **methods),
-        mock.patch.object(Product, "of", delayed(Product.of)),
+        mock.patch.multiple(Userbuffers, **methods),
+        mock.patch.object(BoundGemm, "of", delayed(BoundGemm.of)),
     ):
         yield

@@ -1,0 +1,1 @@
+"""Options, their files, and the validation of Megatron's settings."""

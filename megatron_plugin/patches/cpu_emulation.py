@@ -1,0 +1,233 @@
+"""Lets Megatron run on a machine that has no GPU.
+
+Only Megatron's own modules are told that the CPU is a CUDA device: their global `torch` is swapped
+for a stand-in. Everybody else keeps the real `torch.empty`, `torch.cuda.is_available` and so on.
+Three calls that could only raise here work for all, since every training script makes them:
+`.cuda()`, `torch.cuda.current_device()` and `torch.cuda.set_device()`.
+"""
+
+import contextlib
+import copy
+import functools
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from megatron_plugin.runtime import compat, patching
+from megatron_plugin.runtime.driver import why_gpu_is_unusable
+from megatron_plugin.runtime.patching import Hook, around, by, do_nothing
+from megatron_plugin.startup import for_each_megatron_module
+
+CPU = torch.device("cpu")
+FACTORIES = (
+    *("empty", "full", "ones", "zeros", "empty_like", "full_like", "ones_like", "zeros_like"),
+    *("arange", "as_tensor", "eye", "rand", "randint", "randn", "randperm", "tensor"),
+)
+
+
+class _StandIn(ModuleType):
+    def __init__(self, real: ModuleType, **replacements: Any) -> None:
+        super().__init__(real.__name__)
+        vars(self).update(replacements, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+class _Event:
+    """Work on the CPU is done by the time that its call returns."""
+
+    wait = synchronize = do_nothing
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return (end.time - self.time) * 1e3
+
+
+class _Stream:
+    __init__ = wait_stream = wait_event = synchronize = do_nothing
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+class _DeviceType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.device)
+
+    def __call__(cls, kind: Any, *args: Any, **kwargs: Any) -> torch.device:
+        return CPU if _means_gpu(kind) else torch.device(kind, *args, **kwargs)
+
+
+def _means_gpu(device: Any) -> bool:
+    return isinstance(device, int) or str(device).startswith("cuda")
+
+
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if _means_gpu(kwargs.get("device")):
+            kwargs["device"] = CPU
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def _init_process_group(*args: Any, **kwargs: Any) -> None:
+    if kwargs.get("backend") == "nccl":
+        kwargs["backend"] = "gloo"
+    torch.distributed.init_process_group(*args, **kwargs)
+
+
+def _all_gather(
+    tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+) -> Any:
+    """NCCL takes pieces of unequal size, as expert-tensor parallelism has them. gloo does not."""
+    if async_op or all(piece.shape == tensor.shape for piece in tensor_list):
+        return torch.distributed.all_gather(tensor_list, tensor, group, async_op)
+    tensor_list[torch.distributed.get_rank(group)].copy_(tensor)
+    for rank, piece in enumerate(tensor_list):
+        torch.distributed.broadcast(piece, group=group, group_src=rank)
+    return None
+
+
+@functools.cache
+def _torch_for_megatron() -> ModuleType:
+    cuda = _StandIn(
+        torch.cuda,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        get_device_capability=lambda *_: (9, 0),
+        synchronize=do_nothing,
+        is_current_stream_capturing=lambda: False,
+        get_device_properties=lambda *_: SimpleNamespace(major=9, minor=0, name="CPU"),
+        memory_stats=lambda *_: defaultdict(int),
+        device_memory_used=lambda *_: 0,
+        Event=_Event,
+        Stream=_Stream,
+        current_stream=_Stream,
+        default_stream=_Stream,
+        stream=contextlib.nullcontext,
+        manual_seed=torch.manual_seed,
+        get_rng_state=_get_rng_state,
+        set_rng_state=_set_rng_state,
+        random=SimpleNamespace(get_rng_state=_get_rng_state),
+    )
+    distributed = _StandIn(
+        torch.distributed, init_process_group=_init_process_group, all_gather=_all_gather
+    )
+    factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
+    device = _DeviceType("device", (), {})
+    return _StandIn(torch, cuda=cuda, device=device, distributed=distributed, **factories)
+
+
+def _adapt(module: ModuleType) -> None:
+    names = vars(module)
+    if names.get("torch") is torch:
+        names["torch"] = _torch_for_megatron()
+    # Compiling Megatron's small fused functions for the CPU takes longer than a rehearsal does.
+    classes = [v for v in names.values() if type(v) is type and v.__module__ == module.__name__]
+    for owner in (module, *classes):
+        for name, value in list(vars(owner).items()):
+            function = value.__func__ if type(value) is staticmethod else value
+            if type(function) is type(_adapt) and hasattr(function, "get_compiler_config"):
+                eager = function.__wrapped__  # type: ignore[attr-defined]
+                setattr(owner, name, eager if function is value else staticmethod(eager))
+
+
+class _CudaTypeNames(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+
+def _with_cuda_type_names(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _CudaTypeNames():
+        return original(*args, **kwargs)
+
+
+def _as_if_moved(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _without_triton(
+    original: Callable[..., None], layer: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    config = copy.copy(config)
+    config.apply_rope_fusion = False
+    original(layer, config, *args, **kwargs)
+
+
+_TYPE_NAMES = "it sorts parameters by names such as 'torch.cuda.FloatTensor'"
+
+HOOKS = (
+    Hook(
+        "core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
+        around(_without_triton),
+        "its fused RoPE is Megatron's own Triton kernel",
+    ),
+    Hook(
+        "core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+        by(_as_if_moved),
+        "all-to-all takes no tensors as split sizes, and only those on a GPU would be converted",
+        everywhere=True,
+    ),
+    Hook(
+        "core.tensor_parallel.random:_set_cuda_rng_state",
+        by(_set_rng_state),
+        "the CPU's generator stands in for the GPU's",
+    ),
+    Hook(
+        "core.optimizer.optimizer:Float16OptimizerWithFloat16Params.__init__",
+        around(_with_cuda_type_names),
+        _TYPE_NAMES,
+    ),
+    Hook(
+        "core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
+        around(_with_cuda_type_names),
+        _TYPE_NAMES,
+    ),
+    *(
+        Hook(target, around(_with_cuda_type_names), _TYPE_NAMES, everywhere=True)
+        for target in compat.READ_TYPE_NAMES
+    ),
+)
+
+
+def install(usual_hooks: Sequence[Hook]) -> None:
+    if problem := why_gpu_is_unusable():
+        raise ValueError(problem)
+    # First, so that hooks wrap the functions that are not compiled.
+    for_each_megatron_module(_adapt)
+    patching.install((*usual_hooks, *HOOKS))
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
+    torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]
+    torch.cuda.set_device = do_nothing
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it under TP
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )

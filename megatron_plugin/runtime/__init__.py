@@ -1,0 +1,1 @@
+"""What the other folders stand on: patching, probes of Megatron, launchers and logging."""

@@ -1,0 +1,1 @@
+"""The attention module, its layouts and its autograd function."""

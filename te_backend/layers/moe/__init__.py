@@ -1,0 +1,1 @@
+"""The grouped layers of a mixture of experts."""

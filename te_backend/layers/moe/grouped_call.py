@@ -1,0 +1,65 @@
+"""The linear core over groups of rows. What it asks for and how it scales are inherited: only the
+kernels behind its three GEMMs differ."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from te_backend.layers.core import LinearCall, LinearCore
+from te_backend.layers.moe.parameter_stack import ParameterStack
+from te_backend.ops.cast import sum_groups
+from te_backend.ops.groups import Groups
+from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad
+from te_backend.ops.operand import Operand, Request
+
+
+class GroupedCall(LinearCall):
+    def __init__(
+        self,
+        core: LinearCore,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        training: bool,
+        groups: Groups,
+    ) -> None:
+        self.groups = groups
+        self._weights = ParameterStack(weights, core.accumulate_main_grad)
+        self._biases = ParameterStack(biases, core.accumulate_main_grad) if biases else None
+        bias = self._biases.tensor if self._biases else None
+        super().__init__(core, self._weights.tensor, bias, training)
+
+    def input_request(self, keep_transposed: bool = False) -> Request:
+        return super().input_request(keep_transposed).within(self.groups)
+
+    def grad_request(self, needs_input_grad: bool = True) -> Request:
+        self._weights.check_unchanged()
+        return super().grad_request(needs_input_grad).within(self.groups)
+
+    def rebuild_request(self) -> Request:
+        return super().rebuild_request().within(self.groups)
+
+    def bias_grad(self, grad: Operand) -> Tensor | None:
+        if self._biases is None or grad.column_sums is None:
+            return None
+        return self._biases.gradient(partial(sum_groups, grad.column_sums, self.groups))
+
+    def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> Any:
+        weights, (_, rows, cols) = self._weight_matrix(transposed), self.weight.shape
+        return BoundGroupedGemm(
+            *(weights, (rows, cols), transposed, self.groups, self.weight.dtype, bias),
+            self.core.deterministic,
+        )
+
+    def _weight_matrix(self, transposed: bool) -> Any:
+        if not self.recipe:
+            return self._weights.members
+        forms = self._fp8_weight(self._weights.members, transposed)
+        return forms.transposed if transposed else forms.rowwise
+
+    def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
+        operands = (grad.matrix_t(), x.matrix_t(), self.groups)
+        return self._weights.gradient(
+            partial(grouped_weight_grad, *operands, deterministic=self.core.deterministic)
+        )

@@ -1,0 +1,278 @@
+"""The autograd functions of experts.
+
+The MLP as one node and the MLP as three keep the same tensors for backward, and give the same bits.
+Neither keeps the activation's output. A node that permutes too keeps tokens in place of rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_backend.layers.dense.functions import (
+    Grads,
+    LinearFunction,
+    activated_linear_backward,
+    save,
+    saved,
+)
+from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.moe.grouped_call import GroupedCall
+from te_backend.layers.moe.parameter_stack import ParameterStack
+from te_backend.layers.shapes import as_rows
+from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.cast import cast
+from te_backend.ops.gemm import gemm
+from te_backend.ops.groups import Groups
+from te_backend.ops.moe.permute import permute, unpermute
+from te_backend.ops.moe.token_permutation import TokenPermutation
+from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand, Request
+from te_backend.ops.quantized import Fp8Matrix
+
+
+class _Origin(NamedTuple):
+    """What an activation's output can be rebuilt from, so long as it is at this `version`."""
+
+    activation: Activation
+    kept: Tensor | Fp8Matrix
+    weights: Tensor | None
+    groups: Groups
+    version: int = 0
+
+
+def linear(call: GroupedCall, x: Tensor, keep_input: bool) -> Tensor:
+    origin = getattr(x, "_origin", None)
+    if origin and origin.version == x._version and origin.groups is call.groups:
+        return _LinearAfterActivation.apply(call, origin, x, call.weight, call.bias)
+    return LinearFunction.apply(call, keep_input, x, call.weight, call.bias)
+
+
+def activate(
+    hidden: Tensor, activation: Activation, weights: Tensor | None, groups: Groups
+) -> Tensor:
+    """The activation, times one weight for each row."""
+    origins: list[_Origin] = []
+    output = _Activation.apply(origins, activation, groups, hidden, weights)
+    if output.requires_grad:
+        output._origin = origins[0]._replace(version=output._version)
+    return output
+
+
+def mlp(
+    up: GroupedCall,
+    activation: Activation,
+    down: GroupedCall,
+    x: Tensor,
+    weights: Tensor | None,
+    routing: TokenPermutation | None,
+) -> Tensor:
+    """With a `routing`, `x` and the result are tokens, and their permuted copy is never stored."""
+    parameters = (up.weight, up.bias, down.weight, down.bias)
+    return _Mlp.apply(up, activation, down, routing, x, weights, *parameters)
+
+
+def add_weighted_biases(
+    rows: Tensor, biases: Sequence[Tensor], weights: Tensor, groups: Groups, accumulate: bool
+) -> Tensor:
+    """Adds to each row its group's bias, times the row's weight."""
+    stack = ParameterStack([bias.to(rows.dtype).contiguous() for bias in biases], accumulate)
+    return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights)
+
+
+def permute_tokens(tokens: Tensor, routing: TokenPermutation) -> Tensor:
+    return _Move.apply(routing, True, tokens, None)
+
+
+def unpermute_rows(
+    rows: Tensor, routing: TokenPermutation, weights: Tensor | None = None
+) -> Tensor:
+    return _Move.apply(routing, False, rows, weights)
+
+
+def row_weights(probs: Tensor, routing: TokenPermutation) -> Tensor:
+    """Each row's entry of [tokens, experts]."""
+    return _RowWeights.apply(routing, probs)
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        up: GroupedCall,
+        activation: Activation,
+        down: GroupedCall,
+        routing: TokenPermutation | None,
+        x: Tensor,
+        weights: Tensor | None,
+        *parameters: Tensor | None,
+    ) -> Tensor:
+        x = as_rows(x)
+        if routing is None:
+            rows = cast(x, up.input_request(keep_transposed=True))
+        else:
+            rows = permute(x, routing, up.input_request())
+        hidden, kept_input = up.forward(rows), rows.transposed or x
+        del rows
+        activated, kept_hidden = activation_forward(
+            hidden, activation, down.input_request(), weights
+        )
+        del hidden
+        output = down.forward(activated)
+        ctx.calls = (up, activation, down, routing)
+        save(ctx, kept_input if up.needs_weight_grad else None, kept_hidden, weights)
+        return output if routing is None else unpermute(output, routing)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        up, activation, down, routing = ctx.calls
+        x, hidden, weights = saved(ctx)
+        needs_input_grad = ctx.needs_input_grad[4]
+
+        def rows_of(matrix: Tensor, request: Request) -> Operand:
+            return cast(matrix, request) if routing is None else permute(matrix, routing, request)
+
+        grad = rows_of(as_rows(grad_output), down.grad_request())
+        grad_weights = None if weights is None else torch.empty_like(weights)
+        grad_hidden, down_grads = activated_linear_backward(
+            down, grad, hidden, activation, up.grad_request(needs_input_grad), weights, grad_weights
+        )
+        del grad
+        rows = rows_of(x, up.rebuild_request()) if isinstance(x, Tensor) else Operand(transposed=x)
+        grad_input, *up_grads = up.backward(grad_hidden, rows, needs_input_grad)
+        if routing is not None and grad_input is not None:
+            grad_input = unpermute(grad_input, routing)
+        return None, None, None, None, grad_input, grad_weights, *up_grads, *down_grads
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        origins: list[_Origin],
+        activation: Activation,
+        groups: Groups,
+        hidden: Tensor,
+        weights: Tensor | None,
+    ) -> Tensor:
+        ctx.activation, ctx.request = activation, PLAIN.within(groups)
+        output, kept = activation_forward(as_rows(hidden), activation, ctx.request, weights)
+        origins.append(_Origin(activation, kept, weights, groups))
+        save(ctx, kept, weights)
+        return output.values
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        kept, weights = saved(ctx)
+        grad_weights = None if weights is None else torch.empty_like(weights)
+        grad_hidden, _ = activation_backward(
+            as_rows(grad),
+            kept,
+            ctx.activation,
+            ctx.request,
+            NOTHING.within(ctx.request.groups),
+            weights,
+            grad_weights,
+        )
+        return None, None, None, grad_hidden.values, grad_weights
+
+
+class _LinearAfterActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: GroupedCall, origin: _Origin, x: Tensor, *parameters: Tensor | None
+    ) -> Tensor:
+        ctx.call, ctx.activation = call, origin.activation
+        save(ctx, origin.kept, origin.weights)
+        return call.forward(cast(x, call.input_request()))
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        call, (kept, weights) = ctx.call, saved(ctx)
+        grad = cast(as_rows(grad_output), call.grad_request())
+        whole_grad = call.receive_grad(grad)
+        grad_input, x = call.input_grad(whole_grad).wait(), EMPTY
+        if call.needs_weight_grad:
+            requests = (NOTHING.within(call.groups), call.rebuild_request())
+            _, x = activation_backward(grad_input, kept, ctx.activation, *requests, weights)
+        grad_weight = call.weight_grad(whole_grad, call.receive_input(x))
+        return None, None, grad_input, grad_weight, call.bias_grad(grad)
+
+
+class _WeightedBiases(torch.autograd.Function):
+    """A [rows, groups] matrix that has each row's weight in its group's column turns the gather of
+    biases, and the sums of their gradients, into GEMMs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stack: ParameterStack,
+        groups: Groups,
+        rows: Tensor,
+        biases: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        is_member = groups.membership()
+        spread = weights.to(rows.dtype)[:, None].where(is_member, 0)
+        ctx.stack = stack
+        ctx.save_for_backward(is_member, spread, biases)
+        return gemm(spread, biases.t(), rows.dtype, deterministic=True).add_(rows)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad_output: Tensor) -> Grads:
+        (is_member, spread, biases), grad = ctx.saved_tensors, as_rows(grad_output)
+        grad_biases = grad_weights = None
+
+        def write(outputs: Sequence[Tensor], accumulate: bool) -> None:
+            sums = gemm(spread.t(), grad.t(), torch.float32, deterministic=True).unbind()
+            (torch._foreach_add_ if accumulate else torch._foreach_copy_)(list(outputs), sums)
+
+        if ctx.needs_input_grad[3]:
+            grad_biases = ctx.stack.gradient(write)
+        if ctx.needs_input_grad[4]:
+            products = gemm(grad, biases, torch.float32, deterministic=True)
+            grad_weights = products.where(is_member, 0).sum(1)
+        return None, None, grad_output, grad_biases, grad_weights
+
+
+class _Move(torch.autograd.Function):
+    """From tokens to rows, or back. Each way is the other's gradient. Only rows have weights."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, routing: TokenPermutation, to_rows: bool, x: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        ctx.routing, ctx.to_rows = routing, to_rows
+        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights)
+        return _move(x, routing, to_rows, weights)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        (rows, weights), grad_weights = ctx.saved_tensors, None
+        if rows is not None:
+            grad_weights = (rows.float() * _move(grad, ctx.routing, True, None)).sum(1)
+        return None, None, _move(grad, ctx.routing, not ctx.to_rows, weights), grad_weights
+
+
+def _move(x: Tensor, routing: TokenPermutation, to_rows: bool, weights: Tensor | None) -> Tensor:
+    x = as_rows(x)
+    return permute(x, routing, PLAIN, weights).values if to_rows else unpermute(x, routing, weights)
+
+
+class _RowWeights(torch.autograd.Function):
+    """torch's own gradient of an index would sort, or add with atomics."""
+
+    @staticmethod
+    def forward(ctx: Any, routing: TokenPermutation, probs: Tensor) -> Tensor:
+        ctx.routing = routing
+        return routing.per_row(probs)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return None, ctx.routing.per_choice(grad)

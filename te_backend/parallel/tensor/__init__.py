@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism: plain collectives, and their overlap with GEMMs."""

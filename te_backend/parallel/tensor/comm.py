@@ -1,0 +1,128 @@
+"""The edge of the linear core at which communication plugs in, and its plain implementation."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_backend.ops.cast import cast
+from te_backend.ops.gemm import BoundGemm, Matrix
+from te_backend.ops.operand import Operand, Request, Scaling
+from te_backend.parallel.collectives import Pending, largest_amax, sum_partial
+from te_backend.parallel.tensor.shards import (
+    Piece,
+    assembly_of,
+    bytes_of,
+    cast_shard,
+    travelling_forms,
+)
+
+
+class PendingInput(Protocol):
+    """An operand for all tokens, which may still be on its way."""
+
+    def matmul(self, product: BoundGemm) -> Tensor:
+        """The product, begun on whichever tokens come first."""
+
+    def wait(self) -> Operand: ...
+
+    def scaling(self) -> Scaling | None:
+        """What gives the same bytes once more."""
+
+
+class ReadyInput(NamedTuple):
+    operand: Operand
+
+    def matmul(self, product: BoundGemm) -> Tensor:
+        return product.of(self.operand.matrix())
+
+    def wait(self) -> Operand:
+        return self.operand
+
+    def scaling(self) -> Scaling | None:
+        return self.operand.scaling
+
+
+class Deferred:
+    """An operand that `finish` completes, at its first use."""
+
+    def __init__(self, finish: Callable[[], Operand]) -> None:
+        self._finish = finish
+        self._operand: Operand | None = None
+
+    def matmul(self, product: BoundGemm) -> Tensor:
+        return product.of(self.wait().matrix())
+
+    def wait(self) -> Operand:
+        if self._operand is None:
+            self._operand = self._finish()
+            del self._finish
+        return self._operand
+
+    def scaling(self) -> Scaling | None:
+        return self.wait().scaling
+
+
+class TensorParallelComm:
+    """Gathers and sums over a group with torch.distributed."""
+
+    def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool) -> None:
+        self.group, self._scatters = group, sequence_parallel
+
+    def gather(self, shard: Tensor, request: Request) -> PendingInput:
+        """Starts to gather every rank's tokens, in the requested forms."""
+        forms = travelling_forms(shard, request)
+        whole = self._gather(shard, forms)
+        return whole if forms is request else Deferred(lambda: cast(whole.wait().values, request))
+
+    def sum(self, a: Matrix, product: BoundGemm) -> Pending:
+        """Starts to add up every rank's `product.of(a)`."""
+        return sum_partial(product.of(a), self.group, self._scatters)
+
+    def _gather(self, shard: Tensor, request: Request) -> PendingInput:
+        assembly = assembly_of(shard, request, self.group.size())
+        own = cast_shard(shard, request, lambda amax: largest_amax(amax, self.group).wait())
+        memory = shard.new_empty(assembly.size, dtype=torch.uint8)
+        whole = assembly.view(memory, own)
+        for piece in assembly.common:
+            memory[piece.target : piece.target + piece.width] = _runs(own, piece)[0]
+        arrivals = [self._gather_piece(own, piece, memory) for piece in assembly.pieces]
+
+        def finish() -> Operand:
+            for arrive in arrivals:
+                arrive()
+            return whole
+
+        return Deferred(finish)
+
+    def _gather_piece(self, own: Operand, piece: Piece, memory: Tensor) -> Callable[[], object]:
+        ranks, height, width = self.group.size(), piece.height, piece.width
+        target = memory.as_strided(
+            (ranks, height, width), (width, piece.target_pitch, 1), piece.target
+        )
+        landed = (
+            target
+            if height == 1
+            else torch.empty_like(target, memory_format=torch.contiguous_format)
+        )
+        source = _runs(own, piece).contiguous().view(-1)
+        work = dist.all_gather_into_tensor(landed.view(-1), source, self.group, async_op=True)
+        if height == 1:
+            return work.wait
+        word = torch.int64 if width % 8 == 0 else torch.uint8  # torch copies bytes slowly
+        return lambda: (work.wait(), target.view(word).copy_(landed.view(word)))
+
+
+class TensorParallelComms(NamedTuple):
+    """A layer's routes, site by site as in `Schedules`."""
+
+    forward: TensorParallelComm
+    backward_gather: TensorParallelComm
+    backward_sum: TensorParallelComm
+
+
+def _runs(own: Operand, piece: Piece) -> Tensor:
+    source = bytes_of(own, piece).view(-1).view(torch.uint8)[piece.source :]
+    return source.as_strided((piece.height, piece.width), (piece.source_pitch, 1))
