@@ -62,7 +62,7 @@ class BuildKernels(build_ext):
             # Kernels take minutes to compile, and include only from their own folder and above.
             is_kernel = Path("csrc/kernels") in folders
             headers = [h for h in extension.depends if not is_kernel or Path(h).parent in folders]
-            chips = ["90a"] if folders[0].name == "hopper" else ARCHITECTURES
+            chips = ["90a"] if folders[0].name == "grouped_gemm_sm90" else ARCHITECTURES
             targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in chips]
             newest = max(map(os.path.getmtime, [source, __file__, *headers]))
             if self.force or not output.exists() or output.stat().st_mtime < newest:

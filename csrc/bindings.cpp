@@ -13,31 +13,44 @@ namespace pybind11::detail {
 FROM_INTEGER(DType);
 FROM_INTEGER(Granularity);
 FROM_INTEGER(Activation);
-FROM_TUPLE(Queue, int, Address);
+FROM_TUPLE(DeviceStream, int, Address);
 FROM_TUPLE(Matrix, DType, int64_t, int);
 FROM_TUPLE(Groups, Address, int, int);
-FROM_TUPLE(Stored, DType, int, int, Address, Address);
-FROM_TUPLE(Sink, Address, Address, Address, Address, Address, Address, Address, Address, Address,
-           Granularity, bool, bool, Groups);
-FROM_TUPLE(Norm, Address, Address, Address, Address, bool);
 FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
 FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
-FROM_TUPLE(Rotation, Address, int, bool, bool, float);
-FROM_TUPLE(Compared, Address, Address, int, int, Granularity, bool, bool);
 FROM_TUPLE(GemmOperand, DType, int64_t, int64_t, bool, Granularity);
-FROM_TUPLE(GemmData, Address, Address, Address, Address, Address, Address);
+FROM_NAMED_TUPLE(OutputPointers, FIELD(plain), FIELD(rowwise), FIELD(rowwise_scales),
+                 FIELD(transposed), FIELD(transposed_scales), FIELD(column_sums),
+                 FIELD(expected_amax), FIELD(measured_amax), FIELD(recorded_amax),
+                 FIELD(granularity), FIELD(e5m2), FIELD(measure), FIELD(groups));
+FROM_NAMED_TUPLE(GemmData, FIELD(a), FIELD(a_scales), FIELD(b), FIELD(b_scales), FIELD(bias),
+                 FIELD(output));
+FROM_NAMED_TUPLE(GemmMatrix, FIELD(dtype), FIELD(rows), FIELD(cols), FIELD(data), FIELD(scales));
+FROM_NAMED_TUPLE(Norm, FIELD(weight), FIELD(bias), FIELD(mean), FIELD(rstd), FIELD(zero_centered));
+FROM_NAMED_TUPLE(Rotation, FIELD(angles), FIELD(width), FIELD(interleaved), FIELD(inverse),
+                 FIELD(magnitude));
+FROM_NAMED_TUPLE(Fp8Reference, FIELD(data), FIELD(scales), FIELD(pitch), FIELD(scales_pitch),
+                 FIELD(granularity), FIELD(e5m2), FIELD(transposed));
 
 }  // namespace pybind11::detail
 
 PYBIND11_MODULE(_kernels, module) {
   module.doc() = "te-backend's CUDA kernels. Call them through te_backend.ops, which checks.";
   module.attr("architectures") = TE_BACKEND_ARCHITECTURES;
+  py::dict struct_fields;
+  struct_fields["OutputPointers"] = py::detail::type_caster<OutputPointers>::names();
+  struct_fields["GemmData"] = py::detail::type_caster<GemmData>::names();
+  struct_fields["GemmMatrix"] = py::detail::type_caster<GemmMatrix>::names();
+  struct_fields["Norm"] = py::detail::type_caster<Norm>::names();
+  struct_fields["Rotation"] = py::detail::type_caster<Rotation>::names();
+  struct_fields["Fp8Reference"] = py::detail::type_caster<Fp8Reference>::names();
+  module.attr("struct_fields") = struct_fields;
   module.def("cast", &te_backend::cast);
   module.def("cast_stack", &cast_stack);
   module.def("sum_rows", &sum_rows);
   module.def("sum_parts", &sum_parts);
   module.def("update_scales", &update_scales);
-  module.def("tally", &tally);
+  module.def("accumulate_stats", &accumulate_stats);
   module.def("norm_forward", &norm_forward);
   module.def("norm_rebuild", &norm_rebuild);
   module.def("norm_backward", &norm_backward);

@@ -39,6 +39,50 @@ struct type_caster<te_backend::Address> {
   }
 };
 
+// Specialized by FROM_NAMED_TUPLE: a name and a member pointer for each item of the tuple.
+template <typename Struct>
+struct named_fields;
+
+// Reads a NamedTuple by position, which is fast. `names` lets a test hold Python to that order.
+template <typename Struct>
+struct named_tuple_caster {
+  PYBIND11_TYPE_CASTER(Struct, const_name("tuple"));
+
+  bool load(handle source, bool convert) {
+    const auto load_all = [&](auto... fields) {
+      PyObject* items = source.ptr();
+      if (!PyTuple_Check(items) || PyTuple_GET_SIZE(items) != sizeof...(fields)) return false;
+      Py_ssize_t index = 0;
+      return (load_field(value.*fields.second, PyTuple_GET_ITEM(items, index++), convert) && ...);
+    };
+    value = Struct{};
+    return std::apply(load_all, named_fields<Struct>::all);
+  }
+
+  static tuple names() {
+    return std::apply([](auto... fields) { return pybind11::make_tuple(fields.first...); },
+                      named_fields<Struct>::all);
+  }
+
+ private:
+  template <typename Field>
+  static bool load_field(Field& field, handle item, bool convert) {
+    make_caster<Field> inner;
+    if (!inner.load(item, convert)) return false;
+    field = cast_op<Field>(inner);
+    return true;
+  }
+};
+
+#define FIELD(name) std::make_pair(#name, &Self::name)
+#define FROM_NAMED_TUPLE(Struct, ...)                         \
+  template <>                                                 \
+  struct named_fields<Struct> {                               \
+    using Self = Struct;                                      \
+    static constexpr auto all = std::make_tuple(__VA_ARGS__); \
+  };                                                          \
+  template <>                                                 \
+  struct type_caster<Struct> : named_tuple_caster<Struct> {}
 #define FROM_INTEGER(Enum) \
   template <>              \
   struct type_caster<Enum> : converting_caster<Enum, int> {}

@@ -112,9 +112,9 @@ struct ActivationGradient : NumberedColumns {
 
 }  // namespace
 
-void activation_backward(Queue queue, Matrix shape, Activation function, bool gated,
+void activation_backward(DeviceStream stream, Matrix shape, Activation function, bool gated,
                          Address grad_output, Address input, Address input_scales, Address weights,
-                         Address weight_sums, Sink grad_input, Sink output) {
+                         Address weight_sums, OutputPointers grad_input, OutputPointers output) {
   const auto run = [&](auto zero, auto is_gated, auto is_fp8, auto weighted) {
     using T = decltype(zero);
     using Input = std::conditional_t<decltype(is_fp8)::value, Fp8Input, PlainInput<T>>;
@@ -133,7 +133,7 @@ void activation_backward(Queue queue, Matrix shape, Activation function, bool ga
         weight_sums.as<float>(),
         static_cast<unsigned>(shape.rows),
         shape.cols};
-    produce(queue, shape, producer, outputs, aligned(grad_output, input));
+    produce(stream, shape, producer, outputs, aligned(grad_output, input));
   };
   dispatch(shape.dtype, [&](auto zero) {
     dispatch(gated, [&](auto is_gated) {

@@ -44,8 +44,9 @@ struct Activated : NumberedColumns {
 
 }  // namespace
 
-void activation_forward(Queue queue, Matrix shape, Activation function, bool gated, Address input,
-                        Address weights, Sink output, Sink input_copy) {
+void activation_forward(DeviceStream stream, Matrix shape, Activation function, bool gated,
+                        Address input, Address weights, OutputPointers output,
+                        OutputPointers input_copy) {
   dispatch(shape.dtype, [&](auto zero) {
     dispatch(gated, [&](auto is_gated) {
       const auto run = [&](auto copies, auto weighted) {
@@ -58,7 +59,7 @@ void activation_forward(Queue queue, Matrix shape, Activation function, bool gat
         }
         const Producer producer{
             {}, Nonlinearity(function), input.as<T>(), weights.as<float>(), shape.cols};
-        produce(queue, shape, producer, outputs, aligned(input));
+        produce(stream, shape, producer, outputs, aligned(input));
       };
       if (weights) return run(std::false_type{}, std::true_type{});
       dispatch(static_cast<bool>(input_copy.rowwise),

@@ -22,7 +22,7 @@ struct Groups {
 
 // Where a kernel writes a [rows, cols] result. A null address leaves that form out.
 // FP8 forms have both extents padded with zeros to a multiple of 16.
-struct Sink {
+struct OutputPointers {
   Address plain;
   Address rowwise, rowwise_scales;
   Address transposed, transposed_scales;
@@ -43,7 +43,7 @@ struct Matrix {
 };
 
 // A grouped GEMM's operand as it lies in memory, padding included. Only FP8 has scales.
-struct Stored {
+struct GemmMatrix {
   DType dtype;
   int rows, cols;
   Address data, scales;
@@ -73,77 +73,81 @@ struct Rotation {
   float magnitude;
 };
 
-// The FP8 form that `tally` holds a matrix against, if `data` is not null.
-struct Compared {
+// The FP8 form that `accumulate_stats` compares a matrix with, if `data` is not null.
+struct Fp8Reference {
   Address data, scales;
   int pitch, scales_pitch;
   Granularity granularity;
   bool e5m2, transposed;
 };
 
-void cast(Queue queue, Matrix shape, Address input, Sink sink);
+void cast(DeviceStream stream, Matrix shape, Address input, OutputPointers pointers);
 // Casts equal matrices as one. `table` holds their addresses, and `whole` says that all are
 // aligned.
-void cast_stack(Queue queue, Matrix shape, Address table, bool whole, Sink sink);
+void cast_stack(DeviceStream stream, Matrix shape, Address table, bool whole,
+                OutputPointers pointers);
 // With groups, there is a row of sums for each tile, and `output` is a table of addresses.
-void sum_rows(Queue queue, Matrix shape, Address partial_sums, Groups groups, Address output,
-              bool accumulate);
+void sum_rows(DeviceStream stream, Matrix shape, Address partial_sums, Groups groups,
+              Address output, bool accumulate);
 // output = own + each of `count` matrices that lie one after another at `others`, summed in FP32.
-void sum_parts(Queue queue, Matrix shape, Address own, Address others, int count, Address output,
-               int output_stride);
-void update_scales(Queue queue, int slots, int history_length, Address recorded, Address history,
-                   Address expected, float headroom, bool most_recent);
+void sum_parts(DeviceStream stream, Matrix shape, Address own, Address others, int count,
+               Address output, int output_stride);
+void update_scales(DeviceStream stream, int slots, int history_length, Address recorded,
+                   Address history, Address expected, float headroom, bool most_recent);
 // Adds to FP64 `totals`. `moment` dates any value that is not finite.
-void tally(Queue queue, Matrix shape, Address input, Groups groups, Compared fp8, double moment,
-           Address totals);
+void accumulate_stats(DeviceStream stream, Matrix shape, Address input, Groups groups,
+                      Fp8Reference fp8, double moment, Address totals);
 
-void norm_forward(Queue queue, Matrix shape, Address input, Address addend, Address sum, Norm norm,
-                  float epsilon, Sink sink);
-void norm_rebuild(Queue queue, Matrix shape, Address input, Norm norm, Sink sink);
-void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input,
+void norm_forward(DeviceStream stream, Matrix shape, Address input, Address addend, Address sum,
+                  Norm norm, float epsilon, OutputPointers pointers);
+void norm_rebuild(DeviceStream stream, Matrix shape, Address input, Norm norm,
+                  OutputPointers pointers);
+void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Address input,
                    Address grad_residual, Norm norm, Address grad_input, int blocks,
                    Address weight_sums, Address bias_sums);
 
 // `shape` is that of the activation's output; a gated input is twice as wide.
 // `weights`, if given, multiply the rows. Their gradient has a row of sums for every 128 columns.
-void activation_forward(Queue queue, Matrix shape, Activation function, bool gated, Address input,
-                        Address weights, Sink output, Sink input_copy);
-void activation_backward(Queue queue, Matrix shape, Activation function, bool gated,
+void activation_forward(DeviceStream stream, Matrix shape, Activation function, bool gated,
+                        Address input, Address weights, OutputPointers output,
+                        OutputPointers input_copy);
+void activation_backward(DeviceStream stream, Matrix shape, Activation function, bool gated,
                          Address grad_output, Address input, Address input_scales, Address weights,
-                         Address weight_sums, Sink grad_input, Sink output);
+                         Address weight_sums, OutputPointers grad_input, OutputPointers output);
 
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
-void plan_groups(Queue queue, Address counts, int rows, Groups groups, Address report);
-void upload_addresses(Queue queue, const std::vector<Address>& addresses, Address table);
+void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report);
+void upload_addresses(DeviceStream stream, const std::vector<Address>& addresses, Address table);
 
-// Fills the fields of a Routing, from [tokens, experts] booleans.
-void route(Queue queue, Address chosen, int tokens, int experts, int rows, Address token_of_row,
-           Address row_of_choice, Address choice_of_row, Address counts);
-void spread_over_choices(Queue queue, Address per_row, int rows, Address row_of_choice,
+// Fills the fields of a TokenPermutation, from [tokens, experts] booleans.
+void route(DeviceStream stream, Address chosen, int tokens, int experts, int rows,
+           Address token_of_row, Address row_of_choice, Address choice_of_row, Address counts);
+void spread_over_choices(DeviceStream stream, Address per_row, int rows, Address row_of_choice,
                          int64_t choices, Address per_choice);
 
 // In both, `shape` is that of the permuted rows, and `weights`, if given, multiply them.
-void permute(Queue queue, Matrix shape, Address tokens, Address token_of_row, Address weights,
-             Sink sink);
-void unpermute(Queue queue, Matrix shape, Address rows, Address row_of_choice, int experts,
+void permute(DeviceStream stream, Matrix shape, Address tokens, Address token_of_row,
+             Address weights, OutputPointers pointers);
+void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_choice, int experts,
                Address weights, int token_count, Address tokens);
 
 // For Hopper alone. Rows are whole multiples of 16 bytes, and `workspace` has 128 bytes a group.
 // `b` is a stack of FP8 weights, or else the first of `weights`.
-void grouped_gemm(Queue queue, Groups groups, Stored a, Stored b, bool blockwise,
-                  const std::vector<Address>& weights, bool input_grad, Address bias, Stored output,
-                  Address workspace);
+void grouped_gemm(DeviceStream stream, Groups groups, GemmMatrix a, GemmMatrix b, bool blockwise,
+                  const std::vector<Address>& weights, bool input_grad, Address bias,
+                  GemmMatrix output, Address workspace);
 // FP8 operands come transposed. `output` is the first of `outputs`.
-void grouped_weight_grad(Queue queue, Groups groups, Stored grad, Stored input, bool blockwise,
-                         Stored output, const std::vector<Address>& outputs, bool accumulate,
-                         Address workspace);
+void grouped_weight_grad(DeviceStream stream, Groups groups, GemmMatrix grad, GemmMatrix input,
+                         bool blockwise, GemmMatrix output, const std::vector<Address>& outputs,
+                         bool accumulate, Address workspace);
 
-void gather_heads(Queue queue, Matrix shape, std::array<Heads, 3> qkv, HeadLayout layout,
-                  Rotation rotation, Sink sink);
+void gather_heads(DeviceStream stream, Matrix shape, std::array<Heads, 3> qkv, HeadLayout layout,
+                  Rotation rotation, OutputPointers pointers);
 
-void softmax_statistics(Queue queue, Matrix shape, Address logits, Address labels,
+void softmax_statistics(DeviceStream stream, Matrix shape, Address logits, Address labels,
                         int64_t first_class, Address statistics);
-void cross_entropy_backward(Queue queue, Matrix shape, Address logits, Address labels,
-                            int64_t first_class, Address logsumexp, Address grad_loss, Sink sink);
+void cross_entropy_backward(DeviceStream stream, Matrix shape, Address logits, Address labels,
+                            int64_t first_class, Address logsumexp, Address grad_loss,
+                            OutputPointers pointers);
 
 }  // namespace te_backend

@@ -65,29 +65,30 @@ __global__ void __launch_bounds__(kSide* kSide)
 
 }  // namespace
 
-void cast(Queue queue, Matrix shape, Address input, Sink sink) {
+void cast(DeviceStream stream, Matrix shape, Address input, OutputPointers pointers) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    produce(queue, shape, Copied<T>{{}, input.as<T>(), shape.cols},
-            {Output(sink, shape.rows, shape.cols)}, aligned(input));
+    produce(stream, shape, Copied<T>{{}, input.as<T>(), shape.cols},
+            {Output(pointers, shape.rows, shape.cols)}, aligned(input));
   });
 }
 
-void cast_stack(Queue queue, Matrix shape, Address table, bool whole, Sink sink) {
+void cast_stack(DeviceStream stream, Matrix shape, Address table, bool whole,
+                OutputPointers pointers) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const unsigned rows_each = shape.rows / sink.groups.count;
+    const unsigned rows_each = shape.rows / pointers.groups.count;
     const Stacked<T> producer{{{}, nullptr, shape.cols}, table.as<const T*>(), rows_each};
-    produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, whole);
+    produce(stream, shape, producer, {Output(pointers, shape.rows, shape.cols)}, whole);
   });
 }
 
-void sum_rows(Queue queue, Matrix shape, Address partial_sums, Groups groups, Address output,
-              bool accumulate) {
-  const DeviceGuard guard(queue.device);
+void sum_rows(DeviceStream stream, Matrix shape, Address partial_sums, Groups groups,
+              Address output, bool accumulate) {
+  const DeviceGuard guard(stream.device);
   const dim3 grid(ceil_div(shape.cols, kSide), std::max(groups.count, 1));
   dispatch(shape.dtype, [&](auto zero) {
-    launch(queue, sum_rows_kernel<decltype(zero)>, grid, dim3(kSide, kSide), 0,
+    launch(stream, sum_rows_kernel<decltype(zero)>, grid, dim3(kSide, kSide), 0,
            partial_sums.as<float>(), shape.rows, shape.cols, groups, output, accumulate);
   });
 }

@@ -105,21 +105,22 @@ struct LogitGradient : NumberedColumns {
 
 }  // namespace
 
-void softmax_statistics(Queue queue, Matrix shape, Address logits, Address labels,
+void softmax_statistics(DeviceStream stream, Matrix shape, Address logits, Address labels,
                         int64_t first_class, Address statistics) {
-  const DeviceGuard guard(queue.device);
+  const DeviceGuard guard(stream.device);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     const bool whole = shape.cols % kLane == 0 && aligned(logits);
     const auto kernel =
         whole ? softmax_statistics_kernel<T, kLane> : softmax_statistics_kernel<T, 1>;
-    launch(queue, kernel, shape.rows, kThreads, 0, logits.as<T>(), shape.cols, labels.as<int64_t>(),
-           first_class, statistics.as<float>());
+    launch(stream, kernel, shape.rows, kThreads, 0, logits.as<T>(), shape.cols,
+           labels.as<int64_t>(), first_class, statistics.as<float>());
   });
 }
 
-void cross_entropy_backward(Queue queue, Matrix shape, Address logits, Address labels,
-                            int64_t first_class, Address logsumexp, Address grad_loss, Sink sink) {
+void cross_entropy_backward(DeviceStream stream, Matrix shape, Address logits, Address labels,
+                            int64_t first_class, Address logsumexp, Address grad_loss,
+                            OutputPointers pointers) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     const LogitGradient<T> producer{{},
@@ -129,7 +130,7 @@ void cross_entropy_backward(Queue queue, Matrix shape, Address logits, Address l
                                     grad_loss.as<float>(),
                                     first_class,
                                     shape.cols};
-    produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, aligned(logits));
+    produce(stream, shape, producer, {Output(pointers, shape.rows, shape.cols)}, aligned(logits));
   });
 }
 

@@ -210,15 +210,15 @@ bool Gemm::splits_like_first(size_t algorithm) const {
          agrees(CUBLASLT_ALGO_CONFIG_STAGES_ID);
 }
 
-void Gemm::run(Queue queue, size_t algorithm, GemmData data, Address alpha, Address beta,
+void Gemm::run(DeviceStream stream, size_t algorithm, GemmData data, Address alpha, Address beta,
                Address workspace) {
-  const DeviceGuard guard(queue.device);
+  const DeviceGuard guard(stream.device);
   bind(data);
-  check(CUBLASLT(cublasLtMatmul)(handle(queue.device), operation_.get(), alpha.as<float>(),
+  check(CUBLASLT(cublasLtMatmul)(handle(stream.device), operation_.get(), alpha.as<float>(),
                                  data.b.as<void>(), b_.get(), data.a.as<void>(), a_.get(),
                                  beta.as<float>(), data.output.as<void>(), output_.get(),
                                  data.output.as<void>(), output_.get(), &algorithms_.at(algorithm),
-                                 workspace.as<void>(), workspace_bytes_, queue.stream()));
+                                 workspace.as<void>(), workspace_bytes_, stream.get()));
 }
 
 }  // namespace te_backend

@@ -37,7 +37,7 @@ class Gemm {
   // Whether it cuts the sum where algorithm 0 does.
   bool splits_like_first(size_t algorithm) const;
   // output = alpha * product + beta * output, where both factors are FP32.
-  void run(Queue queue, size_t algorithm, GemmData data, Address alpha, Address beta,
+  void run(DeviceStream stream, size_t algorithm, GemmData data, Address alpha, Address beta,
            Address workspace);
 
  private:

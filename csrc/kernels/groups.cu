@@ -53,15 +53,15 @@ __global__ void upload_kernel(const __grid_constant__ Addresses addresses, Addre
 
 }  // namespace
 
-void plan_groups(Queue queue, Address counts, int rows, Groups groups, Address report) {
-  const DeviceGuard guard(queue.device);
-  launch(queue, plan_kernel, 1, kThreads, 0, counts.as<int64_t>(), rows, groups,
+void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report) {
+  const DeviceGuard guard(stream.device);
+  launch(stream, plan_kernel, 1, kThreads, 0, counts.as<int64_t>(), rows, groups,
          report.as<int64_t>());
 }
 
-void upload_addresses(Queue queue, const std::vector<Address>& addresses, Address table) {
-  const DeviceGuard guard(queue.device);
-  launch(queue, upload_kernel, 1, addresses.size(), 0, Addresses(addresses), table.as<Address>());
+void upload_addresses(DeviceStream stream, const std::vector<Address>& addresses, Address table) {
+  const DeviceGuard guard(stream.device);
+  launch(stream, upload_kernel, 1, addresses.size(), 0, Addresses(addresses), table.as<Address>());
 }
 
 }  // namespace te_backend

@@ -14,13 +14,13 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 }
 
 template <typename... Parameters, typename... Arguments>
-void launch(Queue queue, void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-            const Arguments&... arguments) {
+void launch(DeviceStream stream, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+            size_t shared_bytes, const Arguments&... arguments) {
   int major;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, queue.device));
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, stream.device));
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, queue.stream(), &early, major >= 9};
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream.get(), &early, major >= 9};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

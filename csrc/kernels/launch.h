@@ -35,11 +35,11 @@ inline void check(cudaError_t status) {
   }
 }
 
-struct Queue {
+struct DeviceStream {
   int device;
   Address handle;
 
-  cudaStream_t stream() const { return handle.as<CUstream_st>(); }
+  cudaStream_t get() const { return handle.as<CUstream_st>(); }
 };
 
 class DeviceGuard {

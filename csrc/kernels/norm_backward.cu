@@ -125,10 +125,10 @@ __global__ void __launch_bounds__(kLargestTeam)
 
 }  // namespace
 
-void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input,
+void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Address input,
                    Address grad_residual, Norm norm, Address grad_input, int blocks,
                    Address weight_sums, Address bias_sums) {
-  const DeviceGuard guard(queue.device);
+  const DeviceGuard guard(stream.device);
   const bool whole = shape.cols % kLane == 0 && aligned(grad_output, input, grad_residual,
                                                         norm.weight, weight_sums, bias_sums);
   const Teams<2> teams(shape.cols, whole);
@@ -148,7 +148,7 @@ void norm_backward(Queue queue, Matrix shape, Address grad_output, Address input
       dispatch(static_cast<bool>(norm.mean), [&](auto centered) {
         const auto kernel =
             norm_backward_kernel<T, decltype(chunks)::value, decltype(centered)::value>;
-        launch(queue, kernel, blocks, teams.block, 0, args);
+        launch(stream, kernel, blocks, teams.block, 0, args);
       });
     });
   });

@@ -137,37 +137,38 @@ __global__ void __launch_bounds__(kLargestTeam, 2)
 
 }  // namespace
 
-void norm_forward(Queue queue, Matrix shape, Address input, Address addend, Address sum, Norm norm,
-                  float epsilon, Sink sink) {
-  const DeviceGuard guard(queue.device);
-  const Output out(sink, shape.rows, shape.cols);
+void norm_forward(DeviceStream stream, Matrix shape, Address input, Address addend, Address sum,
+                  Norm norm, float epsilon, OutputPointers pointers) {
+  const DeviceGuard guard(stream.device);
+  const Output out(pointers, shape.rows, shape.cols);
   // A scale that depends on this result, or a form written by columns, takes a second pass.
-  const bool second_pass = sink.measure || out.by_column;
-  if (sink.measure) clear_measured_amax(queue, out);
+  const bool second_pass = pointers.measure || out.by_column;
+  if (pointers.measure) clear_measured_amax(stream, out);
 
-  const bool whole =
-      shape.cols % kLane == 0 && aligned(input, addend, sum, norm.weight, norm.bias, sink.plain);
+  const bool whole = shape.cols % kLane == 0 &&
+                     aligned(input, addend, sum, norm.weight, norm.bias, pointers.plain);
   const Teams<4> teams(shape.cols, whole);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     teams.dispatch([&](auto chunks) {
       const auto kernel = norm_forward_kernel<T, decltype(chunks)::value>;
-      launch(queue, kernel, ceil_div(out.padded_rows, teams.block.y), teams.block, 0, input.as<T>(),
-             addend.as<T>(), sum.as<T>(), norm, epsilon, second_pass ? out.measuring() : out,
-             whole);
+      launch(stream, kernel, ceil_div(out.padded_rows, teams.block.y), teams.block, 0,
+             input.as<T>(), addend.as<T>(), sum.as<T>(), norm, epsilon,
+             second_pass ? out.measuring() : out, whole);
     });
     if (second_pass) {
       const Normalized<T> producer{(addend ? sum : input).as<T>(), norm, shape.cols};
-      launch_tiles(queue, shape, producer, {out}, whole, /*reverse=*/false);
+      launch_tiles(stream, shape, producer, {out}, whole, /*reverse=*/false);
     }
   });
 }
 
-void norm_rebuild(Queue queue, Matrix shape, Address input, Norm norm, Sink sink) {
+void norm_rebuild(DeviceStream stream, Matrix shape, Address input, Norm norm,
+                  OutputPointers pointers) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    produce(queue, shape, Normalized<T>{input.as<T>(), norm, shape.cols},
-            {Output(sink, shape.rows, shape.cols)}, aligned(input, norm.weight, norm.bias));
+    produce(stream, shape, Normalized<T>{input.as<T>(), norm, shape.cols},
+            {Output(pointers, shape.rows, shape.cols)}, aligned(input, norm.weight, norm.bias));
   });
 }
 

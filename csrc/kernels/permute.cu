@@ -68,24 +68,24 @@ __global__ void __launch_bounds__(kMostThreads)
 
 }  // namespace
 
-void permute(Queue queue, Matrix shape, Address tokens, Address token_of_row, Address weights,
-             Sink sink) {
+void permute(DeviceStream stream, Matrix shape, Address tokens, Address token_of_row,
+             Address weights, OutputPointers pointers) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Gathered<T> producer{
         {}, tokens.as<T>(), token_of_row.as<int>(), weights.as<float>(), shape.cols};
-    produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, aligned(tokens));
+    produce(stream, shape, producer, {Output(pointers, shape.rows, shape.cols)}, aligned(tokens));
   });
 }
 
-void unpermute(Queue queue, Matrix shape, Address rows, Address row_of_choice, int experts,
+void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_choice, int experts,
                Address weights, int token_count, Address tokens) {
-  const DeviceGuard guard(queue.device);
+  const DeviceGuard guard(stream.device);
   const int threads = std::min<int>(kMostThreads, round_up(ceil_div(shape.cols, kLane), 32));
   const bool whole = shape.cols % kLane == 0 && aligned(rows, tokens);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(queue, unpermute_kernel<T>, token_count, threads, 0, rows.as<T>(), shape.rows,
+    launch(stream, unpermute_kernel<T>, token_count, threads, 0, rows.as<T>(), shape.rows,
            shape.cols, row_of_choice.as<int>(), experts, weights.as<float>(), tokens.as<T>(),
            whole);
   });

@@ -107,8 +107,8 @@ struct RotatedHeads {
 
 }  // namespace
 
-void gather_heads(Queue queue, Matrix shape, std::array<Heads, 3> qkv, HeadLayout layout,
-                  Rotation rotation, Sink sink) {
+void gather_heads(DeviceStream stream, Matrix shape, std::array<Heads, 3> qkv, HeadLayout layout,
+                  Rotation rotation, OutputPointers pointers) {
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     const RotatedHeads<T> producer{
@@ -120,7 +120,7 @@ void gather_heads(Queue queue, Matrix shape, std::array<Heads, 3> qkv, HeadLayou
       const int64_t strides = part.token_stride | part.group_stride | part.head_stride;
       whole = whole && aligned(part.data) && strides % kLane == 0;
     }
-    produce(queue, shape, producer, {Output(sink, shape.rows, shape.cols)}, whole);
+    produce(stream, shape, producer, {Output(pointers, shape.rows, shape.cols)}, whole);
   });
 }
 

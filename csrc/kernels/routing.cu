@@ -69,19 +69,20 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void route(Queue queue, Address chosen, int tokens, int experts, int rows, Address token_of_row,
-           Address row_of_choice, Address choice_of_row, Address counts) {
-  const DeviceGuard guard(queue.device);
-  launch(queue, count_kernel, experts, kThreads, 0, chosen.as<bool>(), tokens,
+void route(DeviceStream stream, Address chosen, int tokens, int experts, int rows,
+           Address token_of_row, Address row_of_choice, Address choice_of_row, Address counts) {
+  const DeviceGuard guard(stream.device);
+  launch(stream, count_kernel, experts, kThreads, 0, chosen.as<bool>(), tokens,
          counts.as<int64_t>());
-  launch(queue, place_kernel, experts, kThreads, 0, chosen.as<bool>(), tokens, counts.as<int64_t>(),
-         rows, token_of_row.as<int>(), row_of_choice.as<int>(), choice_of_row.as<int64_t>());
+  launch(stream, place_kernel, experts, kThreads, 0, chosen.as<bool>(), tokens,
+         counts.as<int64_t>(), rows, token_of_row.as<int>(), row_of_choice.as<int>(),
+         choice_of_row.as<int64_t>());
 }
 
-void spread_over_choices(Queue queue, Address per_row, int rows, Address row_of_choice,
+void spread_over_choices(DeviceStream stream, Address per_row, int rows, Address row_of_choice,
                          int64_t choices, Address per_choice) {
-  const DeviceGuard guard(queue.device);
-  launch(queue, spread_kernel, ceil_div(choices, kThreads), kThreads, 0, per_row.as<float>(), rows,
+  const DeviceGuard guard(stream.device);
+  launch(stream, spread_kernel, ceil_div(choices, kThreads), kThreads, 0, per_row.as<float>(), rows,
          row_of_choice.as<int>(), choices, per_choice.as<float>());
 }
 

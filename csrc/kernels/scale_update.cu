@@ -38,10 +38,10 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void update_scales(Queue queue, int slots, int history_length, Address recorded, Address history,
-                   Address expected, float headroom, bool most_recent) {
-  const DeviceGuard guard(queue.device);
-  launch(queue, update_scales_kernel, slots, kThreads, 0, history_length, recorded.as<float>(),
+void update_scales(DeviceStream stream, int slots, int history_length, Address recorded,
+                   Address history, Address expected, float headroom, bool most_recent) {
+  const DeviceGuard guard(stream.device);
+  launch(stream, update_scales_kernel, slots, kThreads, 0, history_length, recorded.as<float>(),
          history.as<float>(), expected.as<float>(), headroom, most_recent);
 }
 

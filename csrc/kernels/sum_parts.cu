@@ -26,14 +26,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void sum_parts(Queue queue, Matrix shape, Address own, Address others, int count, Address output,
-               int output_stride) {
-  const DeviceGuard guard(queue.device);
+void sum_parts(DeviceStream stream, Matrix shape, Address own, Address others, int count,
+               Address output, int output_stride) {
+  const DeviceGuard guard(stream.device);
   const bool whole = (shape.cols | output_stride) % kLane == 0 && aligned(own, others, output);
   const int64_t size = shape.rows * shape.cols;
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(queue, whole ? sum_parts_kernel<T, kLane> : sum_parts_kernel<T, 1>,
+    launch(stream, whole ? sum_parts_kernel<T, kLane> : sum_parts_kernel<T, 1>,
            ceil_div(size, kThreads * (whole ? kLane : 1)), kThreads, 0, own.as<T>(), others.as<T>(),
            count, size, shape.cols, output.as<T>(), output_stride);
   });

@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
 }
 
 template <typename Producer>
-void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
+void launch_tiles(DeviceStream stream, Matrix shape, const Producer& producer,
                   const Outputs<Producer::kOutputs>& outputs, bool whole, bool reverse) {
   constexpr int kTileBytes = kBlock * kBlock * sizeof(typename Producer::Element);
   int shared_bytes = 0;
@@ -188,7 +188,7 @@ void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
   if (shared_bytes > 48 * 1024) {
     int available;
     check(
-        cudaDeviceGetAttribute(&available, cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device));
+        cudaDeviceGetAttribute(&available, cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device));
     // sm_89 has room for only one FP32 tile, so there each output takes a pass of its own.
     if (shared_bytes > std::max(available, kTileBytes)) {
       for (int kept = 0; kept < Producer::kOutputs; ++kept) {
@@ -196,27 +196,27 @@ void launch_tiles(Queue queue, Matrix shape, const Producer& producer,
         for (int o = 0; o < Producer::kOutputs; ++o) {
           alone.at[o] = o == kept ? outputs.at[o] : outputs.at[o].left_out();
         }
-        launch_tiles(queue, shape, producer, alone, whole, reverse);
+        launch_tiles(stream, shape, producer, alone, whole, reverse);
       }
       return;
     }
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   const unsigned tiles = outputs.at[0].tile_rows * ceil_div(shape.cols, kBlock);
-  launch(queue, kernel, tiles, kTileThreads, shared_bytes, producer, outputs, shape.cols, reverse);
+  launch(stream, kernel, tiles, kTileThreads, shared_bytes, producer, outputs, shape.cols, reverse);
 }
 
-inline void clear_measured_amax(Queue queue, const Output& out) {
+inline void clear_measured_amax(DeviceStream stream, const Output& out) {
   check(cudaMemsetAsync(out.measured_amax.as<float>(), 0, out.amax_count() * sizeof(float),
-                        queue.stream()));
+                        stream.get()));
 }
 
-// Writes the producer's results, after a pass for their amax if a Sink asks for one.
+// Writes the producer's results, after a pass for their amax if an output asks for one.
 // `whole` says that the producer's inputs can be read 16 bytes at a time.
 template <typename Producer>
-void produce(Queue queue, Matrix shape, const Producer& producer,
+void produce(DeviceStream stream, Matrix shape, const Producer& producer,
              const Outputs<Producer::kOutputs>& outputs, bool whole) {
-  const DeviceGuard guard(queue.device);
+  const DeviceGuard guard(stream.device);
   whole = whole && shape.cols % kLane == 0;
   bool measure = false;
   Outputs<Producer::kOutputs> measuring;
@@ -225,11 +225,11 @@ void produce(Queue queue, Matrix shape, const Producer& producer,
     measuring.at[o] = out.measuring();
     measure |= out.measure;
     whole = whole && aligned(out.plain);
-    if (out.measure && out.first_col == 0) clear_measured_amax(queue, out);
+    if (out.measure && out.first_col == 0) clear_measured_amax(stream, out);
   }
   // Each pass starts where the one before it ended, among the lines that are still in L2.
-  if (measure) launch_tiles(queue, shape, producer, measuring, whole, /*reverse=*/true);
-  launch_tiles(queue, shape, producer, outputs, whole, /*reverse=*/!measure);
+  if (measure) launch_tiles(stream, shape, producer, measuring, whole, /*reverse=*/true);
+  launch_tiles(stream, shape, producer, outputs, whole, /*reverse=*/!measure);
 }
 
 }  // namespace te_backend

@@ -1,4 +1,4 @@
-// Writes one result in the forms that its Sink asks for. Every producing kernel ends here,
+// Writes one result in the forms that its OutputPointers ask for. Every producing kernel ends here,
 // so a fused kernel and a separate cast give the same bytes.
 #pragma once
 
@@ -6,16 +6,17 @@
 
 namespace te_backend {
 
-// A Sink with its geometry. A gated result is written as two Outputs, side by side.
-struct Output : Sink {
+// OutputPointers with their geometry. A gated result is written as two Outputs, side by side.
+struct Output : OutputPointers {
   unsigned rows, padded_rows, tile_rows;
   unsigned cols, padded_cols, tile_cols;  // of the whole matrix
   unsigned first_col, end_col;            // of this part of it
   bool by_row, by_column, one_scale;
 
   Output() = default;
-  Output(const Sink& sink, unsigned rows, unsigned cols, unsigned part = 0, unsigned parts = 1)
-      : Sink(sink),
+  Output(const OutputPointers& pointers, unsigned rows, unsigned cols, unsigned part = 0,
+         unsigned parts = 1)
+      : OutputPointers(pointers),
         rows(rows),
         padded_rows(groups.spans ? groups.tiles * kBlock : round_up(rows, kFp8Padding)),
         tile_rows(ceil_div(padded_rows, kBlock)),
@@ -41,11 +42,11 @@ struct Output : Sink {
 
   // The pass that only finds this result's amax.
   Output measuring() const {
-    Sink sink{};
-    sink.recorded_amax = measure ? measured_amax : Address{};
-    sink.granularity = granularity;
-    sink.groups = groups;
-    return Output(sink, rows, cols);
+    OutputPointers pointers{};
+    pointers.recorded_amax = measure ? measured_amax : Address{};
+    pointers.granularity = granularity;
+    pointers.groups = groups;
+    return Output(pointers, rows, cols);
   }
 };
 

@@ -1,4 +1,4 @@
-// The Python side of the userbuffers. te_backend/parallel/exchange.py is its one caller.
+// The Python side of the userbuffers. te_backend/parallel/tensor/userbuffers.py is its one caller.
 #include <pybind11/functional.h>
 
 #include "../casters.h"

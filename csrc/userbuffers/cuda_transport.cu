@@ -70,12 +70,12 @@ __global__ void spread_kernel(const __grid_constant__ Words targets, const uint3
 
 class CudaTransport : public Transport, Allocator {
  public:
-  CudaTransport(int device, Roster& roster) : device_(device) {
+  CudaTransport(int device, PeerMonitor& monitor) : device_(device) {
     const DeviceGuard guard(device);
-    attempt(cudaHostRegister(&roster.awaited(), Roster::kPageBytes, cudaHostRegisterMapped));
-    registration_.reset(&roster.awaited());
-    attempt(cudaHostGetDevicePointer(&awaited_, &roster.awaited(), 0));
-    watchdog_ = std::thread([this, &roster] { watch(roster); });
+    attempt(cudaHostRegister(&monitor.awaited(), PeerMonitor::kPageBytes, cudaHostRegisterMapped));
+    registration_.reset(&monitor.awaited());
+    attempt(cudaHostGetDevicePointer(&awaited_, &monitor.awaited(), 0));
+    watchdog_ = std::thread([this, &monitor] { watch(monitor); });
   }
 
   ~CudaTransport() override {
@@ -140,25 +140,25 @@ class CudaTransport : public Transport, Allocator {
   void wait(Address stream, const std::vector<Flag>& flags, uint32_t ticket, bool clear) override {
     const DeviceGuard guard(device_);
     Batch batch;
-    batch.write(awaited_, flags.size() == 1 ? flags[0].peer + 1 : Roster::kEverybody);
+    batch.write(awaited_, flags.size() == 1 ? flags[0].peer + 1 : PeerMonitor::kEverybody);
     for (const Flag& flag : flags) batch.wait(flag.word, ticket);
     for (const Flag& flag : flags) {
       if (clear) batch.write(flag.word, 0);
     }
-    batch.write(awaited_, Roster::kNobody);
+    batch.write(awaited_, PeerMonitor::kNobody);
     batch.enqueue(stream);
   }
 
  private:
   // A stream's wait cannot time out, and releasing it would let kernels read missing data. So the
   // stream stays blocked, and the process ends, since its main thread may be blocked on the stream.
-  void watch(Roster& roster) const {
+  void watch(PeerMonitor& monitor) const {
     using namespace std::chrono_literals;
-    while (!roster.inspect()) {
+    while (!monitor.inspect()) {
       if (is_closing_) return;
       std::this_thread::sleep_for(100ms);
     }
-    std::fprintf(stderr, "te-backend: PeerError: %s\n", roster.failure().c_str());
+    std::fprintf(stderr, "te-backend: PeerError: %s\n", monitor.failure().c_str());
     std::this_thread::sleep_for(3s);  // for the next call to raise it, and the traceback to appear
     _exit(1);
   }
@@ -172,8 +172,8 @@ class CudaTransport : public Transport, Allocator {
 
 }  // namespace
 
-std::unique_ptr<Transport> cuda_transport(int device, Roster& roster) {
-  return std::make_unique<CudaTransport>(device, roster);
+std::unique_ptr<Transport> cuda_transport(int device, PeerMonitor& monitor) {
+  return std::make_unique<CudaTransport>(device, monitor);
 }
 
 Address new_stream(int device, bool urgent) {

@@ -13,10 +13,10 @@ Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<voi
     throw Unavailable(bootstrap_.name(0) + " and " + bootstrap_.name(member) +
                       " are on different nodes, or in different containers");
   }
-  roster_ = std::make_unique<Roster>(bootstrap_, timeout);
+  monitor_ = std::make_unique<PeerMonitor>(bootstrap_, timeout);
   bootstrap_.together([&] {
-    transport_ = device < 0 ? host_transport(bootstrap_, *roster_, std::move(interruption))
-                            : cuda_transport(device, *roster_);
+    transport_ = device < 0 ? host_transport(bootstrap_, *monitor_, std::move(interruption))
+                            : cuda_transport(device, *monitor_);
     return "";
   });
   control_ = &add_buffer(sizeof(Control));
@@ -51,7 +51,7 @@ void Group::try_every_link() {
 }
 
 Buffer& Group::add_buffer(size_t bytes) {
-  roster_->throw_if_failed();
+  monitor_->throw_if_failed();
   return buffers_.emplace_back(bootstrap_, transport_->allocator(), bytes);
 }
 
@@ -61,7 +61,7 @@ void Group::put(Address stream, const Buffer& buffer, int distance, size_t offse
   if (offset + (runs.height - 1) * runs.target_pitch + runs.width > buffer.bytes()) {
     throw std::out_of_range("a put does not fit the registered buffer");
   }
-  roster_->throw_if_failed();
+  monitor_->throw_if_failed();
   transport_->put(stream, buffer.of(member_at(distance)) + offset, source.as<uint8_t>(), runs);
 }
 
@@ -79,7 +79,7 @@ Address Group::words() const {
 
 void Group::signal(Address stream, Phase phase, const std::vector<int>& distances,
                    uint32_t ticket) {
-  roster_->throw_if_failed();
+  monitor_->throw_if_failed();
   std::vector<Flag> flags;
   for (const int distance : distances) {
     const int peer = member_at(distance);
@@ -90,7 +90,7 @@ void Group::signal(Address stream, Phase phase, const std::vector<int>& distance
 
 void Group::wait(Address stream, Phase phase, const std::vector<int>& distances, uint32_t ticket,
                  bool clear) {
-  roster_->throw_if_failed();
+  monitor_->throw_if_failed();
   std::vector<Flag> flags;
   for (const int distance : distances) {
     const int peer = member_at(bootstrap_.size() - distance);

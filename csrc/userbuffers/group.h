@@ -42,7 +42,7 @@ class Group {
   Control& control(int member) const { return *reinterpret_cast<Control*>(control_->of(member)); }
 
   const Bootstrap bootstrap_;
-  std::unique_ptr<Roster> roster_;
+  std::unique_ptr<PeerMonitor> monitor_;
   std::unique_ptr<Transport> transport_;
   std::list<Buffer> buffers_;
   Buffer* control_;

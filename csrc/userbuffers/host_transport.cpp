@@ -12,8 +12,9 @@ namespace {
 
 class HostTransport : public Transport {
  public:
-  HostTransport(const Bootstrap& bootstrap, Roster& roster, std::function<void()> interruption)
-      : bootstrap_(bootstrap), roster_(roster), interruption_(std::move(interruption)) {}
+  HostTransport(const Bootstrap& bootstrap, PeerMonitor& monitor,
+                std::function<void()> interruption)
+      : bootstrap_(bootstrap), monitor_(monitor), interruption_(std::move(interruption)) {}
 
   Allocator& allocator() override { return host_allocator(); }
 
@@ -41,15 +42,15 @@ class HostTransport : public Transport {
   // Always clears, which costs nothing here, and lets a wrong ticket be told from an old one.
   void wait(Address, const std::vector<Flag>& flags, uint32_t ticket, bool) override {
     for (const Flag& flag : flags) {
-      roster_.awaited() = flag.peer + 1;
+      monitor_.awaited() = flag.peer + 1;
       if (await_any_ticket(flag.word) != ticket) {
-        roster_.fail(-1, bootstrap_.name(flag.peer) + " and " + bootstrap_.name(bootstrap_.rank) +
-                             " are in different exchanges; they must run the same layers on the "
-                             "same number of tokens");
-        roster_.throw_if_failed();
+        monitor_.fail(-1, bootstrap_.name(flag.peer) + " and " + bootstrap_.name(bootstrap_.rank) +
+                              " are in different exchanges; they must run the same layers on the "
+                              "same number of tokens");
+        monitor_.throw_if_failed();
       }
     }
-    roster_.awaited() = Roster::kNobody;
+    monitor_.awaited() = PeerMonitor::kNobody;
   }
 
  private:
@@ -60,21 +61,21 @@ class HostTransport : public Transport {
       if (syscall(SYS_futex, word, FUTEX_WAIT, 0, &interval, nullptr, 0) == 0 || errno == EAGAIN) {
         continue;
       }
-      if (roster_.inspect()) roster_.throw_if_failed();
+      if (monitor_.inspect()) monitor_.throw_if_failed();
       interruption_();
     }
   }
 
   const Bootstrap& bootstrap_;
-  Roster& roster_;
+  PeerMonitor& monitor_;
   const std::function<void()> interruption_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> host_transport(const Bootstrap& bootstrap, Roster& roster,
+std::unique_ptr<Transport> host_transport(const Bootstrap& bootstrap, PeerMonitor& monitor,
                                           std::function<void()> interruption) {
-  return std::make_unique<HostTransport>(bootstrap, roster, std::move(interruption));
+  return std::make_unique<HostTransport>(bootstrap, monitor, std::move(interruption));
 }
 
 }  // namespace te_backend::userbuffers

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels/launch.h"
-#include "roster.h"
+#include "peer_monitor.h"
 
 namespace te_backend::userbuffers {
 
@@ -37,10 +37,10 @@ class Transport {
 
 // Blocks the calling thread, and ignores streams. A long wait calls `interruption`, which may
 // throw.
-std::unique_ptr<Transport> host_transport(const Bootstrap& bootstrap, Roster& roster,
+std::unique_ptr<Transport> host_transport(const Bootstrap& bootstrap, PeerMonitor& monitor,
                                           std::function<void()> interruption);
-// Only enqueues. A thread of its own watches `roster`.
-std::unique_ptr<Transport> cuda_transport(int device, Roster& roster);
+// Only enqueues. A thread of its own watches `monitor`.
+std::unique_ptr<Transport> cuda_transport(int device, PeerMonitor& monitor);
 
 // A stream that nobody else has, as those in torch's pool may.
 Address new_stream(int device, bool urgent);

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import is_capturing, queue
+from te_backend.ops.extension import device_stream, is_capturing
 
 BY_KEY = ("k", "v", "dk", "dv")
 # cuDNN files these under "not supported" too, but they mean that its installation is broken.
@@ -23,7 +23,7 @@ DATA_TYPES = {
 
 
 class Form(NamedTuple):
-    """A tensor as cuDNN sees it: [batch, heads, sequence, width]."""
+    """A tensor as cuDNN sees it: [batch, heads, sequence, head_dim]."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -75,7 +75,7 @@ class Graph:
         addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
         if is_capturing(q.device):
             _captured.add(self)
-        frontend().set_stream(handle, queue(q)[1])
+        frontend().set_stream(handle, device_stream(q)[1])
         with torch.cuda.device(device):
             self._graph.execute(addresses, workspace.data_ptr(), handle)
 
@@ -133,12 +133,12 @@ class Graph:
         return self._dense(shape) if packed else Form(shape, (heads * length, length, 1, 1))
 
     def _dense(self, shape: tuple[int, ...]) -> Form:
-        """Of a contiguous [sequence, batch, heads, width]."""
-        batch, heads, length, width = shape
-        token = heads * width
+        """Of a contiguous [sequence, batch, heads, head_dim]."""
+        batch, heads, length, head_dim = shape
+        token = heads * head_dim
         if self._layout.tokens:
-            return Form(shape, (length * token, width, token, 1))
-        return Form(shape, (token, width, batch * token, 1))
+            return Form(shape, (length * token, head_dim, token, 1))
+        return Form(shape, (token, head_dim, batch * token, 1))
 
     def _plain(self, name: str | Offsets, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         strides = torch.empty(shape, device="meta").stride()

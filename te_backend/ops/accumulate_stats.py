@@ -1,12 +1,13 @@
 """Adds a matrix to the running totals behind its statistics, and compares it with its FP8 form."""
 
 import enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, device_stream, kernels, runs_kernels
 from te_backend.ops.groups import NO_GROUPS, Groups, Part
 from te_backend.ops.quantized import (
     BLOCK,
@@ -17,7 +18,20 @@ from te_backend.ops.quantized import (
     layout_of,
 )
 
-NOT_COMPARED = (0, 0, 0, 0, Granularity.TENSOR, False, False)
+
+class Fp8Reference(NamedTuple):
+    """The FP8 form to compare with: the struct of this name in csrc/kernels/api.h."""
+
+    data: int = 0
+    scales: int = 0
+    pitch: int = 0
+    scales_pitch: int = 0
+    granularity: Granularity = Granularity.TENSOR
+    e5m2: bool = False
+    transposed: bool = False
+
+
+NO_REFERENCE = Fp8Reference()
 
 
 class StatField(enum.IntEnum):
@@ -57,22 +71,22 @@ def accumulate_stats(
     groups: Groups | None = None,
 ) -> None:
     """`moment` dates a value that is not finite. With `groups`, spare rows are not read."""
-    rows, cols = check_matrix("the tensor to tally", x)
+    rows, cols = check_matrix("the tensor to measure", x)
     check_tensor("the totals", totals, (len(StatField),), x, torch.float64)
     if groups is not None:
         groups.check(rows, x)
-    compared = NOT_COMPARED if fp8 is None else _describe(fp8, transposed, x, groups)
+    reference = NO_REFERENCE if fp8 is None else _describe(fp8, transposed, x, groups)
     if runs_kernels(x):
         shape, table = (DTYPE_CODES[x.dtype], rows, cols), groups.table if groups else NO_GROUPS
-        kernels().tally(queue(x), shape, x.data_ptr(), table, compared, moment, totals.data_ptr())
+        kernels().accumulate_stats(
+            device_stream(x), shape, x.data_ptr(), table, reference, moment, totals.data_ptr()
+        )
     elif x.numel():
         for part in groups.parts() if groups else [Part(0, 0, rows, 0)]:
             _reference(x[part.start : part.stop].float(), totals, moment, fp8, transposed, part)
 
 
-def _describe(
-    fp8: Fp8Matrix, transposed: bool, x: Tensor, groups: Groups | None
-) -> tuple[int, ...]:
+def _describe(fp8: Fp8Matrix, transposed: bool, x: Tensor, groups: Groups | None) -> Fp8Reference:
     layout = fp8.layout
     kind = layout.dtype, layout.granularity
     if groups is None:
@@ -81,9 +95,16 @@ def _describe(
         fitting = grouped_layout(groups.count, groups.tiles, x.shape[1], *kind, transposed)
     if layout != fitting:
         raise ValueError("the FP8 form was made from a tensor of another shape")
-    addresses = fp8.addresses("the FP8 form", x)
-    pitches = layout.padded_shape[1], layout.scales_shape[-1]
-    return *addresses, *pitches, layout.granularity, layout.dtype is E5M2, transposed
+    data, scales = fp8.addresses("the FP8 form", x)
+    return Fp8Reference(
+        data=data,
+        scales=scales,
+        pitch=layout.padded_shape[1],
+        scales_pitch=layout.scales_shape[-1],
+        granularity=layout.granularity,
+        e5m2=layout.dtype is E5M2,
+        transposed=transposed,
+    )
 
 
 def _reference(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from te_backend.ops.cast import cast
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
 from te_backend.ops.operand import (
     NOTHING,
     PLAIN,
@@ -55,11 +55,18 @@ def activation_forward(
         values = _weighted(_reference(x.float(), activation), weights)
         return write_reference(values.to(x.dtype), request), cast(x, copy_request).rowwise or x
     in_kernel = _halves_fit_blocks(gated, cols) and weights is None and request.groups is None
-    output, sink = allocate(x, rows, cols, request)
-    copy, copy_sink = allocate(x, rows, width, copy_request if in_kernel else NOTHING)
+    output, pointers = allocate(x, rows, cols, request)
+    copy, copy_pointers = allocate(x, rows, width, copy_request if in_kernel else NOTHING)
     shape = (DTYPE_CODES[x.dtype], rows, cols)
     kernels().activation_forward(
-        queue(x), shape, function, gated, x.data_ptr(), address(weights), sink, copy_sink
+        device_stream(x),
+        shape,
+        function,
+        gated,
+        x.data_ptr(),
+        address(weights),
+        pointers,
+        copy_pointers,
     )
     return output, (copy if in_kernel else cast(x, copy_request)).rowwise or x
 
@@ -105,12 +112,20 @@ def activation_backward(
         )
     in_kernel = _halves_fit_blocks(gated, cols)
     request = grad_request if in_kernel else PLAIN.within(groups)
-    grad_input, grad_sink = allocate(grad, rows, width, request)
-    output, sink = allocate(grad, rows, cols, output_request)
+    grad_input, grad_pointers = allocate(grad, rows, width, request)
+    output, pointers = allocate(grad, rows, cols, output_request)
     sums = None if weights is None else weights.new_empty(blocks(cols), rows)
     kernels().activation_backward(
-        *(queue(grad), (DTYPE_CODES[grad.dtype], rows, cols), function, gated, grad.data_ptr()),
-        *(*source, address(weights), address(sums), grad_sink, sink),
+        device_stream(grad),
+        (DTYPE_CODES[grad.dtype], rows, cols),
+        function,
+        gated,
+        grad.data_ptr(),
+        *source,
+        address(weights),
+        address(sums),
+        grad_pointers,
+        pointers,
     )
     if sums is not None and grad_weights is not None:
         torch.sum(sums, 0, out=grad_weights)

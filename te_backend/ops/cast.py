@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_beside, check_float, check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, device_stream, kernels, runs_kernels
 from te_backend.ops.groups import NO_GROUPS, Groups, addresses_of, upload
-from te_backend.ops.operand import EMPTY, Operand, Request, allocate, amax_sink, write_reference
+from te_backend.ops.operand import EMPTY, Operand, Request, allocate, amax_only, write_reference
 from te_backend.ops.quantized import Granularity, amax_of, blocks
 
 
@@ -21,9 +21,15 @@ def cast(x: Tensor, request: Request, into: Operand = EMPTY) -> Operand:
     if not runs_kernels(x):
         return write_reference(x, request, into)
     if plain:
-        request = Request(False, rowwise, transposed, column_sums, scaling, groups)
-    operand, sink = allocate(x, rows, cols, request, into)
-    kernels().cast(queue(x), (DTYPE_CODES[x.dtype], rows, cols), x.data_ptr(), sink)
+        request = Request(
+            rowwise=rowwise,
+            transposed=transposed,
+            column_sums=column_sums,
+            scaling=scaling,
+            groups=groups,
+        )
+    operand, pointers = allocate(x, rows, cols, request, into)
+    kernels().cast(device_stream(x), (DTYPE_CODES[x.dtype], rows, cols), x.data_ptr(), pointers)
     return Operand(x, *operand[1:]) if plain else operand
 
 
@@ -36,10 +42,10 @@ def cast_stack(matrices: Sequence[Tensor], request: Request, into: Operand = EMP
     rows *= len(matrices)
     if not runs_kernels(first):
         return write_reference(torch.stack(list(matrices)).view(rows, cols), request, into)
-    operand, sink = allocate(first, rows, cols, request, into)
+    operand, pointers = allocate(first, rows, cols, request, into)
     table, whole = upload(addresses, first), not any(start % 16 for start in addresses)
     shape = (DTYPE_CODES[first.dtype], rows, cols)
-    kernels().cast_stack(queue(first), shape, table.data_ptr(), whole, sink)
+    kernels().cast_stack(device_stream(first), shape, table.data_ptr(), whole, pointers)
     return operand
 
 
@@ -49,7 +55,9 @@ def measure_amax(x: Tensor) -> Tensor:
     if not runs_kernels(x):
         return amax_of(x, Granularity.TENSOR)
     amax = torch.zeros(1, dtype=torch.float32, device=x.device)
-    kernels().cast(queue(x), (DTYPE_CODES[x.dtype], rows, cols), x.data_ptr(), amax_sink(amax))
+    kernels().cast(
+        device_stream(x), (DTYPE_CODES[x.dtype], rows, cols), x.data_ptr(), amax_only(amax)
+    )
     return amax
 
 
@@ -64,7 +72,12 @@ def sum_rows(partial_sums: Tensor, output: Tensor, accumulate: bool) -> Tensor:
         return output.copy_(total + output if accumulate else total)
     shape = (DTYPE_CODES[output.dtype], rows, cols)
     kernels().sum_rows(
-        queue(output), shape, partial_sums.data_ptr(), NO_GROUPS, output.data_ptr(), accumulate
+        device_stream(output),
+        shape,
+        partial_sums.data_ptr(),
+        NO_GROUPS,
+        output.data_ptr(),
+        accumulate,
     )
     return output
 
@@ -84,9 +97,13 @@ def sum_groups(
     if runs_kernels(partial_sums):
         table = upload(addresses, first)
         sums = (DTYPE_CODES[first.dtype], *shape), partial_sums.data_ptr()
-        kernels().sum_rows(queue(first), *sums, groups.table, table.data_ptr(), accumulate)
+        kernels().sum_rows(device_stream(first), *sums, groups.table, table.data_ptr(), accumulate)
         return
     if not accumulate:
         torch._foreach_zero_(list(outputs))
     for group, start, stop, tile in groups.parts():
-        sum_rows(partial_sums[tile : tile + blocks(stop - start)], outputs[group].view(-1), True)
+        sum_rows(
+            partial_sums[tile : tile + blocks(stop - start)],
+            outputs[group].view(-1),
+            accumulate=True,
+        )

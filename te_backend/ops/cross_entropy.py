@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, device_stream, kernels, runs_kernels
 from te_backend.ops.operand import EMPTY, Operand, Request, allocate, write_reference
 
 
@@ -17,7 +17,7 @@ def softmax_statistics(logits: Tensor, labels: Tensor, first_class: int) -> Tens
         return torch.stack([values.logsumexp(1), picked])
     statistics = torch.empty(2, rows, dtype=torch.float32, device=logits.device)
     kernels().softmax_statistics(
-        queue(logits),
+        device_stream(logits),
         (DTYPE_CODES[logits.dtype], rows, cols),
         logits.data_ptr(),
         labels.data_ptr(),
@@ -46,16 +46,18 @@ def cross_entropy_backward(
         grad *= grad_loss.masked_fill(labels < 0, 0)[:, None]
         return write_reference(grad.to(logits.dtype), request)
     overwrites = may_overwrite and request.plain
-    operand, sink = allocate(logits, rows, cols, request, Operand(logits) if overwrites else EMPTY)
+    operand, pointers = allocate(
+        logits, rows, cols, request, Operand(logits) if overwrites else EMPTY
+    )
     kernels().cross_entropy_backward(
-        queue(logits),
+        device_stream(logits),
         (DTYPE_CODES[logits.dtype], rows, cols),
         logits.data_ptr(),
         labels.data_ptr(),
         first_class,
         logsumexp.data_ptr(),
         grad_loss.data_ptr(),
-        sink,
+        pointers,
     )
     if overwrites:  # so that autograd refuses any later use of the logits
         torch.autograd.graph.increment_version(logits)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+DeviceStream = tuple[int, int]  # a device's index, and the handle of a stream on it
+
 DTYPE_CODES = {
     torch.float32: 0,
     torch.float16: 1,
@@ -115,7 +117,7 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def queue(tensor: Tensor) -> tuple[int, int]:
+def device_stream(tensor: Tensor) -> DeviceStream:
     device = tensor.get_device()
     # The public way to ask builds a Stream object, and costs as much as the launch itself.
     return device, torch._C._cuda_getCurrentRawStream(device)

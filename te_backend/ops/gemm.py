@@ -10,12 +10,12 @@ from te_backend.ops.checks import FLOATS, check_beside, check_tensor
 from te_backend.ops.extension import (
     DTYPE_CODES,
     address,
-    queue,
+    device_stream,
     runs_hopper_kernels,
     warn_of_fallback,
     why_reference,
 )
-from te_backend.ops.gemm_plan import Plan
+from te_backend.ops.gemm_plan import GemmData, Plan
 from te_backend.ops.quantized import (
     E4M3,
     E5M2,
@@ -34,6 +34,8 @@ EMULATION = (
     "blockwise FP8 GEMMs are emulated in BF16, which is slower than training without FP8: "
     "cuBLASLt has them only on Hopper"
 )
+# This skips the dict of keywords that calling the class would build for every launch.
+_new_gemm_data = functools.partial(GemmData.__new__, GemmData)
 
 
 class PlainLayout(NamedTuple):
@@ -103,14 +105,16 @@ def gemm(
     b_layout: Layout
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         data, a_layout, b_layout = a.buffer, a.layout, b.layout
-        operands = a.addresses("the first operand", data) + b.addresses("the second operand", data)
+        a_data, a_scales = a.addresses("the first operand", data)
+        b_data, b_scales = b.addresses("the second operand", data)
     elif isinstance(a, Tensor) and isinstance(b, Tensor):
         check_beside("the second operand", b, a)
         if a.dtype == torch.float32:  # as in torch: one algorithm, and TF32 if that is allowed
             deterministic = True
             fast_accumulation = torch.backends.cuda.matmul.fp32_precision == "tf32"
         (a, a_layout), (b, b_layout) = _readable(a), _readable(b)
-        data, operands = a, (a.data_ptr(), 0, b.data_ptr(), 0)
+        data, a_data, b_data = a, a.data_ptr(), b.data_ptr()
+        a_scales = b_scales = 0
     else:
         raise TypeError("cast both operands of a GEMM to FP8, or neither")
     m, n = a_layout.rows, b_layout.rows
@@ -121,11 +125,18 @@ def gemm(
     if out is None:
         out, accumulate = torch.empty(m, n, dtype=dtype, device=data.device), False
 
-    bias_address = address(bias)
-    aligned = (bias_address | out.data_ptr()) % 16 == 0
-    sums = (bias is not None, accumulate)
+    bias_address, out_address = address(bias), out.data_ptr()
+    aligned = (bias_address | out_address) % 16 == 0
+    has_bias = bias is not None
     plan, direct = _plan(
-        data.get_device(), a_layout, b_layout, dtype, *sums, aligned, fast_accumulation
+        data.get_device(),
+        a_layout,
+        b_layout,
+        dtype,
+        has_bias,
+        accumulate,
+        aligned,
+        fast_accumulation,
     )
     if plan is None:
         if not (m and n and a_layout.cols and _takes_plans(data.get_device())):
@@ -134,11 +145,20 @@ def gemm(
         return gemm(
             a, b, dtype, bias=bias, out=out, accumulate=accumulate, deterministic=deterministic
         )
+    addresses = _new_gemm_data(
+        a=a_data,
+        a_scales=a_scales,
+        b=b_data,
+        b_scales=b_scales,
+        bias=bias_address,
+        output=out_address,
+    )
     if direct:
-        plan.run(queue(data), (*operands, bias_address), out, deterministic)
+        plan.run(device_stream(data), addresses, out, deterministic)
         return out
     product = torch.empty(plan.output_shape, dtype=torch.float32, device=data.device)
-    plan.run(queue(data), (*operands, 0), product, deterministic)
+    addresses = addresses._replace(bias=0, output=product.data_ptr())
+    plan.run(device_stream(data), addresses, product, deterministic)
     return _finish(product[:m, :n], bias, out, accumulate)
 
 
@@ -170,7 +190,7 @@ def _plan(
     else:
         k, direct = a.cols, direct and dtype in (a.dtype, torch.float32)
     output = DTYPE_CODES[dtype if direct else torch.float32]
-    return Plan(first, second, k, output, fast, accumulate and direct), direct
+    return Plan(first, second, k, output, fast=fast, accumulate=accumulate and direct), direct
 
 
 def _check(a: Layout, b: Layout, dtype: torch.dtype) -> None:
@@ -227,10 +247,10 @@ def _readable(matrix: Tensor) -> tuple[Tensor, PlainLayout]:
     rows, cols = matrix.shape
     if matrix.data_ptr() % 16 == 0:
         if matrix.is_contiguous():
-            return matrix, PlainLayout(rows, cols, matrix.dtype, True, cols)
+            return matrix, PlainLayout(rows, cols, matrix.dtype, by_row=True, stride=cols)
         down, across = matrix.stride()
         if down == 1 and across >= rows:
-            return matrix, PlainLayout(rows, cols, matrix.dtype, False, across)
+            return matrix, PlainLayout(rows, cols, matrix.dtype, by_row=False, stride=across)
     return _readable(matrix.clone(memory_format=torch.contiguous_format))
 
 

@@ -4,14 +4,12 @@ import contextlib
 import functools
 import itertools
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from te_backend.ops.extension import DTYPE_CODES, is_capturing, kernels
-
-Queue = tuple[int, int]
+from te_backend.ops.extension import DTYPE_CODES, DeviceStream, is_capturing, kernels
 
 WORKSPACE_BYTES = 32 << 20  # what cuBLASLt recommends for Hopper
 USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth timing
@@ -20,6 +18,17 @@ USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth tim
 PROMPT_TUNINGS, TUNINGS_TO_DOUBLE = 64, 8
 ROUNDS = 9
 FACTOR_SPACING = 4  # elements between the zero and the one, so that both are aligned to 16 bytes
+
+
+class GemmData(NamedTuple):
+    """The addresses of one call: the struct of this name in csrc/kernels/gemm.h."""
+
+    a: int
+    a_scales: int
+    b: int
+    b_scales: int
+    bias: int
+    output: int
 
 
 class Plan:
@@ -37,7 +46,7 @@ class Plan:
         """`a` and `b` are GemmOperands, and `output` is a dtype's code."""
         self.output_shape = (a[1], b[1])
         self.fastest: int | None = None
-        # Where it can see that beta is 1, cuBLASLt lets the copy engine add a product that is
+        # Where it can see that beta is 1, cuBLASLt lets TMA add a product that is
         # already rounded. That is harmless only in FP32.
         self._hides_factors = accumulate and output != DTYPE_CODES[torch.float32]
         self._problem, self._accumulate = (a, b, k, output, fast, self._hides_factors), accumulate
@@ -45,29 +54,28 @@ class Plan:
         self._uses = 0
 
     def run(
-        self, queue: Queue, inputs: tuple[int, ...], output: Tensor, deterministic: bool
+        self, stream: DeviceStream, data: GemmData, output: Tensor, deterministic: bool
     ) -> None:
-        """`inputs` are the addresses of a GemmData, all but the output's."""
+        """`output` is the tensor at `data.output`."""
         if self._gemm is None:
-            example = (*inputs, output.data_ptr())
-            self._gemm = kernels().Gemm(queue[0], *self._problem, example, WORKSPACE_BYTES)
+            self._gemm = kernels().Gemm(stream[0], *self._problem, data, WORKSPACE_BYTES)
         if deterministic or torch.are_deterministic_algorithms_enabled():
-            return self._launch(queue, 0, inputs, output)
+            return self._launch(stream, 0, data, output)
         if self.fastest is None:
             self._uses += 1
             doublings = max(Plan.tunings - PROMPT_TUNINGS, 0) // TUNINGS_TO_DOUBLE
             if self._uses >= USES_BEFORE_TUNING << doublings and not is_capturing(output.device):
                 Plan.tunings += 1
-                self.fastest = self._time_algorithms(queue, inputs, output)
-        return self._launch(queue, self.fastest or 0, inputs, output)
+                self.fastest = self._time_algorithms(stream, data, output)
+        return self._launch(stream, self.fastest or 0, data, output)
 
-    def _time_algorithms(self, queue: Queue, inputs: tuple[int, ...], output: Tensor) -> int:
+    def _time_algorithms(self, stream: DeviceStream, data: GemmData, output: Tensor) -> int:
         """Times the candidates in turns on the real operands, so that clock drift hits all.
 
         It allocates nothing: a sum that is being accumulated gets zero times the product.
         """
         alpha = 0 if self._accumulate else 1
-        with torch.cuda.device(queue[0]):
+        with torch.cuda.device(stream[0]):
             candidates = []
             for algorithm in range(self._gemm.algorithms):
                 # An activation must not change with tuning: scoring has to equal training.
@@ -75,7 +83,7 @@ class Plan:
                     continue
                 # The first launch loads the kernel, for which a full GPU may have no room.
                 with contextlib.suppress(RuntimeError):
-                    self._launch(queue, algorithm, inputs, output, alpha)
+                    self._launch(stream, algorithm, data, output, alpha)
                     candidates.append(algorithm)
             if len(candidates) < 2:
                 return candidates[0] if candidates else 0
@@ -85,7 +93,7 @@ class Plan:
             torch.cuda._sleep(len(order) * 100_000)
             marks[0].record()
             for algorithm, mark in zip(order, marks[1:], strict=True):
-                self._launch(queue, algorithm, inputs, output, alpha)
+                self._launch(stream, algorithm, data, output, alpha)
                 mark.record()
             marks[-1].synchronize()
         times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
@@ -93,23 +101,22 @@ class Plan:
         return candidates[medians.index(min(medians))]
 
     def _launch(
-        self, queue: Queue, algorithm: int, inputs: tuple[int, ...], output: Tensor, alpha: int = 1
+        self, stream: DeviceStream, algorithm: int, data: GemmData, output: Tensor, alpha: int = 1
     ) -> None:
         """`alpha` is 0 or 1."""
         if not self._hides_factors:
             factors = _kept_factors(None)
         else:  # what a capture makes holds its values only in that graph's replays
-            factors = (_new_factors if is_capturing(output.device) else _kept_factors)(queue)
+            factors = (_new_factors if is_capturing(output.device) else _kept_factors)(stream)
         zero, step = factors.data_ptr(), FACTOR_SPACING * 4
-        self._gemm.run(
-            *(queue, algorithm, (*inputs, output.data_ptr())),
-            *(zero + alpha * step, zero + self._accumulate * step, _workspace(queue).data_ptr()),
-        )
+        alpha_address, beta_address = zero + alpha * step, zero + self._accumulate * step
+        workspace = _workspace(stream).data_ptr()
+        self._gemm.run(stream, algorithm, data, alpha_address, beta_address, workspace)
 
 
-def _new_factors(queue: Queue | None) -> Tensor:
-    """A zero and a one, for the queue's kernels to read, or else on the host."""
-    places = torch.arange(2 * FACTOR_SPACING, device=queue[0] if queue else "cpu")
+def _new_factors(stream: DeviceStream | None) -> Tensor:
+    """A zero and a one, for the stream's kernels to read, or else on the host."""
+    places = torch.arange(2 * FACTOR_SPACING, device=stream[0] if stream else "cpu")
     return (places >= FACTOR_SPACING).float()
 
 
@@ -117,5 +124,5 @@ _kept_factors = functools.cache(_new_factors)
 
 
 @functools.cache
-def _workspace(queue: Queue) -> Tensor:
-    return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=queue[0])
+def _workspace(stream: DeviceStream) -> Tensor:
+    return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=stream[0])

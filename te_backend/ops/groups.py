@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import LONGEST_SIDE
-from te_backend.ops.extension import is_capturing, kernels, queue, why_reference
+from te_backend.ops.extension import device_stream, is_capturing, kernels, why_reference
 from te_backend.ops.quantized import BLOCK, Fp8Matrix, Granularity, blocks, padded
 
 MOST_GROUPS = 1024  # their addresses must fit among a kernel's parameters
@@ -48,7 +48,9 @@ class Groups:
             self._spans = like.new_empty(self.count + self.tiles, 4, dtype=torch.int32)
             self.table = (self._spans.data_ptr(), self.count, self.tiles)
             report = _report()[0].data_ptr()
-            kernels().plan_groups(queue(like), on_device.data_ptr(), rows, self.table, report)
+            kernels().plan_groups(
+                device_stream(like), on_device.data_ptr(), rows, self.table, report
+            )
 
     @classmethod
     def equal(cls, count: int, rows_each: int, like: Tensor) -> "Groups":
@@ -104,7 +106,7 @@ def upload(values: Sequence[int], like: Tensor) -> Tensor:
     if why_reference(like.get_device()):
         return torch.tensor(values, dtype=torch.int64, device=like.device)
     table = torch.empty(len(values), dtype=torch.int64, device=like.device)
-    kernels().upload_addresses(queue(like), values, table.data_ptr())
+    kernels().upload_addresses(device_stream(like), values, table.data_ptr())
     return table
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
 from te_backend.ops.quantized import Granularity
 
@@ -31,6 +31,16 @@ class NormInput(NamedTuple):
     rstd: Tensor
 
 
+class NormPointers(NamedTuple):
+    """The struct `Norm` in csrc/kernels/api.h."""
+
+    weight: int
+    bias: int
+    mean: int
+    rstd: int
+    zero_centered: bool
+
+
 def norm_forward(
     x: Tensor, norm: Norm, request: Request, addend: Tensor | None = None
 ) -> tuple[Operand, NormInput]:
@@ -46,16 +56,16 @@ def norm_forward(
         None if norm.bias is None else torch.empty_like(rstd),
         rstd,
     )
-    operand, sink = allocate(x, rows, cols, request)
+    operand, pointers = allocate(x, rows, cols, request)
     kernels().norm_forward(
-        queue(x),
+        device_stream(x),
         (DTYPE_CODES[x.dtype], rows, cols),
         x.data_ptr(),
         address(addend),
         saved.x.data_ptr(),
         _describe(norm, saved),
         norm.eps,
-        sink,
+        pointers,
     )
     return operand, saved
 
@@ -66,9 +76,9 @@ def norm_rebuild(saved: NormInput, norm: Norm, request: Request) -> Operand:
     rows, cols = _check_saved(saved, norm, request)
     if not runs_kernels(x):
         return write_reference(_reference_output(saved, norm), request)
-    operand, sink = allocate(x, rows, cols, request)
+    operand, pointers = allocate(x, rows, cols, request)
     shape = (DTYPE_CODES[x.dtype], rows, cols)
-    kernels().norm_rebuild(queue(x), shape, x.data_ptr(), _describe(norm, saved), sink)
+    kernels().norm_rebuild(device_stream(x), shape, x.data_ptr(), _describe(norm, saved), pointers)
     return operand
 
 
@@ -89,7 +99,7 @@ def norm_backward(
     weight_sums = torch.empty(blocks, cols, dtype=torch.float32, device=x.device)
     bias_sums = None if norm.bias is None else torch.empty_like(weight_sums)
     kernels().norm_backward(
-        queue(x),
+        device_stream(x),
         (DTYPE_CODES[x.dtype], rows, cols),
         grad.data_ptr(),
         x.data_ptr(),
@@ -123,9 +133,14 @@ def _check_saved(saved: NormInput, norm: Norm, request: Request | None = None) -
     return rows, cols
 
 
-def _describe(norm: Norm, saved: NormInput) -> tuple[int, ...]:
-    weight, rstd = norm.weight.data_ptr(), saved.rstd.data_ptr()
-    return weight, address(norm.bias), address(saved.mean), rstd, norm.zero_centered
+def _describe(norm: Norm, saved: NormInput) -> NormPointers:
+    return NormPointers(
+        weight=norm.weight.data_ptr(),
+        bias=address(norm.bias),
+        mean=address(saved.mean),
+        rstd=saved.rstd.data_ptr(),
+        zero_centered=norm.zero_centered,
+    )
 
 
 @functools.cache

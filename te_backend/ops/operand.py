@@ -4,7 +4,8 @@ Every op that produces a GEMM's operand takes a `Request` and returns an `Operan
 activation writes FP8 directly, in the layouts that the next GEMMs read.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,30 @@ from te_backend.ops.quantized import (
     quantize,
 )
 
-OutputPointers = tuple[Any, ...]
+
+class OutputPointers(NamedTuple):
+    """Where a kernel writes its result: the struct of this name in csrc/kernels/api.h.
+
+    An address of 0 leaves that form out.
+    """
+
+    plain: int = 0
+    rowwise: int = 0
+    rowwise_scales: int = 0
+    transposed: int = 0
+    transposed_scales: int = 0
+    column_sums: int = 0
+    expected_amax: int = 0
+    measured_amax: int = 0
+    recorded_amax: int = 0
+    granularity: Granularity = Granularity.TENSOR
+    e5m2: bool = False
+    measure: bool = False
+    groups: tuple[int, int, int] = NO_GROUPS
+
+
+# Calling the class packs the keywords into a dict, which costs a launch half a microsecond.
+_new_pointers = functools.partial(OutputPointers.__new__, OutputPointers)
 
 
 class Scaling(NamedTuple):
@@ -41,7 +65,9 @@ class Scaling(NamedTuple):
 
     def repeated(self, measured: Tensor | None) -> "Scaling":
         """The scaling that gives the same bytes once more, without measuring or recording."""
-        return Scaling(self.dtype, self.granularity, False, self.expected, measured)
+        return Scaling(
+            self.dtype, self.granularity, measure=False, expected=self.expected, measured=measured
+        )
 
     def of_group(self, group: int) -> "Scaling":
         """Where rows are grouped, each tensor here has an element for each group."""
@@ -61,7 +87,9 @@ class Request(NamedTuple):
     def one_layout(
         scaling: Scaling | None, transposed: bool, groups: Groups | None = None
     ) -> "Request":
-        return Request(False, not transposed, transposed, False, scaling, groups)
+        return Request(
+            rowwise=not transposed, transposed=transposed, scaling=scaling, groups=groups
+        )
 
     def within(self, groups: Groups | None) -> "Request":
         return Request(*self[:-1], groups)
@@ -112,8 +140,8 @@ def allocate(
         sums = torch.empty(tiles, cols, dtype=torch.float32, device=device)
     scaling = request.scaling
     if scaling is None or not (request.rowwise or request.transposed):
-        sink = (address(plain), 0, 0, 0, 0, address(sums), 0, 0, 0, 0, False, False, table)
-        return Operand(plain, None, None, sums), sink
+        pointers = _new_pointers(plain=address(plain), column_sums=address(sums), groups=table)
+        return Operand(plain, None, None, sums), pointers
 
     dtype, granularity, measure, expected, measured, record = scaling
     amax_count = tiles * blocks(cols) if granularity is Granularity.TILE else tensors
@@ -127,25 +155,29 @@ def allocate(
     elif expected is None and measured is None:
         raise ValueError("a cast that does not measure needs an expected or a measured amax")
     rowwise, transposed = _fp8_forms(like, rows, cols, request, scaling, into)
-    sink = (
-        address(plain),
-        *_addresses(rowwise),
-        *_addresses(transposed),
-        address(sums),
-        address(expected),
-        address(measured),
-        address(record),
-        granularity,
-        dtype is E5M2,
-        measure,
-        table,
+    rowwise_data, rowwise_scales = _addresses(rowwise)
+    transposed_data, transposed_scales = _addresses(transposed)
+    pointers = _new_pointers(
+        plain=address(plain),
+        rowwise=rowwise_data,
+        rowwise_scales=rowwise_scales,
+        transposed=transposed_data,
+        transposed_scales=transposed_scales,
+        column_sums=address(sums),
+        expected_amax=address(expected),
+        measured_amax=address(measured),
+        recorded_amax=address(record),
+        granularity=granularity,
+        e5m2=dtype is E5M2,
+        measure=measure,
+        groups=table,
     )
-    return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), sink
+    return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), pointers
 
 
-def amax_sink(amax: Tensor) -> OutputPointers:
+def amax_only(amax: Tensor) -> OutputPointers:
     """Makes a kernel write nothing, and only raise `amax`."""
-    return (0, 0, 0, 0, 0, 0, 0, 0, amax.data_ptr(), Granularity.TENSOR, False, False, NO_GROUPS)
+    return OutputPointers(recorded_amax=amax.data_ptr())
 
 
 def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> Operand:
@@ -204,7 +236,7 @@ def _write_groups(values: Tensor, request: Request, groups: Groups, into: Operan
 def _fp8_forms(
     like: Tensor, rows: int, cols: int, request: Request, scaling: Scaling, into: Operand
 ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
-    def form(transposed: bool, reused: Fp8Matrix | None) -> Fp8Matrix:
+    def form(reused: Fp8Matrix | None, *, transposed: bool) -> Fp8Matrix:
         kind, groups = (scaling.dtype, scaling.granularity), request.groups
         if groups is not None:
             layout = grouped_layout(groups.count, groups.tiles, cols, *kind, transposed)
@@ -213,8 +245,8 @@ def _fp8_forms(
         return _fp8_form(like, layout, reused)
 
     return (
-        form(False, into.rowwise) if request.rowwise else None,
-        form(True, into.transposed) if request.transposed else None,
+        form(into.rowwise, transposed=False) if request.rowwise else None,
+        form(into.transposed, transposed=True) if request.transposed else None,
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_beside, check_float
-from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, device_stream, kernels, runs_kernels
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
 
 
@@ -23,6 +23,19 @@ class Rotation(NamedTuple):
     magnitude: float = 1.0
 
 
+class RotationArguments(NamedTuple):
+    """The struct `Rotation` in csrc/kernels/api.h. `width` counts the features that are rotated."""
+
+    angles: int = 0
+    width: int = 0
+    interleaved: bool = False
+    inverse: bool = False
+    magnitude: float = 1.0
+
+
+NO_ROTATION = RotationArguments()
+
+
 def gather_heads(
     parts: Sequence[Tensor],
     rotation: Rotation | None,
@@ -31,46 +44,45 @@ def gather_heads(
     inverse: bool = False,
     grouped: bool = False,
 ) -> Operand:
-    """Joins queries, or queries, keys and values, into a [tokens, heads * width] matrix.
+    """Joins queries, or queries, keys and values, into a [tokens, heads * head_dim] matrix.
 
-    Each part is any view [sequence, batch, group, head, width]; keys and values have one head in a
-    group. Queries and keys are rotated. The result has all queries, all keys and all values, or if
-    `grouped`, Megatron's order: each group's queries, key and value.
+    Each part is any view [sequence, batch, group, head, head_dim]; keys and values have one head
+    in a group. Queries and keys are rotated. The result has all queries, all keys and all values,
+    or if `grouped`, Megatron's order: each group's queries, key and value.
     """
     queries = parts[0]
     _check(parts, rotation, grouped)
     if not runs_kernels(queries):
         return write_reference(_reference(parts, rotation, inverse, grouped), request)
-    sequence, batch, groups, per_group, width = queries.shape
-    rows, cols = sequence * batch, groups * (per_group + len(parts) - 1) * width
+    sequence, batch, groups, per_group, head_dim = queries.shape
+    rows, cols = sequence * batch, groups * (per_group + len(parts) - 1) * head_dim
     readable = [_readable(part) for part in parts]
     heads = [(part.data_ptr(), step, *part.stride()[2:4]) for part, step in readable]
-    turn = (0, 0, False, False, 1.0)
+    turn = NO_ROTATION
     if rotation is not None:
-        angles = rotation.angles
-        turn = (
-            angles.data_ptr(),
-            angles.shape[-1],
-            rotation.interleaved,
-            inverse,
-            rotation.magnitude,
+        turn = RotationArguments(
+            angles=rotation.angles.data_ptr(),
+            width=rotation.angles.shape[-1],
+            interleaved=rotation.interleaved,
+            inverse=inverse,
+            magnitude=rotation.magnitude,
         )
-    operand, sink = allocate(queries, rows, cols, request)
+    operand, pointers = allocate(queries, rows, cols, request)
     kernels().gather_heads(
-        queue(queries),
+        device_stream(queries),
         (DTYPE_CODES[queries.dtype], rows, cols),
         heads * (3 // len(heads)),
-        (batch, groups, per_group, width, grouped),
+        (batch, groups, per_group, head_dim, grouped),
         turn,
-        sink,
+        pointers,
     )
     return operand
 
 
 def _readable(part: Tensor) -> tuple[Tensor, int]:
     """The view if the kernel can read it, or else a copy, and the step from token to token."""
-    (sequence, batch, _, _, width), strides = part.shape, part.stride()
-    if strides[4] == 1 or width == 1:
+    (sequence, batch, _, _, head_dim), strides = part.shape, part.stride()
+    if strides[4] == 1 or head_dim == 1:
         if batch == 1:
             return part, strides[0]
         if sequence == 1 or strides[0] == batch * strides[1]:
@@ -83,10 +95,10 @@ def _check(parts: Sequence[Tensor], rotation: Rotation | None, grouped: bool) ->
     check_float("the query", queries)
     if queries.dim() != 5 or not (len(parts) == 3 or (len(parts) == 1 and not grouped)):
         raise ValueError("pass queries, or queries, keys and values, as five-dimensional views")
-    sequence, batch, groups, _, width = queries.shape
+    sequence, batch, groups, _, head_dim = queries.shape
     for part in parts[1:]:
         check_beside("the key or value", part, queries)
-        if part.shape != (sequence, batch, groups, 1, width):
+        if part.shape != (sequence, batch, groups, 1, head_dim):
             raise ValueError(
                 f"a key or value of shape {tuple(part.shape)} does not go with a query of shape "
                 f"{tuple(queries.shape)}"
@@ -96,11 +108,11 @@ def _check(parts: Sequence[Tensor], rotation: Rotation | None, grouped: bool) ->
     angles = rotation.angles
     check_beside("the table of rotary angles", angles, queries, torch.float32)
     positions, features = angles.shape[0], angles.shape[-1]
-    fits = positions >= sequence and features <= width and features % 2 == 0
+    fits = positions >= sequence and features <= head_dim and features % 2 == 0
     if not (fits and angles.is_contiguous() and angles.numel() == positions * features):
         raise ValueError(
             f"the rotary angles have shape {tuple(angles.shape)}; pass a contiguous table of at "
-            f"least {sequence} positions by an even number of features, at most {width}"
+            f"least {sequence} positions by an even number of features, at most {head_dim}"
         )
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import kernels, queue, runs_kernels
+from te_backend.ops.extension import device_stream, kernels, runs_kernels
 
 
 def update_scales(
@@ -19,7 +19,9 @@ def update_scales(
     headroom = 2.0**margin
     if runs_kernels(history):
         addresses = (recorded.data_ptr(), history.data_ptr(), expected.data_ptr())
-        kernels().update_scales(queue(history), slots, length, *addresses, headroom, most_recent)
+        kernels().update_scales(
+            device_stream(history), slots, length, *addresses, headroom, most_recent
+        )
         return
     usable = (recorded > 0) & recorded.isfinite()
     shifted = torch.cat([recorded[:, None], history[:, :-1]], dim=1)

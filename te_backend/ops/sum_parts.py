@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_beside, check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, device_stream, kernels, runs_kernels
 
 
 def sum_parts(own: Tensor, others: Tensor, output: Tensor) -> None:
@@ -23,5 +23,5 @@ def sum_parts(own: Tensor, others: Tensor, output: Tensor) -> None:
         return
     addresses = own.data_ptr(), others.data_ptr(), len(others), output.data_ptr()
     kernels().sum_parts(
-        queue(own), (DTYPE_CODES[own.dtype], rows, cols), *addresses, output.stride(0)
+        device_stream(own), (DTYPE_CODES[own.dtype], rows, cols), *addresses, output.stride(0)
     )

@@ -18,7 +18,7 @@ def wide(rows, cols, device, dtype=torch.bfloat16):
 
 
 def form_of(x, scaling, transposed, groups=None):
-    request = Request(False, not transposed, transposed, False, scaling, groups)
+    request = Request.one_layout(scaling, transposed, groups)
     return cast(x, request)[1 + transposed]
 
 

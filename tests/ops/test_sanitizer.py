@@ -115,7 +115,8 @@ def small_cases(device):
     x = torch.randn(133, 141, device=device).bfloat16()
     for groups in (None, Groups([1, 0, 130], len(x), x)):
         for granularity in Granularity:
-            forms = cast(x, Request(False, True, True, False, Scaling(E4M3, granularity), groups))
+            scaling = Scaling(E4M3, granularity)
+            forms = cast(x, Request(rowwise=True, transposed=True, scaling=scaling, groups=groups))
             for transposed in (False, True):
                 accumulate_stats(
                     x, empty_totals(1, x.device)[0], 0, forms[1 + transposed], transposed, groups

@@ -68,9 +68,9 @@ def test_every_candidate_counts_every_term(kind, launches, allow_tf32):
         a, b = ones(kind, m, k), ones(kind, n, k)
         gemm(a, b, torch.float32, out=total, accumulate=True)
         assert (total == k).all(), (m, n, k)
-        plan, queue, _, inputs, output = launches[-1]
+        plan, stream, _, inputs, output = launches[-1]
         for algorithm in range(plan._gemm.algorithms):
-            plan._launch(queue, algorithm, inputs, output.zero_())
+            plan._launch(stream, algorithm, inputs, output.zero_())
             assert (output[:m, :n] == k).all(), (m, n, k, algorithm)
 
 
@@ -121,10 +121,10 @@ def test_tuning_changes_no_bit_of_an_activation(kind, launches):
             for rows, scaling in zip((m, n), scalings, strict=True)
         )
         first = gemm(a, b, torch.bfloat16)
-        plan, queue, _, inputs, output = launches[-1]
+        plan, stream, _, inputs, output = launches[-1]
         expected = output.clone()
         for algorithm in filter(plan._gemm.splits_like_first, range(plan._gemm.algorithms)):
-            plan._launch(queue, algorithm, inputs, output.zero_())
+            plan._launch(stream, algorithm, inputs, output.zero_())
             assert torch.equal(output, expected), (m, n, k, algorithm)
         assert all(torch.equal(gemm(a, b, torch.bfloat16), first) for _ in range(3))
         assert plan.fastest is not None
@@ -132,10 +132,10 @@ def test_tuning_changes_no_bit_of_an_activation(kind, launches):
 
 @pytest.mark.gpu
 def test_tuning_passes_over_a_candidate_that_cannot_be_loaded(launches, monkeypatch):
-    def launch(plan, queue, algorithm, *others, real=Plan._launch):
+    def launch(plan, stream, algorithm, *others, real=Plan._launch):
         if algorithm % 2:
             raise RuntimeError("cuBLASLt: the resource allocation failed")
-        real(plan, queue, algorithm, *others)
+        real(plan, stream, algorithm, *others)
 
     monkeypatch.setattr(Plan, "_launch", launch)
     a, total = ones("bf16", 256, 1024), torch.zeros(256, 256, device="cuda")

@@ -29,7 +29,7 @@ def error(actual, expected):
 
 
 def all_forms(scaling):
-    return Request(True, True, True, True, scaling)
+    return Request(plain=True, rowwise=True, transposed=True, column_sums=True, scaling=scaling)
 
 
 def bytes_of(matrix):

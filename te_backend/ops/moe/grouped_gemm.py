@@ -14,8 +14,8 @@ from te_backend.ops.checks import check_tensor
 from te_backend.ops.extension import (
     DTYPE_CODES,
     address,
+    device_stream,
     kernels,
-    queue,
     runs_hopper_kernels,
     warn_of_fallback,
     why_reference,
@@ -34,14 +34,22 @@ from te_backend.ops.quantized import (
     padded,
 )
 
-ROW_MULTIPLE = 8  # elements; the copy engine takes rows in multiples of 16 bytes
+ROW_MULTIPLE = 8  # elements; TMA takes rows in multiples of 16 bytes
 MAP_BYTES = 128
 LOOP = (
     "grouped GEMMs run one group at a time, and read the counts back: their kernel is for Hopper, "
     "in FP8, BF16 or FP16"
 )
 
-Stored = tuple[int, int, int, int, int]
+
+class GemmMatrix(NamedTuple):
+    """An operand as it lies in memory: the struct of this name in csrc/kernels/api.h."""
+
+    dtype: int
+    rows: int
+    cols: int
+    data: int
+    scales: int = 0
 
 
 class BoundGroupedGemm(NamedTuple):
@@ -70,7 +78,7 @@ class BoundGroupedGemm(NamedTuple):
             return self._loop(a, data.new_zeros(groups.rows, cols, dtype=self.dtype))
 
         if isinstance(weights, Fp8Matrix):
-            b = _stored(weights)
+            b = _describe(weights)
         else:
             if (cols | depth) % ROW_MULTIPLE or any(start % 16 for start in addresses):
                 stack = cast_stack(weights, PLAIN).values.view(-1, *self.shape)
@@ -78,13 +86,21 @@ class BoundGroupedGemm(NamedTuple):
                     stack, (0, -self.shape[1] % ROW_MULTIPLE, 0, -self.shape[0] % ROW_MULTIPLE)
                 ).unbind()
                 addresses = [weight.data_ptr() for weight in weights]
-            a, b = _readable(data), _stored(weights[0])
+            a, b = _readable(data), _describe(weights[0])
         bias = None if bias is None else _readable(bias)
         output = data.new_empty(groups.rows, padded(cols, ROW_MULTIPLE), dtype=self.dtype)
         maps = data.new_empty(len(addresses) * MAP_BYTES, dtype=torch.uint8)
         kernels().grouped_gemm(
-            *(queue(data), groups.table, _stored(a), b, _is_blockwise(a), addresses),
-            *(self.input_grad, address(bias), _stored(output), maps.data_ptr()),
+            device_stream(data),
+            groups.table,
+            _describe(a),
+            b,
+            _is_blockwise(a),
+            addresses,
+            self.input_grad,
+            address(bias),
+            _describe(output),
+            maps.data_ptr(),
         )
         return output[:, :cols].contiguous() if cols % ROW_MULTIPLE else output
 
@@ -151,11 +167,9 @@ def grouped_weight_grad(
         if not accumulate:
             torch._foreach_zero_(list(outputs))
         for part in groups.parts():
-            a, b, out = (
-                cut(grad_t, part, rows, True),
-                cut(x_t, part, cols, True),
-                outputs[part.group],
-            )
+            a = cut(grad_t, part, rows, transposed=True)
+            b = cut(x_t, part, cols, transposed=True)
+            out = outputs[part.group]
             gemm(a, b, out.dtype, out=out, accumulate=True, deterministic=deterministic)
         return
 
@@ -171,8 +185,15 @@ def grouped_weight_grad(
     a, b = (_readable(data), _readable(other)) if isinstance(x_t, Tensor) else (grad_t, x_t)
     maps = data.new_empty(groups.count * MAP_BYTES, dtype=torch.uint8)
     kernels().grouped_weight_grad(
-        *(queue(data), groups.table, _stored(a), _stored(b), _is_blockwise(a), _stored(first)),
-        *(addresses, accumulate and direct, maps.data_ptr()),
+        device_stream(data),
+        groups.table,
+        _describe(a),
+        _describe(b),
+        _is_blockwise(a),
+        _describe(first),
+        addresses,
+        accumulate and direct,
+        maps.data_ptr(),
     )
     if in_turns:
         for output, own in zip(outputs, sums, strict=True):
@@ -237,9 +258,11 @@ def _readable(matrix: Tensor) -> Tensor:
     return F.pad(matrix, (0, missing)) if missing or matrix.data_ptr() % 16 else matrix
 
 
-def _stored(matrix: Tensor | Fp8Matrix) -> Stored:
+def _describe(matrix: Tensor | Fp8Matrix) -> GemmMatrix:
     if isinstance(matrix, Tensor):
         rows, cols = matrix.shape
-        return DTYPE_CODES[matrix.dtype], rows, cols, matrix.data_ptr(), 0
+        return GemmMatrix(DTYPE_CODES[matrix.dtype], rows, cols, data=matrix.data_ptr())
     layout, start = matrix.layout, matrix.buffer.data_ptr()
-    return DTYPE_CODES[layout.dtype], *layout.padded_shape, start, start + layout.scales_offset
+    rows, cols = layout.padded_shape
+    scales = start + layout.scales_offset
+    return GemmMatrix(DTYPE_CODES[layout.dtype], rows, cols, data=start, scales=scales)

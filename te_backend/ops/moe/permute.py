@@ -5,51 +5,61 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, address, kernels, queue, runs_kernels
+from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
 
 
 def permute(
-    tokens: Tensor, routing: TokenPermutation, request: Request, weights: Tensor | None = None
+    tokens: Tensor, permutation: TokenPermutation, request: Request, weights: Tensor | None = None
 ) -> Operand:
     """Each row's token, times the row's weight: gathered, padded and cast in one pass."""
     count, cols = check_matrix("the tokens", tokens)
-    rows = len(routing.token_of_row)
-    _check(routing, count, rows, weights, tokens)
+    rows = len(permutation.token_of_row)
+    _check(permutation, count, rows, weights, tokens)
     if not (runs_kernels(tokens) and rows):
-        return write_reference(_weighted(tokens[routing.token_of_row], weights), request)
-    operand, sink = allocate(tokens, rows, cols, request)
-    addresses = (tokens.data_ptr(), routing.token_of_row.data_ptr(), address(weights))
-    kernels().permute(queue(tokens), (DTYPE_CODES[tokens.dtype], rows, cols), *addresses, sink)
+        return write_reference(_weighted(tokens[permutation.token_of_row], weights), request)
+    operand, pointers = allocate(tokens, rows, cols, request)
+    addresses = (tokens.data_ptr(), permutation.token_of_row.data_ptr(), address(weights))
+    kernels().permute(
+        device_stream(tokens), (DTYPE_CODES[tokens.dtype], rows, cols), *addresses, pointers
+    )
     return operand
 
 
-def unpermute(permuted: Tensor, routing: TokenPermutation, weights: Tensor | None = None) -> Tensor:
+def unpermute(
+    permuted: Tensor, permutation: TokenPermutation, weights: Tensor | None = None
+) -> Tensor:
     """For each token, the FP32 sum of its rows times their weights, in the order of the experts."""
     rows, cols = check_matrix("the permuted rows", permuted)
-    count, experts = routing.row_of_choice.shape
-    _check(routing, count, rows, weights, permuted)
+    count, experts = permutation.row_of_choice.shape
+    _check(permutation, count, rows, weights, permuted)
     if not runs_kernels(permuted):
         values = F.pad(_weighted(permuted, weights).float(), (0, 0, 0, 1))
         total = values.new_zeros(count, cols)
-        for choices in routing.row_of_choice.t() if rows else ():
+        for choices in permutation.row_of_choice.t() if rows else ():
             total += values[choices]
         return total.to(permuted.dtype)
     tokens = permuted.new_empty(count, cols)
     kernels().unpermute(
-        *(queue(permuted), (DTYPE_CODES[permuted.dtype], rows, cols), permuted.data_ptr()),
-        *(routing.row_of_choice.data_ptr(), experts, address(weights), count, tokens.data_ptr()),
+        device_stream(permuted),
+        (DTYPE_CODES[permuted.dtype], rows, cols),
+        permuted.data_ptr(),
+        permutation.row_of_choice.data_ptr(),
+        experts,
+        address(weights),
+        count,
+        tokens.data_ptr(),
     )
     return tokens
 
 
 def _check(
-    routing: TokenPermutation, tokens: int, rows: int, weights: Tensor | None, like: Tensor
+    permutation: TokenPermutation, tokens: int, rows: int, weights: Tensor | None, like: Tensor
 ) -> None:
-    experts = routing.row_of_choice.shape[-1]
-    check_tensor("the routing", routing.row_of_choice, (tokens, experts), like, torch.int32)
-    check_tensor("the routing", routing.token_of_row, (rows,), like, torch.int32)
+    experts = permutation.row_of_choice.shape[-1]
+    check_tensor("the routing", permutation.row_of_choice, (tokens, experts), like, torch.int32)
+    check_tensor("the routing", permutation.token_of_row, (rows,), like, torch.int32)
     check_tensor("the routing weights", weights, (rows,), like, torch.float32)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_backend.ops.checks import LONGEST_SIDE, check_tensor
-from te_backend.ops.extension import kernels, queue, runs_kernels
+from te_backend.ops.extension import device_stream, kernels, runs_kernels
 from te_backend.ops.groups import MOST_GROUPS
 
 
@@ -35,15 +35,15 @@ class TokenPermutation(NamedTuple):
         if not runs_kernels(chosen):
             return _reference(chosen, rows)
         chosen = chosen.contiguous()
-        routing = cls(
+        permutation = cls(
             chosen.new_empty(rows, dtype=torch.int32),
             chosen.new_empty(tokens, experts, dtype=torch.int32),
             chosen.new_empty(rows, dtype=torch.int64),
             chosen.new_empty(experts, dtype=torch.int64),
         )
-        tables = (table.data_ptr() for table in routing)
-        kernels().route(queue(chosen), chosen.data_ptr(), tokens, experts, rows, *tables)
-        return routing
+        tables = (table.data_ptr() for table in permutation)
+        kernels().route(device_stream(chosen), chosen.data_ptr(), tokens, experts, rows, *tables)
+        return permutation
 
     @classmethod
     def of_chunks(cls, sizes: Tensor, order: Tensor, rows: int) -> "TokenPermutation":
@@ -69,7 +69,7 @@ class TokenPermutation(NamedTuple):
         check_tensor("the routing", table, table.shape, table, torch.int32)
         spread = per_row.new_empty(table.shape)
         choices = (table.data_ptr(), table.numel(), spread.data_ptr())
-        kernels().spread_over_choices(queue(table), per_row.data_ptr(), rows, *choices)
+        kernels().spread_over_choices(device_stream(table), per_row.data_ptr(), rows, *choices)
         return spread
 
 

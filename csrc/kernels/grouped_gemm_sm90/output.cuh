@@ -3,7 +3,7 @@
 
 #include "chunk.cuh"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 
 template <bool kWeightGrad, bool kAddsTo16Bits, int kBuffers>
 class OutputWriter {
@@ -148,9 +148,9 @@ class OutputWriter {
 
   const Problem& problem_;
   Chunks<kBuffers>& buffers_;
-  Barrier& arrived_;  // a kernel uses it either here or in OldValues
+  Barrier& arrived_;  // a kernel uses it either here or in AccumulateEpilogue
   int first_row_, turn_ = 0, acquired_ = -1;
   unsigned lap_ = 0;
 };
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

@@ -4,14 +4,14 @@
 
 #include "chunk.cuh"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 
 // It borrows the buffers that the sums leave through.
 template <int kBuffers>
-class OldValues {
+class AccumulateEpilogue {
  public:
-  __device__ OldValues(const Problem& problem, Chunks<kBuffers>& buffers,
-                       Barrier (&arrived)[kBuffers], int warp)
+  __device__ AccumulateEpilogue(const Problem& problem, Chunks<kBuffers>& buffers,
+                                Barrier (&arrived)[kBuffers], int warp)
       : problem_(problem), buffers_(buffers), arrived_(arrived), first_row_(warp * kWarpRows) {}
 
   // How many chunks, from the left, have been added. A short sum has no time for all.
@@ -88,4 +88,4 @@ class OldValues {
   unsigned laps_ = 0;
 };
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

@@ -1,7 +1,7 @@
 #include "../groups.cuh"
 #include "tensor_map.h"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 namespace {
 
 decltype(&cuTensorMapEncodeTiled) driver_call() {
@@ -15,7 +15,7 @@ decltype(&cuTensorMapEncodeTiled) driver_call() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
 }
 
-CUtensorMap encode(const Stored& matrix, uint64_t rows, uint64_t planes, unsigned box_rows) {
+CUtensorMap encode(const GemmMatrix& matrix, uint64_t rows, uint64_t planes, unsigned box_rows) {
   // In the order of DType.
   constexpr CUtensorMapDataType kTypes[] = {
       CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
@@ -51,18 +51,18 @@ __global__ void describe_kernel(const __grid_constant__ CUtensorMap model,
 
 }  // namespace
 
-CUtensorMap describe(const Stored& matrix, int box_rows) {
+CUtensorMap describe(const GemmMatrix& matrix, int box_rows) {
   return encode(matrix, matrix.rows, 1, box_rows);
 }
 
-CUtensorMap describe_ragged(const Stored& matrix, int box_rows) {
+CUtensorMap describe_ragged(const GemmMatrix& matrix, int box_rows) {
   return encode(matrix, box_rows, matrix.rows, box_rows);
 }
 
-void describe_each(Queue queue, const CUtensorMap& model, const std::vector<Address>& addresses,
-                   Address maps) {
-  launch(queue, describe_kernel, 1, addresses.size(), 0, model, Addresses(addresses),
+void describe_each(DeviceStream stream, const CUtensorMap& model,
+                   const std::vector<Address>& addresses, Address maps) {
+  launch(stream, describe_kernel, 1, addresses.size(), 0, model, Addresses(addresses),
          maps.as<CUtensorMap>());
 }
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

@@ -4,7 +4,7 @@
 #include "instructions.cuh"
 #include "schedule.cuh"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 
 constexpr int kWarpRows = 16, kLineBytes = 128;
 
@@ -27,4 +27,4 @@ __device__ __forceinline__ T* pair_in(uint8_t* chunk, int index) {
   return reinterpret_cast<T*>(swizzled(chunk, row, col * sizeof(T)));
 }
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

@@ -1,10 +1,10 @@
 // The grouped GEMM: one block an SM, for the whole launch. One thread feeds a ring of stages in
 // shared memory, and two warpgroups each multiply 64 rows of what arrives.
-#include "old_values.cuh"
+#include "accumulate_epilogue.cuh"
 #include "output.cuh"
 #include "tensor_map.h"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 namespace {
 
 constexpr int kWarpgroup = 128, kMultiplyingWarps = 8, kThreads = 3 * kWarpgroup;
@@ -75,7 +75,7 @@ __device__ __forceinline__ void load_half(uint8_t* to, const CUtensorMap* map, i
 }
 
 // For each half of a weight, the run of 128 x 128 tiles' scales that holds this step's.
-__device__ __forceinline__ void load_tile_scales(float* to, const Stored& weights, int row,
+__device__ __forceinline__ void load_tile_scales(float* to, const GemmMatrix& weights, int row,
                                                  unsigned sum, Barrier& filled) {
   constexpr unsigned kRun = kScalesALoad * kBlock;
   const unsigned stride = (weights.cols + kRun - 1) / kRun * kScalesALoad;
@@ -96,7 +96,7 @@ __device__ __forceinline__ void feed(const Problem& problem, Shared<K>& shared) 
     if (!K::kFp8 && !K::kWeightGrad && b != problem.maps + work.group) {
       acquire(b = problem.maps + work.group);
     }
-    const auto scale_bytes = [](const Stored& matrix, int row, int most) {
+    const auto scale_bytes = [](const GemmMatrix& matrix, int row, int most) {
       return max(min(matrix.rows - row, most), 0) * int{sizeof(float)};
     };
     const int a_scale_bytes =
@@ -119,7 +119,7 @@ __device__ __forceinline__ void feed(const Problem& problem, Shared<K>& shared) 
         load_half<K, K::kTransposedB>(shared.b[stage][half], b, work.b_row + half * kBlock,
                                       work.b_sum + done, left, filled, work.shares_b);
       }
-      const auto load_scales = [&](float* to, const Stored& matrix, int row, int bytes) {
+      const auto load_scales = [&](float* to, const GemmMatrix& matrix, int row, int bytes) {
         const int block = (work.a_sum + done) / kBlock;
         if (bytes)
           load(to, element(matrix.scales.as<float>(), block, matrix.rows, row), bytes, filled);
@@ -142,12 +142,12 @@ class Multiplier {
       : problem_(problem),
         shared_(shared),
         warp_(warp),
-        old_values_(problem, shared.chunks[warp], shared.fetched[warp], warp) {}
+        accumulate_epilogue_(problem, shared.chunks[warp], shared.fetched[warp], warp) {}
 
-  __device__ int complete_chunks() const { return old_values_.added(); }
+  __device__ int complete_chunks() const { return accumulate_epilogue_.added(); }
 
   __device__ __forceinline__ void run(const Work& work, Sums& sums) {
-    if constexpr (K::kFetchesOld) old_values_.begin(work);
+    if constexpr (K::kFetchesOld) accumulate_epilogue_.begin(work);
     for (float& sum : sums) sum = 0;
     if (work.depth > 0) {
       if constexpr (K::kFp8) {
@@ -215,7 +215,7 @@ class Multiplier {
       const Scales scales = scales_in(now.stage, work.b_sum + done, tensor_scale);
       ring_.advance();
       const Ring next = done + K::kStepDepth < work.depth ? ring_ : now;
-      if constexpr (K::kFetchesOld) old_values_.attend(work, done / K::kStepDepth, sums);
+      if constexpr (K::kFetchesOld) accumulate_epilogue_.attend(work, done / K::kStepDepth, sums);
       wait_for_products<0>();
       promote<0>(part, scales, sums);
 
@@ -276,7 +276,7 @@ class Multiplier {
   const Problem& problem_;
   Shared<K>& shared_;
   int warp_;
-  OldValues<K::kBuffers> old_values_;
+  AccumulateEpilogue<K::kBuffers> accumulate_epilogue_;
   Ring ring_;
 };
 
@@ -317,37 +317,37 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
 }
 
 template <typename K>
-void run(Queue queue, const Problem& problem) {
+void run(DeviceStream stream, const Problem& problem) {
   int sms;
-  check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, queue.device));
+  check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, stream.device));
   check(cudaFuncSetAttribute(grouped_gemm_kernel<K>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              sizeof(Shared<K>)));
-  launch(queue, grouped_gemm_kernel<K>, sms / kClusterBlocks * kClusterBlocks, kThreads,
+  launch(stream, grouped_gemm_kernel<K>, sms / kClusterBlocks * kClusterBlocks, kThreads,
          sizeof(Shared<K>), problem);
 }
 
 template <Pass kPass>
-void run(Queue queue, const Problem& problem, bool blockwise) {
+void run(DeviceStream stream, const Problem& problem, bool blockwise) {
   constexpr Pass kFp8Pass = kPass == Pass::kInputGrad ? Pass::kForward : kPass;
   dispatch(blockwise, [&](auto by_block) {
     constexpr bool kBlockwise = decltype(by_block)::value;
     switch (problem.a_stored.dtype) {
       case DType::kE4M3:
-        return run<Kind<DType::kE4M3, kFp8Pass, kBlockwise>>(queue, problem);
+        return run<Kind<DType::kE4M3, kFp8Pass, kBlockwise>>(stream, problem);
       case DType::kE5M2:
-        return run<Kind<DType::kE5M2, kFp8Pass, kBlockwise>>(queue, problem);
+        return run<Kind<DType::kE5M2, kFp8Pass, kBlockwise>>(stream, problem);
       case DType::kBFloat16:
-        return run<Kind<DType::kBFloat16, kPass, false>>(queue, problem);
+        return run<Kind<DType::kBFloat16, kPass, false>>(stream, problem);
       case DType::kFloat16:
-        return run<Kind<DType::kFloat16, kPass, false>>(queue, problem);
+        return run<Kind<DType::kFloat16, kPass, false>>(stream, problem);
       default:
         throw std::invalid_argument("the grouped GEMM reads FP8, BF16 or FP16");
     }
   });
 }
 
-Problem problem_of(Groups groups, const Stored& a, const Stored& b, const Stored& output,
-                   Address maps) {
+Problem problem_of(Groups groups, const GemmMatrix& a, const GemmMatrix& b,
+                   const GemmMatrix& output, Address maps) {
   Problem problem{};
   problem.maps = maps.as<CUtensorMap>();
   problem.groups = groups;
@@ -356,7 +356,7 @@ Problem problem_of(Groups groups, const Stored& a, const Stored& b, const Stored
 }
 
 // Whether no two of these FP32 matrices overlap, as those of tied weights do.
-bool are_apart(std::vector<Address> starts, const Stored& shape) {
+bool are_apart(std::vector<Address> starts, const GemmMatrix& shape) {
   const size_t bytes = sizeof(float) * shape.rows * shape.cols;
   std::sort(starts.begin(), starts.end(), [](Address a, Address b) { return a.value < b.value; });
   const auto overlap = [&](Address a, Address b) { return b.value - a.value < bytes; };
@@ -364,15 +364,15 @@ bool are_apart(std::vector<Address> starts, const Stored& shape) {
 }
 
 }  // namespace
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90
 
 namespace te_backend {
 
-void grouped_gemm(Queue queue, Groups groups, Stored a, Stored b, bool blockwise,
-                  const std::vector<Address>& weights, bool input_grad, Address bias, Stored output,
-                  Address workspace) {
-  using namespace hopper;
-  const DeviceGuard guard(queue.device);
+void grouped_gemm(DeviceStream stream, Groups groups, GemmMatrix a, GemmMatrix b, bool blockwise,
+                  const std::vector<Address>& weights, bool input_grad, Address bias,
+                  GemmMatrix output, Address workspace) {
+  using namespace sm90;
+  const DeviceGuard guard(stream.device);
   Problem problem = problem_of(groups, a, b, output, workspace);
   problem.a = describe(a, kBlock);
   problem.output = describe(output, kWarpRows);
@@ -382,25 +382,26 @@ void grouped_gemm(Queue queue, Groups groups, Stored a, Stored b, bool blockwise
     (input_grad ? problem.b_cols_a_group : problem.b_rows_a_group) =
         (input_grad ? b.cols : b.rows) / groups.count;
   } else {
-    describe_each(queue, describe(b, input_grad ? kTransposedBoxRows : kBlock), weights, workspace);
+    describe_each(stream, describe(b, input_grad ? kTransposedBoxRows : kBlock), weights,
+                  workspace);
   }
-  (input_grad ? run<Pass::kInputGrad> : run<Pass::kForward>)(queue, problem, blockwise);
+  (input_grad ? run<Pass::kInputGrad> : run<Pass::kForward>)(stream, problem, blockwise);
 }
 
-void grouped_weight_grad(Queue queue, Groups groups, Stored grad, Stored input, bool blockwise,
-                         Stored output, const std::vector<Address>& outputs, bool accumulate,
-                         Address workspace) {
-  using namespace hopper;
-  const DeviceGuard guard(queue.device);
+void grouped_weight_grad(DeviceStream stream, Groups groups, GemmMatrix grad, GemmMatrix input,
+                         bool blockwise, GemmMatrix output, const std::vector<Address>& outputs,
+                         bool accumulate, Address workspace) {
+  using namespace sm90;
+  const DeviceGuard guard(stream.device);
   Problem problem = problem_of(groups, grad, input, output, workspace);
   problem.a = grad.scales ? describe(grad, kBlock) : describe_ragged(grad, kTransposedBoxRows);
   problem.b = grad.scales ? describe(input, kBlock) : describe_ragged(input, kTransposedBoxRows);
   problem.accumulate = accumulate;
   problem.may_fetch_old =
       accumulate && output.dtype == DType::kFloat32 && are_apart(outputs, output);
-  describe_each(queue, describe(output, kWarpRows), outputs, workspace);
+  describe_each(stream, describe(output, kWarpRows), outputs, workspace);
   const bool adds_to_16_bits = accumulate && output.dtype != DType::kFloat32;
-  (adds_to_16_bits ? run<Pass::kAddTo16Bits> : run<Pass::kWeightGrad>)(queue, problem, blockwise);
+  (adds_to_16_bits ? run<Pass::kAddTo16Bits> : run<Pass::kWeightGrad>)(stream, problem, blockwise);
 }
 
 }  // namespace te_backend

@@ -8,7 +8,7 @@
 
 #include "../groups.cuh"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 
 constexpr int kTileRows = kBlock, kTileCols = 2 * kBlock, kClusterBlocks = 2;
 constexpr int kBandHeight = 8;  // the clusters at work cover a square, which they read from L2
@@ -17,7 +17,7 @@ struct Problem {
   CUtensorMap a, b, output;
   const CUtensorMap* maps;  // one a group: of `b` if it is not FP8, or of a weight gradient
   Groups groups;
-  Stored a_stored, b_stored, output_stored;
+  GemmMatrix a_stored, b_stored, output_stored;
   int b_rows_a_group, b_cols_a_group;  // one of them steps through stacked FP8 weights
   Address bias;
   bool accumulate;
@@ -91,4 +91,4 @@ class Schedule {
   unsigned height_, width_;
 };
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

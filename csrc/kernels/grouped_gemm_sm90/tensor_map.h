@@ -5,17 +5,17 @@
 
 #include "../api.h"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 
 // Indexed by (column, row).
-CUtensorMap describe(const Stored& matrix, int box_rows);
+CUtensorMap describe(const GemmMatrix& matrix, int box_rows);
 
 // Indexed by (column, -zeros, first row): `zeros` lines of zeros, and then rows until the box is
 // full. This is how a sum over rows stops at the end of a group.
-CUtensorMap describe_ragged(const Stored& matrix, int box_rows);
+CUtensorMap describe_ragged(const GemmMatrix& matrix, int box_rows);
 
 // Writes a copy of `model` for each address, to `maps` on the device.
-void describe_each(Queue queue, const CUtensorMap& model, const std::vector<Address>& addresses,
-                   Address maps);
+void describe_each(DeviceStream stream, const CUtensorMap& model,
+                   const std::vector<Address>& addresses, Address maps);
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

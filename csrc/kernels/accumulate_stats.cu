@@ -4,7 +4,8 @@
 namespace te_backend {
 namespace {
 
-// In the order of `Total` in te_backend/ops/tally.py. A least value is kept as a negated maximum.
+// In the order of `StatField` in ops/accumulate_stats.py. A least value is kept as a negated
+// maximum.
 enum Sum {
   kFinite,
   kNonFinite,
@@ -56,7 +57,7 @@ struct Running {
   }
 };
 
-__device__ float scale_at(const Compared& fp8, int64_t row, int64_t col, int group) {
+__device__ float scale_at(const Fp8Reference& fp8, int64_t row, int64_t col, int group) {
   const float* scales = fp8.scales.as<float>();
   if (fp8.granularity == Granularity::kTensor) return scales[group];
   if (fp8.granularity == Granularity::kRowBlock)
@@ -112,8 +113,8 @@ __device__ void add_to_totals(const Running& own, double moment, double* totals)
 
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    tally_kernel(const T* input, Matrix shape, bool whole, Groups groups, int64_t tiles,
-                 Compared fp8, double moment, double* totals) {
+    accumulate_stats_kernel(const T* input, Matrix shape, bool whole, Groups groups, int64_t tiles,
+                            Fp8Reference fp8, double moment, double* totals) {
   wait_for_earlier_kernels();
   const uint8_t* bytes = fp8.data.as<uint8_t>();
   const int64_t tiles_across = ceil_div(shape.cols, kBlock);
@@ -170,20 +171,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 }  // namespace
 
-void tally(Queue queue, Matrix shape, Address input, Groups groups, Compared fp8, double moment,
-           Address totals) {
-  const DeviceGuard guard(queue.device);
+void accumulate_stats(DeviceStream stream, Matrix shape, Address input, Groups groups,
+                      Fp8Reference fp8, double moment, Address totals) {
+  const DeviceGuard guard(stream.device);
   int processors;
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, queue.device));
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, stream.device));
   const int64_t tiles = groups.spans ? groups.tiles : ceil_div(shape.rows, kBlock);
   const int blocks =
       std::min<int64_t>(tiles * ceil_div(shape.cols, kBlock), processors * kResidentBlocks);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const auto kernel = !fp8.data        ? tally_kernel<T, Form::kNone>
-                        : fp8.transposed ? tally_kernel<T, Form::kTransposed>
-                                         : tally_kernel<T, Form::kRowwise>;
-    launch(queue, kernel, blocks, kThreads, 0, input.as<const T>(), shape,
+    const auto kernel = !fp8.data        ? accumulate_stats_kernel<T, Form::kNone>
+                        : fp8.transposed ? accumulate_stats_kernel<T, Form::kTransposed>
+                                         : accumulate_stats_kernel<T, Form::kRowwise>;
+    launch(stream, kernel, blocks, kThreads, 0, input.as<const T>(), shape,
            aligned(input) && shape.cols % kLane == 0, groups, tiles, fp8, moment,
            totals.as<double>());
   });

@@ -16,13 +16,13 @@ struct PeerError : std::runtime_error {
 
 using Seconds = std::chrono::duration<double>;
 
-class Roster {
+class PeerMonitor {
  public:
   // What `awaited` holds: kNobody, a member's number + 1, or kEverybody.
   static constexpr uint32_t kNobody = 0, kEverybody = 0xffff;
   static constexpr size_t kPageBytes = 4096;
 
-  Roster(const Bootstrap& bootstrap, Seconds timeout);
+  PeerMonitor(const Bootstrap& bootstrap, Seconds timeout);
 
   // At the start of this rank's page. Whoever waits, the host or the GPU, writes it.
   std::atomic<uint32_t>& awaited() const { return page(bootstrap_.rank).awaited; }

@@ -5,7 +5,7 @@
 
 #include "../launch.h"
 
-namespace te_backend::hopper {
+namespace te_backend::sm90 {
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
@@ -216,4 +216,4 @@ __device__ __forceinline__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-}  // namespace te_backend::hopper
+}  // namespace te_backend::sm90

@@ -1,4 +1,4 @@
-#include "roster.h"
+#include "peer_monitor.h"
 
 #include <unistd.h>
 
@@ -15,13 +15,13 @@ constexpr Seconds kAfterExit{2};
 
 }  // namespace
 
-Roster::Roster(const Bootstrap& bootstrap, Seconds timeout)
+PeerMonitor::PeerMonitor(const Bootstrap& bootstrap, Seconds timeout)
     : bootstrap_(bootstrap), timeout_(timeout), pages_(bootstrap, host_allocator(), kPageBytes) {
   page(bootstrap.rank).pid = getpid();
   bootstrap.barrier();
 }
 
-bool Roster::inspect() {
+bool PeerMonitor::inspect() {
   if (failed_) return true;
   const auto now = std::chrono::steady_clock::now();
   uint32_t state = awaited();
@@ -34,7 +34,7 @@ bool Roster::inspect() {
   return failed_;
 }
 
-void Roster::assign_blame(uint32_t awaited, Seconds waited) {
+void PeerMonitor::assign_blame(uint32_t awaited, Seconds waited) {
   if (waited < std::min(kAfterExit, timeout_)) return;
   const auto is_awaited = [&](int member) {
     return awaited == kEverybody || awaited == member + 1u;
@@ -74,25 +74,25 @@ void Roster::assign_blame(uint32_t awaited, Seconds waited) {
                "same number of tokens");
 }
 
-void Roster::fail(int culprit, const std::string& message) {
+void PeerMonitor::fail(int culprit, const std::string& message) {
   page(bootstrap_.rank).blamed = culprit + 1;
   failure_ = message;
   failed_ = true;
 }
 
-void Roster::throw_if_failed() const {
+void PeerMonitor::throw_if_failed() const {
   if (failed_) throw PeerError(failure_);
 }
 
 // As `ps` shows it: T is stopped. Z stands for a process that is gone, too.
-char Roster::process_state(int member) const {
+char PeerMonitor::process_state(int member) const {
   std::string line;
   std::getline(std::ifstream("/proc/" + std::to_string(page(member).pid) + "/stat"), line);
   const size_t end_of_name = line.rfind(") ");
   return end_of_name == line.npos ? 'Z' : line[end_of_name + 2];
 }
 
-std::optional<int> Roster::first_peer(const std::function<bool(int)>& matches) const {
+std::optional<int> PeerMonitor::first_peer(const std::function<bool(int)>& matches) const {
   for (int member = 0; member < bootstrap_.size(); ++member) {
     if (member != bootstrap_.rank && matches(member)) return member;
   }
