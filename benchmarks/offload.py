@@ -13,7 +13,7 @@ import sys
 import step
 import torch
 
-from te_backend.offload.host_copier import link_to
+from te_backend.offload.host_copier import copier_for
 
 FP8_FC1, AUTO = {"fp8_fc1_output": True}, {"offload_auto": True}
 ROWS = {  # (offloaded layers, options)
@@ -37,10 +37,10 @@ def measure(backend, layers, options, split=False):
 def copy_rates(plain, offloaded):
     """GB/s while a copy runs, beside the GEMMs, and what the link gives when nothing else runs."""
     moved = (plain["saved_gib"] - offloaded["saved_gib"]) * 2**30
-    link, rates = link_to(torch.device("cuda", 0)), {}
+    copier, rates = copier_for(torch.device("cuda", 0)), {}
     for direction in ("DtoH", "HtoD"):
         milliseconds = sum(ms for name, ms in offloaded["top"] if direction in name)
-        alone = link.bytes_per_second(to_host=direction == "DtoH")
+        alone = copier.bytes_per_second(to_host=direction == "DtoH")
         rates[direction] = [round(moved / milliseconds / 1e6, 1), round(alone / 1e9, 1)]
     return rates
 

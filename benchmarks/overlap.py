@@ -27,7 +27,11 @@ from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.operand import PLAIN, Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.parallel.tensor.bootstrap import Bootstrap
-from te_backend.parallel.tensor.overlap import Gather, Scatter, product_and_sum
+from te_backend.parallel.tensor.overlap import (
+    OverlappedAllGather,
+    ReduceScatter,
+    gemm_reduce_scatter,
+)
 from te_backend.parallel.tensor.schedule import Schedule
 from te_backend.parallel.tensor.shards import ROWWISE, cast_shard
 from te_backend.parallel.tensor.userbuffers import BufferSlot, Userbuffers
@@ -63,9 +67,9 @@ class Loopback(Userbuffers):
 class Site:
     """Each method returns the schedule, its parts in turn, and the work that comes before both."""
 
-    def __init__(self, exchange, recipe, layer):
-        self.exchange, self.kinds = exchange, RECIPES[recipe]
-        self.features = FEATURES[layer] // exchange.size
+    def __init__(self, userbuffers, recipe, layer):
+        self.userbuffers, self.kinds = userbuffers, RECIPES[recipe]
+        self.features = FEATURES[layer] // userbuffers.size
 
     def request(self, rowwise=True, transposed=False, weight=False):
         if self.kinds is None:
@@ -73,7 +77,7 @@ class Site:
         scaling = Scaling(E4M3, self.kinds[weight])
         if scaling.granularity is Granularity.TENSOR:
             scaling = scaling._replace(measure=False, expected=torch.full((1,), 6.0, device="cuda"))
-        return Request(False, rowwise, transposed, False, scaling)
+        return Request(rowwise=rowwise, transposed=transposed, scaling=scaling)
 
     def product(self, rows, cols, forward):
         if forward:
@@ -84,8 +88,8 @@ class Site:
 
     def gather(self, schedule, request, gemm_of, overlapped, kept=True):
         """`kept` says that a weight gradient will want this rank's shard within the whole."""
-        exchange, shard = self.exchange, random(TOKENS // self.exchange.size, HIDDEN)
-        start = partial(Gather, exchange, schedule, shard, request)
+        userbuffers, shard = self.userbuffers, random(TOKENS // self.userbuffers.size, HIDDEN)
+        start = partial(OverlappedAllGather, userbuffers, schedule, shard, request)
         gather = start()
         whole = gather.wait()
         # The peers' data, which puts to oneself leave alone.
@@ -94,8 +98,8 @@ class Site:
                 getattr(form, "buffer", form).copy_(getattr(filled, "buffer", filled))
 
         def in_turn():
-            with on_transfers(exchange):
-                for distance in exchange.peers:
+            with on_transfers(userbuffers):
+                for distance in userbuffers.peers:
                     gather._send(distance)
             for piece in gather._assembly.pieces if kept else ():
                 if piece.form != ROWWISE:
@@ -126,10 +130,10 @@ class Site:
         )
 
     def sum(self, schedule, forward):
-        exchange, product = self.exchange, self.product(HIDDEN, self.features, forward)
+        userbuffers, product = self.userbuffers, self.product(HIDDEN, self.features, forward)
         a = cast(random(TOKENS, self.features), self.request()).matrix()
-        output = product.new_output(TOKENS // exchange.size)
-        region = exchange.reserve(BufferSlot.SUM, output.nbytes * len(exchange.peers))
+        output = product.new_output(TOKENS // userbuffers.size)
+        region = userbuffers.reserve(BufferSlot.SUM, output.nbytes * len(userbuffers.peers))
         beside = ahead = lambda: None
         if schedule.method == "bulk":  # beside the weight gradient, and after the input's
             request = self.request(False, True)
@@ -139,14 +143,14 @@ class Site:
             ahead = partial(product.of, a)
 
         def overlapped():
-            pending = product_and_sum(exchange, schedule, a, product)
+            pending = gemm_reduce_scatter(userbuffers, schedule, a, product)
             beside()
             pending.wait()
 
         def in_turn():
-            scatter = Scatter(exchange, region, 0, product.of(a))
-            with on_transfers(exchange):
-                scatter.put(exchange.peers)
+            scatter = ReduceScatter(userbuffers, region, 0, product.of(a))
+            with on_transfers(userbuffers):
+                scatter.put(userbuffers.peers)
             beside()
             scatter.add_up(output)
 
@@ -156,14 +160,14 @@ class Site:
 class on_transfers:
     """Makes puts go to the current stream, so that the baseline pays for no change of stream."""
 
-    def __init__(self, exchange):
-        self.exchange, self.stream = exchange, exchange._stream
+    def __init__(self, userbuffers):
+        self.userbuffers, self.stream = userbuffers, userbuffers._stream
 
     def __enter__(self):
-        self.exchange._stream = torch.cuda.current_stream().cuda_stream
+        self.userbuffers._stream = torch.cuda.current_stream().cuda_stream
 
     def __exit__(self, *_):
-        self.exchange._stream = self.stream
+        self.userbuffers._stream = self.stream
 
 
 def random(rows, cols):
@@ -211,21 +215,21 @@ def microseconds(works):
     return [statistics.mean(each) for each in zip(*rounds, strict=True)], host * 1e6
 
 
-def measure(exchange, recipe, buffer, does, schedule, set_up):
+def measure(userbuffers, recipe, buffer, does, schedule, set_up):
     Plan.tunings = 0
-    works = set_up(Site(exchange, recipe, buffer.split("_")[0]), schedule)
+    works = set_up(Site(userbuffers, recipe, buffer.split("_")[0]), schedule)
     row = {
-        "tp": exchange.size,
+        "tp": userbuffers.size,
         "recipe": recipe,
         "site": buffer,
         "schedule": f"{schedule.method} {does}",
     }
-    for name, (exchange.transfers, exchange.signals) in MODES.items():
+    for name, (userbuffers.transfers, userbuffers.signals) in MODES.items():
         (overlapped, in_turn, ahead), host = microseconds(works)
         shared_by_both = ahead if does == "sum" else 0
         row[name] = [round(overlapped - ahead, 1), round(in_turn - shared_by_both, 1)]
         row.setdefault("host", round(host))
-    exchange.transfers = exchange.signals = True
+    userbuffers.transfers = userbuffers.signals = True
     return row
 
 
@@ -236,7 +240,7 @@ def main():
     if not path.exists():
         torch.cuda.set_stream(torch.cuda.Stream())
         runs = itertools.product(map(Loopback, (4, 8)), RECIPES, cases())
-        rows = [measure(exchange, recipe, *case) for exchange, recipe, case in runs]
+        rows = [measure(userbuffers, recipe, *case) for userbuffers, recipe, case in runs]
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     tabulate(rows)

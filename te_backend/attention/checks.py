@@ -21,7 +21,7 @@ def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     ):
         raise ValueError(
             f"attention got a query {tuple(query.shape)}, a key {tuple(key.shape)} and a value "
-            f"{tuple(value.shape)}; pass [sequence, batch, heads, width] tensors, with a whole "
+            f"{tuple(value.shape)}; pass [sequence, batch, heads, head_dim] tensors, with a whole "
             "number of query heads for each key and value head"
         )
 

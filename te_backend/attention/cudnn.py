@@ -89,7 +89,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
         lse = q.new_empty(batch, heads, length, dtype=torch.float32).permute(2, 0, 1)
     random = torch.randint(2**62, (1,), device=q.device) if problem.dropout else None
     tensors = _inputs(q, k, v, problem, staging, layout, random) | {"output": output, "lse": lse}
-    _run(layout, False, tensors, _spans(q, k, problem, staging))
+    _run(layout, tensors, _spans(q, k, problem, staging), backward=False)
     if not staging.keeps(q):  # A view would hold on to the padding until backward.
         output = compact(staging.undo(output, q))
     return Attended(output, staging.undo(lse, q), random)
@@ -113,7 +113,7 @@ def backward(
     }
     if layout.bias and layout.bias_grad:
         tensors["dbias"] = q.new_zeros(layout.bias)
-    _run(layout, True, tensors, _spans(q, k, problem, staging))
+    _run(layout, tensors, _spans(q, k, problem, staging), backward=True)
     dbias = None
     if problem.bias is not None and layout.bias_grad:
         dbias = tensors["dbias"][..., : len(q), : len(k)].sum_to_size(problem.bias.shape)
@@ -192,9 +192,9 @@ def _inputs(
 
 
 def _run(
-    layout: Layout, back: bool, tensors: dict[Any, Tensor], spans: tuple[Spans, Spans] | None
+    layout: Layout, tensors: dict[Any, Tensor], spans: tuple[Spans, Spans] | None, *, backward: bool
 ) -> None:
-    graph = graph_for(layout, back)
+    graph = graph_for(layout, backward)
     if isinstance(graph, str):
         raise RuntimeError(f"cuDNN ran this attention forward, but in backward {graph}")
     if spans:
@@ -243,12 +243,14 @@ def _form(x: Tensor, copied: bool, spans: Spans | None, staging: Staging) -> For
 def _form_of(
     shape: tuple[int, ...], strides: tuple[int, ...] | None, packed: tuple[int, int] | None
 ) -> Form:
-    length, batch, heads, width = shape
-    token, row, head = strides[:3] if strides else (batch * heads * width, heads * width, width)
+    length, batch, heads, head_dim = shape
+    token, row, head = (
+        strides[:3] if strides else (batch * heads * head_dim, heads * head_dim, head_dim)
+    )
     if packed:
         length, batch = bucket(packed[0], SHORTEST), bucket(packed[1], 8)
         row = length * token
-    return Form((batch, heads, length, width), (row, head, token, 1))
+    return Form((batch, heads, length, head_dim), (row, head, token, 1))
 
 
 def _offsets(spans: Spans, count: int, stride: int) -> Tensor:

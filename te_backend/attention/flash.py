@@ -20,6 +20,7 @@ from te_backend.attention.problem import (
 from te_backend.ops.quantized import padded
 
 LARGE_CHIPS = ((8, 0), (9, 0), (10, 0), (10, 3))
+IS_CAUSAL = False  # The window in `_settings` expresses a causal mask too.
 
 
 def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
@@ -31,13 +32,18 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "aligns unequal lengths at the bottom right only"
     # Other chips have too little shared memory for the widest heads' backward.
     widest = 256 if torch.cuda.get_device_capability(q.device) in LARGE_CHIPS else 192
-    return f"takes widths up to {widest}" if _width(q, v) > widest else None
+    return f"takes head dimensions up to {widest}" if _head_dim(q, v) > widest else None
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
-    inputs = (_to_kernel(x, _width(q, v), problem) for x in (q, k, v))
+    inputs = (_to_kernel(x, _head_dim(q, v), problem) for x in (q, k, v))
     output, lse, *state, _ = torch.ops.aten._flash_attention_forward(
-        *inputs, *_sequences(q, k, problem), problem.dropout, False, False, **_settings(problem)
+        *inputs,
+        *_sequences(q, k, problem),
+        problem.dropout,
+        is_causal=IS_CAUSAL,
+        return_debug_mask=False,
+        **_settings(problem),
     )
     spans = problem.spans and problem.spans[0]
     lse = lse.t()[:, None] if spans else lse.permute(2, 0, 1)
@@ -49,25 +55,29 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
 ) -> Grads:
-    inputs = [_to_kernel(x, _width(q, v), problem) for x in (grad, q, k, v, result.output)]
+    inputs = [_to_kernel(x, _head_dim(q, v), problem) for x in (grad, q, k, v, result.output)]
     lse = result.lse[:, 0].t() if problem.spans else result.lse.permute(1, 2, 0)
     with _in_order() if problem.deterministic else contextlib.nullcontext():
         dq, dk, dv = torch.ops.aten._flash_attention_backward(
-            *(*inputs, lse.contiguous(), *_sequences(q, k, problem)),
-            *(problem.dropout, False, *result.state),
+            *inputs,
+            lse.contiguous(),
+            *_sequences(q, k, problem),
+            problem.dropout,
+            IS_CAUSAL,
+            *result.state,
             **_settings(problem),
         )
     queries, keys = problem.spans or (None, None)
     return _from_kernel(dq, q, queries), _from_kernel(dk, k, keys), _from_kernel(dv, v, keys), None
 
 
-def _width(q: Tensor, v: Tensor) -> int:
-    """The kernel has one width, a multiple of 8. Zeros make up the rest."""
+def _head_dim(q: Tensor, v: Tensor) -> int:
+    """The kernel has one head dimension, a multiple of 8. Zeros make up the rest."""
     return padded(max(q.shape[3], v.shape[3]), 8)
 
 
-def _to_kernel(x: Tensor, width: int, problem: Problem) -> Tensor:
-    x = readable(x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])))
+def _to_kernel(x: Tensor, head_dim: int, problem: Problem) -> Tensor:
+    x = readable(x if x.shape[3] == head_dim else F.pad(x, (0, head_dim - x.shape[3])))
     return x[:, 0] if problem.spans else x.transpose(0, 1)
 
 

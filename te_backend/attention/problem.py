@@ -1,4 +1,4 @@
-"""What a kernel is asked to compute. Tensors are [sequence, batch, heads, width] throughout."""
+"""What a kernel is asked to compute. Tensors are [sequence, batch, heads, head_dim] throughout."""
 
 import functools
 from collections.abc import Callable

@@ -94,7 +94,7 @@ def _tile(matrix: Tensor, rows: slice, cols: slice) -> Tensor:
 
 
 def _by_group(k: Tensor, problem: Problem, *sides: list[Tensor]) -> Iterator[Tensor]:
-    """As FP32 [batch, group, head, sequence, width], with zeros for padding."""
+    """As FP32 [batch, group, head, sequence, head_dim], with zeros for padding."""
     for tensors, spans in zip(sides, problem.spans or (None, None), strict=True):
         for x in tensors:
             x = x.masked_fill(spans.locate()[2].view(-1, 1, 1, 1), 0) if spans else x

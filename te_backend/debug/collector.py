@@ -1,6 +1,6 @@
 """Runs the probes step by step, and joins their totals over all ranks.
 
-Every rank has a row of totals for every watched tensor of the whole model. So one sum and one
+Every rank has a row of totals for every observed tensor of the whole model. So one sum and one
 maximum serve every kind of parallelism, whichever layers a rank holds or skips.
 """
 
@@ -38,12 +38,12 @@ class NonFinite(NamedTuple):
 
 
 def connect(probe: Probe) -> None:
-    """Gives the layer the kind of call that it now needs. An unwatched one has its own again."""
+    """Gives the layer the kind of call that it now needs. An unobserved one has its own again."""
     core = probe.core
     grouped = core.call_kind is GroupedCall
-    if probe.is_altered:
+    if probe.has_interventions:
         core.make_call = partial(InterventionGroupedCall if grouped else InterventionCall, probe)
-    elif probe.wanted:
+    elif probe.requested:
         core.make_call = partial(ObservedGroupedCall if grouped else ObservedCall, probe)
     else:
         core.make_call = core.call_kind
@@ -81,20 +81,20 @@ class StatsCollector:
             raise RuntimeError("a CUDA graph cannot hold a step that has statistics or dumps")
         self._totals.copy_(self._empty)
         self._dumps.begin_step(step)
-        wanted: dict[str, dict[str, RequestedStats]] = defaultdict(
+        requested: dict[str, dict[str, RequestedStats]] = defaultdict(
             lambda: defaultdict(RequestedStats)
         )
         for rule in self._active:
             for slot, statistic in self._asked[rule]:
                 layer, tensor, view = slot
-                what = wanted[layer][tensor]
+                what = requested[layer][tensor]
                 what.totals[view] = self._views[self._rows[slot]]
                 if statistic and statistic.is_quantized and isinstance(view, View):
                     what.compared.add(view)
                 if rule.dumps:
                     what.dump = partial(self._dumps.write, f"{layer}.{tensor}")
         for probe in self._probes:
-            probe.begin_step(wanted[probe.name])
+            probe.begin_step(requested[probe.name])
             connect(probe)
 
     def stop(self) -> None:

@@ -21,18 +21,20 @@ class InterventionCall(ObservedCall):
     _dgrad_scaling: Scaling | None = None
 
     def input_grad(self, grad: PendingInput) -> Pending:
-        prepared = self._arriving("dgrad", "gradient", grad)
+        prepared = self._prepared_input("dgrad", "gradient", grad)
         pending = super().input_grad(prepared)
         self._dgrad_scaling = prepared.scaling()
         return Pending(pending.tensor, lambda: self._finish("dgrad", pending.wait()))
 
     def _output(self, x: PendingInput) -> Tensor:
-        return self._finish("fprop", super()._output(self._arriving("fprop", "activation", x)))
+        return self._finish(
+            "fprop", super()._output(self._prepared_input("fprop", "activation", x))
+        )
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         return super()._weight_product(
-            self._operand("wgrad", "gradient", grad.values, True),
-            self._operand("wgrad", "activation", x.values, True),
+            self._operand("wgrad", "gradient", grad.values, transposed=True),
+            self._operand("wgrad", "activation", x.values, transposed=True),
         )
 
     def _weight_matrix(self, transposed: bool) -> Any:
@@ -52,10 +54,10 @@ class InterventionCall(ObservedCall):
     def _grad_scaling(self, grad: PendingInput) -> Scaling | None:
         return self._dgrad_scaling
 
-    def _arriving(self, gemm: str, tensor: str, x: PendingInput) -> PendingInput:
+    def _prepared_input(self, gemm: str, tensor: str, x: PendingInput) -> PendingInput:
         if self._probe.treatments[gemm, tensor] == OFF:
             return x  # its GEMM can still begin on the first tokens that come
-        return ReadyInput(self._operand(gemm, tensor, x.wait().values, False))
+        return ReadyInput(self._operand(gemm, tensor, x.wait().values, transposed=False))
 
     def _operand(self, gemm: str, tensor: str, x: Tensor, transposed: bool) -> Operand:
         treatment, groups = self._probe.treatments[gemm, tensor], self.groups
@@ -65,9 +67,9 @@ class InterventionCall(ObservedCall):
             return fake_quantized(x, FAKES[treatment], groups)
         scaling = scaling_for(treatment, tensor, self.recipe)
         if treatment == "delayed" and tensor == "activation":
-            scaling = super()._whole_input_request(False).scaling
+            scaling = super()._whole_input_request(transposed=False).scaling
         elif treatment == "delayed" and tensor == "gradient":
-            scaling = super()._whole_grad_request(True, False).scaling
+            scaling = super()._whole_grad_request(needs_input_grad=True, sums=False).scaling
         return cast(x, Request.one_layout(scaling, transposed, groups))
 
     def _finish(self, gemm: str, result: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ Formula = Callable[[Sequence[float]], float]
 
 
 class View(NamedTuple):
-    """The FP8 form that a tensor is held against. Without a recipe, that of training itself."""
+    """The FP8 form that a tensor is compared with. Without a recipe, that of training itself."""
 
     recipe: str = ""
     columnwise: bool = False

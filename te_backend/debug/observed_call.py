@@ -30,28 +30,28 @@ class ObservedCall(LinearCall):
         self, probe: Probe, core: LinearCore, weight: Any, bias: Any, training: bool, *more: Any
     ) -> None:
         super().__init__(core, weight, bias, training, *more)
-        self._probe, self._wanted = probe, probe.wanted if training else {}
+        self._probe, self._requested = probe, probe.requested if training else {}
         self._microbatches: dict[bool, int] = {}  # by whether the pass is the backward one
         self._own_grad = EMPTY
 
     def input_request(self, keep_transposed: bool = False) -> Request:
         request = super().input_request(keep_transposed)
-        watched = "activation" in self._wanted and not _recomputing()
-        return request._replace(plain=True) if watched else request
+        is_observed = "activation" in self._requested and not _recomputing()
+        return request._replace(plain=True) if is_observed else request
 
     def forward(self, x: Operand) -> Tensor:
         output = super().forward(x)
-        if self._wanted and not _recomputing():
+        if self._requested and not _recomputing():
             self._show_weights()
             sharers = self.core.input_group if self._gathers_input else None
             scalings = self._scalings("activation", self._input_scaling)
-            self._show("activation", False, x, scalings, self.groups, sharers)
-            self._show("output", False, Operand(output), NOT_CAST, self.groups)
+            self._show("activation", x, scalings, self.groups, sharers, backward=False)
+            self._show("output", Operand(output), NOT_CAST, self.groups, backward=False)
         return output
 
     def grad_request(self, needs_input_grad: bool = True) -> Request:
         request = super().grad_request(needs_input_grad)
-        return request._replace(plain=True) if "gradient" in self._wanted else request
+        return request._replace(plain=True) if "gradient" in self._requested else request
 
     def receive_grad(self, grad: Operand) -> PendingInput:
         self._own_grad = grad
@@ -61,7 +61,9 @@ class ObservedCall(LinearCall):
         pending = super().input_grad(grad)
         return Pending(
             pending.tensor,
-            lambda: self._show("dgrad", True, Operand(pending.wait()), NOT_CAST, self.groups),
+            lambda: self._show(
+                "dgrad", Operand(pending.wait()), NOT_CAST, self.groups, backward=True
+            ),
         )
 
     def weight_grad(self, grad: PendingInput, x: PendingInput) -> Tensor | None:
@@ -69,13 +71,13 @@ class ObservedCall(LinearCall):
         own, self._own_grad = self._own_grad, EMPTY
         sharers = self.core.output_group if self._gathers_grad else None
         scalings = self._scalings("gradient", self._grad_scaling(grad))
-        self._show("gradient", True, own, scalings, self.groups, sharers)
+        self._show("gradient", own, scalings, self.groups, sharers, backward=True)
         return result
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         # The real product is summed into `main_grad` as it is made, so this takes a second one.
-        for matrix in self._own_weight_grads(grad, x) if "wgrad" in self._wanted else ():
-            self._show("wgrad", True, Operand(matrix))
+        for matrix in self._own_weight_grads(grad, x) if "wgrad" in self._requested else ():
+            self._show("wgrad", Operand(matrix), backward=True)
         return super()._weight_product(grad, x)
 
     def _grad_scaling(self, grad: PendingInput) -> Scaling | None:
@@ -94,7 +96,7 @@ class ObservedCall(LinearCall):
 
     def _plain_weights(self) -> list[Tensor]:
         weights = self._weights_as_stored()
-        return [w.detach().clone() if _is_held(w) else w.contiguous() for w in weights]
+        return [w.detach().clone() if _is_fp8_parameter(w) else w.contiguous() for w in weights]
 
     def _weights_as_stored(self) -> Sequence[Tensor]:
         return [self.weight]
@@ -104,20 +106,22 @@ class ObservedCall(LinearCall):
         return [gemm(*operands, torch.float32, fast_accumulation=fast, deterministic=True)]
 
     def _show_weights(self) -> None:
-        if "weight" in self._wanted:
+        if "weight" in self._requested:
             treatment = self._probe.treatments["fprop", "weight"]
             scaling = scaling_for(treatment, "weight", self.recipe)
-            self._wanted["weight"].has_errors = not any(map(_is_held, self._weights_as_stored()))
+            in_fp8 = any(map(_is_fp8_parameter, self._weights_as_stored()))
+            self._requested["weight"].has_errors = not in_fp8
+            scalings = self._scalings("weight", scaling)
             for weight in self._plain_weights():
-                self._show("weight", False, Operand(weight), self._scalings("weight", scaling))
-            del self._wanted["weight"]  # once a step
+                self._show("weight", Operand(weight), scalings, backward=False)
+            del self._requested["weight"]  # once a step
 
-    def _show(self, tensor: str, backward: bool, operand: Operand, *how: Any) -> None:
-        if wanted := self._wanted.get(tensor):
+    def _show(self, tensor: str, operand: Operand, *how: Any, backward: bool) -> None:
+        if requested := self._requested.get(tensor):
             if backward not in self._microbatches:
                 self._microbatches[backward] = self._probe.passes[backward]
                 self._probe.passes[backward] += 1
-            self._probe.observe(tensor, wanted, operand, self._microbatches[backward], *how)
+            self._probe.observe(tensor, requested, operand, self._microbatches[backward], *how)
 
 
 class ObservedGroupedCall(ObservedCall, GroupedCall):
@@ -127,11 +131,11 @@ class ObservedGroupedCall(ObservedCall, GroupedCall):
     def _own_weight_grads(self, grad: Operand, x: Operand) -> Sequence[Tensor]:
         outputs = self.weight.new_empty(self.weight.shape, dtype=torch.float32).unbind()
         operands = (grad.matrix_t(), x.matrix_t(), self.groups)
-        grouped_weight_grad(*operands, outputs, False, deterministic=True)
+        grouped_weight_grad(*operands, outputs, accumulate=False, deterministic=True)
         return outputs
 
 
-def _is_held(weight: Tensor) -> bool:
+def _is_fp8_parameter(weight: Tensor) -> bool:
     return isinstance(weight, Fp8Parameter)
 
 

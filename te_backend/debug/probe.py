@@ -34,7 +34,7 @@ class RequestedStats:
     totals: dict[View | Blocks, Tensor] = dataclasses.field(default_factory=dict)
     compared: set[View] = dataclasses.field(default_factory=set)
     dump: Dump | None = None
-    has_errors: bool = True  # a weight that is held in FP8 has no exact values
+    has_errors: bool = True  # a weight that is stored in FP8 has no exact values
 
 
 class ShardingRole(NamedTuple):
@@ -54,19 +54,19 @@ class Probe:
     ) -> None:
         self.name, self.core, self._share = name, core, share
         self.treatments = treatments_of(name, core.recipe, interventions)
-        self.is_altered = self.treatments != treatments_of(name, core.recipe, ())
+        self.has_interventions = self.treatments != treatments_of(name, core.recipe, ())
         self.begin_step({})
 
-    def begin_step(self, wanted: dict[str, RequestedStats]) -> None:
-        self.wanted = {
-            tensor: what for tensor, what in wanted.items() if tensor not in self._share.copies
+    def begin_step(self, requested: dict[str, RequestedStats]) -> None:
+        self.requested = {
+            tensor: what for tensor, what in requested.items() if tensor not in self._share.copies
         }
         self.passes = [0, 0]  # forward, and backward
 
     def observe(
         self,
         tensor: str,
-        wanted: RequestedStats,
+        requested: RequestedStats,
         operand: Operand,
         microbatch: int,
         scalings: Scalings = NOT_CAST,
@@ -92,19 +92,19 @@ class Probe:
             made = _cast(x, request, sharers) if used else operand
             return made.transposed if view.columnwise else made.rowwise
 
-        for view, totals in wanted.totals.items():
+        for view, totals in requested.totals.items():
             if isinstance(view, View):
-                fp8 = form(view) if view in wanted.compared else None
+                fp8 = form(view) if view in requested.compared else None
                 accumulate_stats(x, totals, microbatch * ranks + rank, fp8, view.columnwise, groups)
-                if not wanted.has_errors:
+                if not requested.has_errors:
                     totals[StatField.UNDERFLOWS : StatField.MAX] = torch.nan
             elif x.numel():
                 used = x if groups is None else x.where(groups.is_used()[:, None], 0)
                 totals[StatField.MAX].clamp_(
                     min=widest_range(used, view, both_orientations(tensor))
                 )
-        if wanted.dump:
-            wanted.dump(x, form(View()) if groups is None else None, groups)
+        if requested.dump:
+            requested.dump(x, form(View()) if groups is None else None, groups)
 
 
 def rank_and_count() -> tuple[int, int]:

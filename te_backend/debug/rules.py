@@ -1,4 +1,4 @@
-"""What to watch and what to alter, as data."""
+"""What to measure and where to intervene, as data."""
 
 import difflib
 import re

@@ -59,7 +59,13 @@ class AmaxHistory:
             self.has_recorded, self.is_reduced = True, False
         recorded = self.recorded if record else None
         measure = must_measure or not self.known_to_expect
-        return Scaling(current.dtype, current.granularity, measure, self.expected, None, recorded)
+        return Scaling(
+            current.dtype,
+            current.granularity,
+            measure=measure,
+            expected=self.expected,
+            record=recorded,
+        )
 
     def next_scaling(self, current: Scaling) -> Scaling:
         """As `scaling` will be after the next update, which this neither makes nor disturbs."""
@@ -68,7 +74,7 @@ class AmaxHistory:
         )
         most_recent = self.recipe.algorithm == "most_recent"
         update_scales(recorded, entries, expected, self.recipe.margin, most_recent)
-        return Scaling(current.dtype, current.granularity, True, expected)
+        return Scaling(current.dtype, current.granularity, measure=True, expected=expected)
 
     def wait_for_amax(self) -> None:
         """Ends an asynchronous update. It comes before anything reads or writes the state."""
@@ -98,7 +104,7 @@ class AmaxHistory:
     def restore(self, state: Tensor, slot: int) -> None:
         """Takes a `state` of any length, in place, since a captured graph holds these addresses.
 
-        It follows `forget`, so `known_to_expect` is false. That costs one step's measuring and
+        It follows `reset`, so `known_to_expect` is false. That costs one step's measuring and
         changes no bit, and ranks that share a layer agree on it whatever each was given.
         """
         entries, given = self.entries[slot], state.detach()[1 : 1 + self.recipe.history_length]
@@ -120,7 +126,7 @@ class Pool:
         self.reduction: Pending | None = None
         for member in members:
             member.wait_for_amax()
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             self.recorded: Tensor = torch.cat([member.recorded for member in members])
             self.expected: Tensor = torch.cat([member.expected for member in members])
             self.entries: Tensor = torch.cat([member.entries for member in members])

@@ -1,4 +1,4 @@
-"""A weight that is held in FP8, and that autograd and everybody else take for an ordinary one."""
+"""A weight that is stored in FP8, and that autograd and everybody else take for an ordinary one."""
 
 import copy
 from typing import Any
@@ -109,7 +109,7 @@ def _run_on_copies(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if broadcasts:  # collectives do not declare what they write
         written = args[0]
     elif func.namespace == "c10d":
-        raise TypeError(f"{func.name()} cannot take a weight that is held in FP8; pass a clone")
+        raise TypeError(f"{func.name()} cannot take a weight that is stored in FP8; pass a clone")
 
     copies: dict[WeightStore, Tensor] = {}
 

@@ -9,7 +9,7 @@ from te_backend.fp8 import untracked_writes
 
 
 class Scales(enum.Enum):
-    HELD = enum.auto()  # the history's, which hold still within a step
+    HISTORY = enum.auto()  # the history's, which hold still within a step
     NEXT = enum.auto()  # those that the history will give once the next step is announced
     MEASURED = enum.auto()  # from the tensor's own amax, since nothing keeps the history current
 
@@ -41,11 +41,11 @@ class ScaleChoice:
         if trains:
             self._trains_unannounced = not is_announced
             self._recorded_step, self._unrecorded_step = step, None
-            return Scales.HELD if is_announced else Scales.MEASURED
+            return Scales.HISTORY if is_announced else Scales.MEASURED
         if self._trains_unannounced or self._unrecorded_step not in (None, step):
             return Scales.MEASURED
         if is_announced:
-            return Scales.HELD
+            return Scales.HISTORY
         return Scales.NEXT if ranks_agree else Scales.MEASURED
 
     def note_unrecorded_weight_grad(self) -> None:

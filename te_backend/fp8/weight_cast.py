@@ -42,8 +42,8 @@ class WeightCast:
             return self.afresh(weight, transposed)
         if source != self._made_from:
             # Written in place, since a captured graph may hold these addresses.
-            request = Request(False, True, True, False, self.scaling)
-            with torch.inference_mode(False), torch.no_grad():
+            request = Request(rowwise=True, transposed=True, scaling=self.scaling)
+            with torch.inference_mode(mode=False), torch.no_grad():
                 self._copy = self._cast(weight, request, self._copy)
             self._made_from = source
         return self._copy
@@ -99,13 +99,15 @@ class StackCast(WeightCast):
             ]
             return cast_stack(plain, request, into)
         return Operand(
-            rowwise=_stack(stores, False, into.rowwise) if request.rowwise else None,
-            transposed=_stack(stores, True, into.transposed) if request.transposed else None,
+            rowwise=_stack(stores, into.rowwise, transposed=False) if request.rowwise else None,
+            transposed=(
+                _stack(stores, into.transposed, transposed=True) if request.transposed else None
+            ),
         )
 
 
 class Fp8ParameterCast(WeightCast):
-    """For a weight that is held in FP8. The forward GEMM reads its bytes where they lie, unless
+    """For a weight that is stored in FP8. The forward GEMM reads its bytes where they lie, unless
     they need padding. The transpose is copied when first needed, so inference has none."""
 
     def __init__(self, replaced: WeightCast) -> None:
@@ -128,7 +130,7 @@ class Fp8ParameterCast(WeightCast):
         store = weight.store
         if self._versions.get(transposed) != (store, store.version):
             # Written in place, since a captured graph may hold these addresses.
-            with torch.inference_mode(False):
+            with torch.inference_mode(mode=False):
                 form = _form(store, transposed, self._forms.get(transposed, EMPTY))
             self._forms[transposed], self._versions[transposed] = form, (store, store.version)
         return self._forms[transposed]
@@ -157,7 +159,7 @@ def _is_whole(weight: Fp8Parameter) -> bool:
     return weight.shape == weight.store.bytes.shape and weight.is_contiguous()
 
 
-def _stack(stores: Sequence[WeightStore], transposed: bool, old: Fp8Matrix | None) -> Fp8Matrix:
+def _stack(stores: Sequence[WeightStore], old: Fp8Matrix | None, *, transposed: bool) -> Fp8Matrix:
     source = torch.stack([store.bytes for store in stores])
     count, rows, cols = source.shape
     layout = grouped_layout(count, count * blocks(rows), cols, E4M3, Granularity.TENSOR, transposed)

@@ -1,4 +1,4 @@
-"""The bytes and the scale of a weight that is held in FP8, and the ways to write them."""
+"""The bytes and the scale of a weight that is stored in FP8, and the ways to write them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class WeightStore:
         self.version += 1
 
     def _allocate(self, like: Tensor) -> None:
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             self.bytes = torch.empty(like.shape, dtype=torch.uint8, device=like.device)
             self.scale_inv = torch.empty(1, dtype=torch.float32, device=like.device)
 

@@ -5,8 +5,8 @@
     grad_weight = grad.T @ input
 
 The core never reads a plain activation of its own accord. It says which forms it wants, as a
-`Request`, and whichever kernel produces the activation writes those. What crosses ranks goes by the
-core's `routes`, which may or may not overlap it with the GEMMs.
+`Request`, and whichever kernel produces the activation writes those. Tensor-parallel communication
+goes through the core's `comms`, which may or may not overlap it with the GEMMs.
 """
 
 from collections.abc import Callable
@@ -61,7 +61,7 @@ class LinearCore:
         self.call_kind: type[LinearCall] = LinearCall
         self.make_call: Callable[..., Any] = LinearCall  # statistics put in a subclass for a while
         self.handle = Handle(self)
-        self.distribute(None, None, False)
+        self.distribute(split=None, group=None, sequence_parallel=False)
         self.set_recipe(recipe)
 
     def set_recipe(self, recipe: Recipe | None) -> None:
@@ -174,7 +174,7 @@ class LinearCall:
             # Each rank would gather bytes that were made with a scale of its own.
             agree = core.gathered_shards == 1 or core.must_measure or self.histories[0].is_reduced
             self._scales = core.scale_choice.of_pass(trains, agree)
-        self._delayed = training and self._scales is Scales.HELD
+        self._delayed = training and self._scales is Scales.HISTORY
         self._gathers_input = core.gathered_shards > 1
         self._gathers_grad = core.scattered_shards > 1
         self._input_scaling: Scaling | None = None
@@ -190,8 +190,8 @@ class LinearCall:
     def forward(self, x: Operand) -> Tensor:
         if not self._gathers_input:
             return self._output(ReadyInput(x))
-        request = self._whole_input_request(False)
-        return self._output(self.core.comms.forward.gather(x.values, request))
+        request = self._whole_input_request(transposed=False)
+        return self._output(self.core.comms.forward.all_gather(x.values, request))
 
     # Backward
 
@@ -215,7 +215,7 @@ class LinearCall:
         if not self._gathers_grad:
             return ReadyInput(grad)
         request = self._whole_grad_request(needs_input_grad=True, sums=False)
-        return self.core.comms.backward_gather.gather(grad.values, request)
+        return self.core.comms.backward_gather.all_gather(grad.values, request)
 
     def rebuild_request(self) -> Request:
         """The forms of the input to pass to `receive_input`, scaled as they were in forward."""
@@ -224,22 +224,23 @@ class LinearCall:
         return PLAIN if self._gathers_input else self._whole_rebuild_request()
 
     def receive_input(self, x: Operand) -> PendingInput:
-        """Where it comes before `input_grad`, the gather goes on beside that GEMM."""
+        """Where it comes before `input_grad`, the all-gather goes on beside that GEMM."""
         if not (self._gathers_input and self.needs_weight_grad):
             return ReadyInput(x)
-        return self.core.comms.backward_gather.gather(x.values, self._whole_rebuild_request())
+        return self.core.comms.backward_gather.all_gather(x.values, self._whole_rebuild_request())
 
     def input_grad(self, grad: PendingInput) -> Pending:
-        """Its sum over ranks goes on beside whatever comes before `wait`."""
-        core, product = self.core, self._product(True, None, self._fast_backward)
+        """Its reduction over ranks goes on beside whatever comes before `wait`."""
+        core = self.core
+        product = self._bound_gemm(transposed=True, bias=None, fast=self._fast_backward)
         if core.input_group:
-            return core.comms.backward_sum.sum(grad.wait().matrix(), product)
+            return core.comms.backward_sum.matmul_reduce(grad.wait().matrix(), product)
         return Pending(grad.matmul(product))
 
     def weight_grad(self, grad: PendingInput, x: PendingInput) -> Tensor | None:
         if self.needs_weight_grad and self._scales is not Scales.MEASURED and not self._records:
             self.core.scale_choice.note_unrecorded_weight_grad()
-        whole_grad = grad.wait()  # even if unused: a gather that has begun must end
+        whole_grad = grad.wait()  # even if unused: an all-gather that has begun must end
         return self._weight_product(whole_grad, x.wait()) if self.needs_weight_grad else None
 
     def bias_grad(self, grad: Operand) -> Tensor | None:
@@ -249,9 +250,10 @@ class LinearCall:
 
     def _output(self, x: PendingInput) -> Tensor:
         core = self.core
-        product = self._product(False, None if core.output_group else self.bias, self._fast_forward)
+        bias = None if core.output_group else self.bias
+        product = self._bound_gemm(transposed=False, bias=bias, fast=self._fast_forward)
         if core.output_group:
-            output = core.comms.forward.sum(x.wait().matrix(), product).wait()
+            output = core.comms.forward.matmul_reduce(x.wait().matrix(), product).wait()
             if self.bias is not None:
                 output += self.bias
         else:
@@ -259,9 +261,15 @@ class LinearCall:
         self._input_scaling = x.scaling()
         return output
 
-    def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> BoundGemm:
+    def _bound_gemm(self, *, transposed: bool, bias: Tensor | None, fast: bool) -> BoundGemm:
         matrix = self._weight_matrix(transposed)
-        return BoundGemm(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
+        return BoundGemm(
+            matrix,
+            self.weight.dtype,
+            bias,
+            fast_accumulation=fast,
+            deterministic=self.core.deterministic,
+        )
 
     def _weight_matrix(self, transposed: bool) -> Any:
         weight = self.weight
@@ -293,16 +301,16 @@ class LinearCall:
         if recipe is None:
             return PLAIN
         scaling = recipes.input_scaling(recipe)
-        if self._scales is Scales.HELD:
+        if self._scales is Scales.HISTORY:
             scaling = self.histories[0].scaling(scaling, self._records, self.core.must_measure)
         elif self._scales is Scales.NEXT:
             scaling = self.histories[0].next_scaling(scaling)
-        return Request(False, True, transposed, False, scaling)
+        return Request(rowwise=True, transposed=transposed, scaling=scaling)
 
     def _whole_rebuild_request(self) -> Request:
         if not self.fp8_wgrad:
             return PLAIN
-        scaling = self._input_scaling or self._whole_input_request(True).scaling
+        scaling = self._input_scaling or self._whole_input_request(transposed=True).scaling
         return Request(transposed=True, scaling=scaling)
 
     def _whole_grad_request(self, needs_input_grad: bool, sums: bool) -> Request:
@@ -311,6 +319,14 @@ class LinearCall:
             return Request(plain=True, column_sums=sums)
         scaling = recipes.gradient_scaling(recipe)
         if self._delayed:
-            scaling = self.histories[1].scaling(scaling, True, self.core.must_measure)
+            scaling = self.histories[1].scaling(
+                scaling, record=True, must_measure=self.core.must_measure
+            )
         plain = self.needs_weight_grad and not self.fp8_wgrad
-        return Request(plain, needs_input_grad, self.fp8_wgrad, sums, scaling)
+        return Request(
+            plain=plain,
+            rowwise=needs_input_grad,
+            transposed=self.fp8_wgrad,
+            column_sums=sums,
+            scaling=scaling,
+        )

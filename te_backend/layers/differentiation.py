@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+Grads = tuple[torch.Tensor | None, ...]
+
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
     """For the `backward` of an autograd function.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from te_backend.offload.host_copier import HostCopier
-from te_backend.offload.plan import Plan, Slot
+from te_backend.offload.plan import OffloadPlan, Slot
 from te_backend.offload.pool import PinnedPool, PoolFull
 from te_backend.offload.stash import SavedTensor, Stash, keep
 
@@ -39,7 +39,7 @@ class ForwardPass:
     """The activations of one forward call. In manual mode, the caller takes its three steps.
     A copy that was not started is made when it is needed. Layers are counted from 0."""
 
-    def __init__(self, shared: Shared, plan: Plan, lookahead: int | None) -> None:
+    def __init__(self, shared: Shared, plan: OffloadPlan, lookahead: int | None) -> None:
         """Backward reloads `lookahead` layers ahead. None is manual mode."""
         self._shared, self._plan, self._lookahead = shared, plan, lookahead
         self._layer = self._newest = -1

@@ -106,7 +106,7 @@ class CudaCopier(HostCopier):
         return self._stalled
 
 
-def link_to(device: torch.device) -> HostCopier:
+def copier_for(device: torch.device) -> HostCopier:
     return CudaCopier(device) if device.type == "cuda" else HostCopier(device)
 
 

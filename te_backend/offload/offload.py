@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from te_backend.offload.forward_pass import ForwardPass, Shared
-from te_backend.offload.host_copier import link_to
+from te_backend.offload.host_copier import copier_for
 from te_backend.offload.plan import Slot, fixed_plan, hidden_plan
 from te_backend.offload.pool import shared_pool
 
@@ -20,7 +20,7 @@ class Summary(NamedTuple):
 
     Attributes:
         bytes_moved: Copied to the host.
-        bytes_skipped: Saved by offloaded layers, but left on the device: small, or held elsewhere.
+        bytes_skipped: Saved by offloaded layers, but left on the device: small, or still in use.
         seconds_stalled: How long computation waited for copies.
         pinned_bytes: The size of the pool now.
     """
@@ -38,7 +38,7 @@ class ActivationOffload:
     Run each forward call inside `with offload.forward_pass():`, and backward after it as usual.
 
     Args:
-        layers: The modules to watch, in the order in which they run.
+        layers: The modules whose saved tensors may be offloaded, in the order in which they run.
         offloaded: How many of the first layers to offload; "auto" for as much as the link to the
             host can hide; or "manual", to take the steps yourself.
         min_elements: Smaller storages stay.
@@ -142,14 +142,16 @@ class ActivationOffload:
         device = first.device
         if self._shared is None or self._shared.link.device != device:
             pool = shared_pool(device, *self._pool_settings)
-            self._shared = Shared(link_to(device), pool, self._min_elements, self._mode == "auto")
+            self._shared = Shared(
+                copier_for(device), pool, self._min_elements, self._mode == "auto"
+            )
             self._reported = Summary(self._passes, 0, 0, 0.0, 0)
-        link = self._shared.link
-        if self._measured is not None and not link.is_capturing():
+        copier = self._shared.link
+        if self._measured is not None and not copier.is_capturing():
             (sizes, marks), self._measured = self._measured, None
-            seconds = list(map(link.seconds_between, marks[::2], marks[1::2]))
+            seconds = list(map(copier.seconds_between, marks[::2], marks[1::2]))
             rate = min(
-                link.bytes_per_second(to_host=True), 2 * link.bytes_per_second(to_host=False)
+                copier.bytes_per_second(to_host=True), 2 * copier.bytes_per_second(to_host=False)
             )
             self._plan = hidden_plan(sizes, seconds, rate, self._plan.layers)
         return self._shared

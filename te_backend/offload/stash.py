@@ -39,10 +39,10 @@ class Stash:
 
     _lease: Lease | None = None
 
-    def __init__(self, storage: torch.UntypedStorage, link: HostCopier, pool: PinnedPool) -> None:
+    def __init__(self, storage: torch.UntypedStorage, copier: HostCopier, pool: PinnedPool) -> None:
         self.size, self._address = storage.nbytes(), storage.data_ptr()
         self.storage: torch.UntypedStorage | None = storage  # None while it is away
-        self._link, self._pool = link, pool
+        self._copier, self._pool = copier, pool
         self._views: list[SavedTensor] = []  # until it is released
         self._shapes: list[tuple[torch.dtype, int, torch.Size, tuple[int, ...]]] = []
         self._transfer: Transfer | None = None
@@ -70,19 +70,19 @@ class Stash:
         )
 
     def start_offload(self) -> None:
-        self._lease = self._pool.take(self.size, self._link.is_capturing())
-        self._transfer = self._link.copy(self._bytes(), self._lease.parts, to_host=True)
+        self._lease = self._pool.take(self.size, self._copier.is_capturing())
+        self._transfer = self._copier.copy(self._bytes(), self._lease.parts, to_host=True)
 
     def release(self) -> None:
-        self._link.wait(self._transfer)
+        self._copier.wait(self._transfer)
         self.storage, self._views, self._transfer = None, [], None
 
     def start_reload(self) -> None:
         if self.storage is None:
             assert self._lease is not None
-            memory = torch.empty(self.size, dtype=torch.uint8, device=self._link.device)
+            memory = torch.empty(self.size, dtype=torch.uint8, device=self._copier.device)
             self.storage = memory.untyped_storage()
-            self._transfer = self._link.copy(memory, self._lease.parts, to_host=False)
+            self._transfer = self._copier.copy(memory, self._lease.parts, to_host=False)
             self._home = self._transfer.stream if self._transfer else None
 
     def get(self, index: int) -> Tensor:
@@ -92,7 +92,7 @@ class Stash:
         self.drop_copy()
         dtype, offset, shape, stride = self._shapes[index]
         assert self.storage is not None
-        tensor = torch.empty(0, dtype=dtype, device=self._link.device)
+        tensor = torch.empty(0, dtype=dtype, device=self._copier.device)
         tensor.set_(self.storage, offset, shape, stride)
         if self._home and self._home != (stream := torch.cuda.current_stream(tensor.device)):
             stream.wait_stream(self._home)
@@ -102,7 +102,7 @@ class Stash:
     def drop_copy(self) -> None:
         """Returns the host's memory. The next copy can reach it only after this one has ended."""
         if self._lease is not None:
-            self._link.wait(self._transfer)
+            self._copier.wait(self._transfer)
             self._pool.give_back(self._lease)
             self._lease = self._transfer = None
 
@@ -110,4 +110,4 @@ class Stash:
 
     def _bytes(self) -> Tensor:
         assert self.storage is not None
-        return torch.empty(0, dtype=torch.uint8, device=self._link.device).set_(self.storage)
+        return torch.empty(0, dtype=torch.uint8, device=self._copier.device).set_(self.storage)

@@ -5,7 +5,7 @@ import torch
 from support.groups import COUNTS, grouped_rows, poison_free_memory, spans
 from support.numerics import DTYPES, SCALINGS, all_forms, assert_same_fp8, error, with_grads
 
-from te_backend.layers.moe.grouped_functions import permute_tokens, row_weights, unpermute_rows
+from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
 from te_backend.ops.cast import cast, cast_stack, sum_groups
 from te_backend.ops.groups import MOST_GROUPS, Groups, raise_if_bad_counts

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import io
 import itertools
+import logging
 import os
 import resource
 import sys
@@ -41,7 +42,7 @@ from te_backend.parallel.tensor.userbuffers import SEQUENCE_BITS, BufferSlot, un
 from te_backend.parallel.tensor.userbuffers_comm import (
     UserbuffersComm,
     UserbuffersKey,
-    exchange_for,
+    userbuffers_for,
 )
 
 SCENARIOS = []
@@ -73,91 +74,91 @@ def assert_equal(actual, expected):
 
 
 @scenario
-def every_schedule_matches_plain_collectives(link):
+def every_schedule_matches_plain_collectives(key):
     for precision, fused in zip(PRECISIONS, itertools.cycle((True, False)), strict=False):
         shape = dict(width=384, fused=fused)
-        plain = make_model(link.group, precision, **shape)
-        expected = [step(plain, 128 * link.group.size(), seed) for seed in range(2)]
+        plain = make_model(key.group, precision, **shape)
+        expected = [step(plain, 128 * key.group.size(), seed) for seed in range(2)]
         for plan in PLANS:
-            model = make_model(link.group, precision, link, plan, **shape)
+            model = make_model(key.group, precision, key, plan, **shape)
             with no_plain_collectives() if plan == "default" else contextlib.nullcontext():
                 for seed in range(2):
                     assert_close(
-                        step(model, 128 * link.group.size(), seed), expected[seed], precision
+                        step(model, 128 * key.group.size(), seed), expected[seed], precision
                     )
 
 
 @scenario
-def token_counts_change_and_buffers_grow(link):
-    link, sizes = link._replace(timeout_seconds=61), []  # buffers of its own
-    models = [make_model(link.group, "tensorwise", each) for each in (link, None)]
+def token_counts_change_and_buffers_grow(key):
+    key, sizes = key._replace(timeout_seconds=61), []  # buffers of its own
+    models = [make_model(key.group, "tensorwise", each) for each in (key, None)]
     for tokens in (4096, 1024, 3000, 8192):
         with no_plain_collectives():
             found = step(models[0], tokens)
         assert_close(found, step(models[1], tokens), "tensorwise")
-        sizes.append(exchange_for(link, DEVICE).reserve(BufferSlot.SUM, 1).size)
+        sizes.append(userbuffers_for(key, DEVICE).reserve(BufferSlot.SUM, 1).size)
     assert sizes[0] == sizes[1] == sizes[2] == sizes[3] // 2
 
 
 @scenario
-def odd_shapes_and_frozen_weights(link):
+def odd_shapes_and_frozen_weights(key):
     for precision, plan in zip(
         PRECISIONS, ("pipeline", "pairs", "default", "pairs", "pipeline"), strict=True
     ):
-        models = [make_model(link.group, precision, each, plan, width=135) for each in (link, None)]
+        models = [make_model(key.group, precision, each, plan, width=135) for each in (key, None)]
         for rows in (1, 37, 48, 0):
-            assert_close(*(step(model, rows * link.group.size()) for model in models), precision)
+            assert_close(*(step(model, rows * key.group.size()) for model in models), precision)
         for model in models:
             model.requires_grad_(False)
-        assert_close(*(step(model, 16 * link.group.size()) for model in models), precision)
+        assert_close(*(step(model, 16 * key.group.size()) for model in models), precision)
 
 
 @scenario
-def fp8_bytes_travel(link):
+def fp8_bytes_travel(key):
     sent = {}
     for precision in ("bf16", *RECIPES):
-        model = make_model(link.group, precision, link)
-        exchange = exchange_for(link, DEVICE)
-        with mock.patch.object(exchange, "put", wraps=exchange.put) as put:
-            model[0].up(shards(model, 128 * link.group.size())[0])
+        model = make_model(key.group, precision, key)
+        userbuffers = userbuffers_for(key, DEVICE)
+        with mock.patch.object(userbuffers, "put", wraps=userbuffers.put) as put:
+            model[0].up(shards(model, 128 * key.group.size())[0])
         sent[precision] = sum(call.args[4][0] * call.args[4][1] for call in put.call_args_list)
     assert all(sent[name] < 0.52 * sent["bf16"] for name in RECIPES), sent
 
 
 @scenario
-def delays_change_no_bit(link):
+def delays_change_no_bit(key):
     results = []
     for precision, plan in zip(("bf16", "tensorwise", "blockwise"), PLANS, strict=True):
         model, plain = (
-            make_model(link.group, precision, each, plan, depth=3) for each in (link, None)
+            make_model(key.group, precision, each, plan, depth=3) for each in (key, None)
         )
-        undelayed = step(model, 128 * link.group.size(), microbatches=2)
+        undelayed = step(model, 128 * key.group.size(), microbatches=2)
         with random_delays(chance=0.2, longest=0.003):
-            assert_equal(step(model, 128 * link.group.size(), microbatches=2), undelayed)
-        expected = step(plain, 128 * link.group.size(), microbatches=2)
-        exact = exact_step(plain, 128 * link.group.size(), microbatches=2)
+            assert_equal(step(model, 128 * key.group.size(), microbatches=2), undelayed)
+        expected = step(plain, 128 * key.group.size(), microbatches=2)
+        exact = exact_step(plain, 128 * key.group.size(), microbatches=2)
         assert_as_accurate(undelayed, expected, exact, precision)
         results += undelayed
     return results
 
 
 @scenario
-def ten_thousand_exchanges_lose_nothing(link):
-    exchange, rounds = exchange_for(link, DEVICE), int(os.environ.get("EXCHANGES", 10_000))
-    size, streams = exchange.size, exchange.streams
-    region = exchange.reserve(BufferSlot.GATHER, 256 * size)
+def ten_thousand_exchanges_lose_nothing(key):
+    userbuffers, rounds = userbuffers_for(key, DEVICE), int(os.environ.get("EXCHANGES", 10_000))
+    size, streams = userbuffers.size, userbuffers.streams
+    region = userbuffers.reserve(BufferSlot.GATHER, 256 * size)
     slots = region.memory[: 256 * size].view(torch.int32).view(size, 64)
     sent = torch.arange(rounds * size * 64, dtype=torch.int32, device=DEVICE).view(rounds, size, 64)
     received = torch.zeros_like(sent)
     with random_delays(chance=0.01, longest=0.001):
-        for own, copy in zip(sent[:, exchange.rank], received, strict=True):
+        for own, copy in zip(sent[:, userbuffers.rank], received, strict=True):
             streams.transfers.wait_stream(streams.current())
-            exchange.open()
+            userbuffers.open()
             for distance in range(size):
-                exchange.put(
-                    region, distance, 256 * exchange.rank, own.data_ptr(), (256, 1, 256, 256)
+                userbuffers.put(
+                    region, distance, 256 * userbuffers.rank, own.data_ptr(), (256, 1, 256, 256)
                 )
-            exchange.hand_over(exchange.peers)
+            userbuffers.hand_over(userbuffers.peers)
             streams.current().wait_stream(streams.transfers)
             copy.copy_(slots)
     assert torch.equal(received, sent)
@@ -165,97 +166,97 @@ def ten_thousand_exchanges_lose_nothing(link):
 
 
 @scenario
-def ranks_need_not_be_consecutive(link):
+def ranks_need_not_be_consecutive(key):
     if dist.get_world_size() == 4:
         group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-        link = link._replace(group=group)
+        key = key._replace(group=group)
     with no_plain_collectives():
-        found = step(make_model(link.group, link=link), 64)
-    assert_close(found, step(make_model(link.group), 64))
+        found = step(make_model(key.group, key=key), 64)
+    assert_close(found, step(make_model(key.group), 64))
 
 
 def is_handle(value):
     return isinstance(value, bytes) and (b"/fd/" in value or len(value) == 65)
 
 
-def with_a_faulty_last_rank(link, damage):
-    """What a step prints, where `damage` changes what that rank tells its peers, or hears."""
-    bootstrap = userbuffers_comm.bootstrap_for(link.group, link.bootstrap_backend)
+def with_a_faulty_last_rank(key, damage):
+    """What a step logs, where `damage` changes what that rank tells its peers, or hears."""
+    bootstrap = userbuffers_comm.bootstrap_for(key.group, key.bootstrap_backend)
     if bootstrap.rank == len(bootstrap.ranks) - 1:
         gather = bootstrap.all_gather
         bootstrap = replace(bootstrap, all_gather=lambda value: damage(gather, value))
-    printed = io.StringIO()
+    logged = io.StringIO()
+    handlers = [logging.StreamHandler(logged)]
     with (
         mock.patch.object(userbuffers_comm, "bootstrap_for", return_value=bootstrap),
-        contextlib.redirect_stdout(printed),
+        mock.patch.object(logging.getLogger("te_backend"), "handlers", handlers),
     ):
-        found = step(make_model(link.group, link=link), 64)
-    assert_equal(found, step(make_model(link.group), 64))
-    assert printed.getvalue().count("overlap fell back") == (bootstrap.rank == 0)
-    return printed.getvalue()
+        found = step(make_model(key.group, key=key), 64)
+    assert_equal(found, step(make_model(key.group), 64))
+    assert logged.getvalue().count("overlap fell back") == (bootstrap.rank == 0)
+    return logged.getvalue()
 
 
 @scenario
-def all_fall_back_where_one_cannot_map(link):
+def all_fall_back_where_one_cannot_map(key):
     def lose_the_second_handle(gather, value, handles=itertools.count()):  # noqa: B008
         values = gather(value)
         if is_handle(value) and next(handles) == 1:
             values[0] = b"+/dev/null/lost"
         return values
 
-    printed = with_a_faulty_last_rank(link._replace(timeout_seconds=62), lose_the_second_handle)
-    assert dist.get_rank() or f"because on rank {dist.get_world_size() - 1}, " in printed
+    logged = with_a_faulty_last_rank(key._replace(timeout_seconds=62), lose_the_second_handle)
+    assert dist.get_rank() or f"because on rank {dist.get_world_size() - 1}, " in logged
 
 
 @scenario
-def all_fall_back_where_writes_are_lost(link):
+def all_fall_back_where_writes_are_lost(key):
     def mistake_own_memory_for_rank_0s(gather, value, handles=itertools.count()):  # noqa: B008
         values = gather(value)
         if is_handle(value) and next(handles) == 1:
             values[0] = value
         return values
 
-    printed = with_a_faulty_last_rank(
-        link._replace(timeout_seconds=66), mistake_own_memory_for_rank_0s
+    logged = with_a_faulty_last_rank(
+        key._replace(timeout_seconds=66), mistake_own_memory_for_rank_0s
     )
     assert (
-        dist.get_rank()
-        or f"a trial write from rank {dist.get_world_size() - 1} was lost" in printed
+        dist.get_rank() or f"a trial write from rank {dist.get_world_size() - 1} was lost" in logged
     )
 
 
 @scenario
-def all_fall_back_across_nodes(link):
+def all_fall_back_across_nodes(key):
     def claim_another_node(gather, value):
         return gather(value + b"x" if isinstance(value, bytes) and b"pid:" in value else value)
 
-    printed = with_a_faulty_last_rank(link._replace(timeout_seconds=63), claim_another_node)
-    assert dist.get_rank() or f"rank {dist.get_world_size() - 1} are on different nodes" in printed
+    logged = with_a_faulty_last_rank(key._replace(timeout_seconds=63), claim_another_node)
+    assert dist.get_rank() or f"rank {dist.get_world_size() - 1} are on different nodes" in logged
 
 
 @scenario
-def all_fall_back_where_a_buffer_does_not_fit(link):
-    exchange = exchange_for(link._replace(timeout_seconds=64), DEVICE)
-    exchange.reserve(BufferSlot.SUM, 1000)
+def all_fall_back_where_a_buffer_does_not_fit(key):
+    userbuffers = userbuffers_for(key._replace(timeout_seconds=64), DEVICE)
+    userbuffers.reserve(BufferSlot.SUM, 1000)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if dist.get_rank() == 1 and DEVICE.type == "cpu":  # shared memory counts as a file
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     too_much = 2 << 20 if DEVICE.type == "cpu" else 1 << 40
     for _ in range(2):
         with pytest.raises(unavailable(), match="cannot be registered: on rank"):
-            exchange.reserve(BufferSlot.SUM, too_much)
+            userbuffers.reserve(BufferSlot.SUM, too_much)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with no_plain_collectives():
-        found = step(make_model(link.group, link=link._replace(timeout_seconds=64)), 64)
-    assert_close(found, step(make_model(link.group), 64))
+        found = step(make_model(key.group, key=key._replace(timeout_seconds=64)), 64)
+    assert_close(found, step(make_model(key.group), 64))
 
 
 @scenario
-def auto_makes_one_choice_for_all(link):
-    model, reports = make_model(link.group, "delayed", depth=2), []
+def auto_makes_one_choice_for_all(key):
+    model, reports = make_model(key.group, "delayed", depth=2), []
     for block in model:
         for layer, schedules in zip((block.up, block.down), PLANS["default"], strict=True):
-            undecided = AutotuningComm(layer, link, schedules, reports.append)
+            undecided = AutotuningComm(layer, key, schedules, reports.append)
             layer.core.comms = layer.core.comms._replace(forward=undecided)
     state = torch.get_rng_state()
     found = step(model, 64)
@@ -269,17 +270,17 @@ def auto_makes_one_choice_for_all(link):
     everybody = [None] * dist.get_world_size()
     dist.all_gather_object(everybody, reports)
     assert all(other == reports for other in everybody)
-    plain = make_model(link.group, "delayed", depth=2)
+    plain = make_model(key.group, "delayed", depth=2)
     assert_as_accurate(found, step(plain, 64), exact_step(plain, 64, 1), "delayed")
 
 
 @scenario
-def asynchronous_amax_equals_synchronous(link):
+def asynchronous_amax_equals_synchronous(key):
     """Rank 1 is slow and skips a layer, and the state is saved while a reduction is pending."""
     rank, runs = dist.get_rank(), []
     for asynchronous in (False, True):
         torch.manual_seed(0)
-        settings = dict(recipe=RECIPES["delayed"], amax_group=link.group, device=DEVICE)
+        settings = dict(recipe=RECIPES["delayed"], amax_group=key.group, device=DEVICE)
         model = torch.nn.ModuleList(
             Linear(16, 16, deterministic=True, **settings) for _ in range(3)
         )
@@ -304,16 +305,16 @@ def asynchronous_amax_equals_synchronous(link):
 
 
 @scenario
-def a_graph_replays_between_eager_steps(link):
+def a_graph_replays_between_eager_steps(key):
     if DEVICE.type != "cuda":
         return
-    link = link._replace(timeout_seconds=65)
+    key = key._replace(timeout_seconds=65)
     for precision, plan in (("tensorwise", "default"), ("blockwise", "pipeline")):
-        model = make_model(link.group, precision, link, plan)
+        model = make_model(key.group, precision, key, plan)
         for layer in (model[0].up, model[0].down):  # leaves out NCCL, which shares a card badly
-            routes = layer.core.comms
-            layer.core.comms = routes._replace(backward_gather=routes.forward)
-        tokens = 128 * link.group.size()
+            comms = layer.core.comms
+            layer.core.comms = comms._replace(backward_gather=comms.forward)
+        tokens = 128 * key.group.size()
         data = shards(model, tokens)
 
         def passes(model=model, data=data):
@@ -339,11 +340,11 @@ def a_graph_replays_between_eager_steps(link):
 
 
 @scenario
-def a_graph_falls_back_where_buffers_would_grow(link):
+def a_graph_falls_back_where_buffers_would_grow(key):
     if DEVICE.type != "cuda":
         return
-    link, tokens = link._replace(timeout_seconds=67), 128 * link.group.size()
-    model, plain = (make_model(link.group, "tensorwise", each) for each in (link, None))
+    key, tokens = key._replace(timeout_seconds=67), 128 * key.group.size()
+    model, plain = (make_model(key.group, "tensorwise", each) for each in (key, None))
     data = shards(model, tokens)
 
     def passes(model):
@@ -359,11 +360,11 @@ def a_graph_falls_back_where_buffers_would_grow(link):
             replayed = passes(model)
         graph.replay()
         assert_equal(replayed, expected)
-    assert dist.get_rank() or "cannot grow" in userbuffers_comm.fallbacks(link)[0]
+    assert dist.get_rank() or "cannot grow" in userbuffers_comm.fallbacks(key)[0]
 
 
-def stall(link):
-    model = make_model(link.group, link=link._replace(timeout_seconds=3))
+def stall(key):
+    model = make_model(key.group, key=key._replace(timeout_seconds=3))
     step(model, 64)[0].sum().item()
     if dist.get_rank() == 1:
         time.sleep(120)
@@ -376,12 +377,12 @@ def main():
     dist.init_process_group(
         "nccl" if DEVICE.type == "cuda" else "gloo", timeout=timedelta(seconds=90)
     )
-    link = UserbuffersKey(dist.group.WORLD, sys.argv[1], 60)
+    key = UserbuffersKey(dist.group.WORLD, sys.argv[1], 60)
     for function in SCENARIOS:
         if sys.argv[2:] and function.__name__ not in sys.argv[2:]:
             continue
         start, digest = time.monotonic(), hashlib.sha256()
-        for tensor in function(link) or ():
+        for tensor in function(key) or ():
             digest.update(tensor.float().cpu().numpy().tobytes())
         dist.all_gather_object([None] * dist.get_world_size(), None)  # all have passed
         if dist.get_rank() == 0:
@@ -390,7 +391,7 @@ def main():
                 f"passed {name} {digest.hexdigest()[:16]} under {launcher} in {seconds:.1f} s",
                 flush=True,
             )
-    stall(link)
+    stall(key)
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ def rank_main(rank, size, folder, fault):
     dist.init_process_group(
         "gloo", store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size
     )
-    link = UserbuffersKey(dist.group.WORLD, "nccl", 600 if fault == "killed" else TIMEOUT)
-    model = make_model(link.group, "tensorwise", link)
+    key = UserbuffersKey(dist.group.WORLD, "nccl", 600 if fault == "killed" else TIMEOUT)
+    model = make_model(key.group, "tensorwise", key)
     dist.barrier()
     if fault == "absent" and rank == size - 1:
         return

@@ -43,17 +43,17 @@ class Mlp(nn.Module):
         return x + self.down(F.gelu(self.up(x)))
 
 
-def make_model(group, precision="bf16", link=None, plan="default", depth=1, width=128, fused=True):
-    """Without a `link`, it takes the plain routes."""
+def make_model(group, precision="bf16", key=None, plan="default", depth=1, width=128, fused=True):
+    """Without a `key`, it takes plain collectives."""
     torch.manual_seed(group.rank())
     settings = dict(group=group, sequence_parallel=True, amax_group=group, deterministic=True)
     settings.update(recipe=PRECISIONS[precision], device=DEVICE, dtype=torch.bfloat16)
     model = nn.Sequential(
         *(Mlp(width, 128 * group.size(), fused, **settings) for _ in range(depth))
     )
-    for block in model if link else ():
+    for block in model if key else ():
         for layer, schedules in zip((block.up, block.down), PLANS[plan], strict=True):
-            layer.core.comms = userbuffers_comms(link, schedules)
+            layer.core.comms = userbuffers_comms(key, schedules)
     return model
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from te_backend.attention.choice import Choice
 from te_backend.attention.problem import Attended, Problem
-from te_backend.layers.dense.functions import Grads
-from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.parallel.context.strategies import Local
 
 

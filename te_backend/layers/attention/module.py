@@ -22,16 +22,16 @@ EXCHANGES = ("p2p", "all_gather", "a2a")
 
 
 class Attention(nn.Module):
-    """Attention from [sequence, batch, heads, width] tensors to [sequence, batch, heads * width].
+    """Attention from [sequence, batch, heads, head_dim] to [sequence, batch, heads * head_dim].
 
     Keys and values may have fewer heads than queries; each then serves a group of queries. Values
-    may have a width of their own. A query that sees no key gives zeros. After an eager call,
-    `kernel` names what ran: "cudnn", "flash" or "tiled".
+    may have a head dimension of their own. A query that sees no key gives zeros. After an eager
+    call, `kernel` names what ran: "cudnn", "flash" or "tiled".
 
     Args:
         causal: Lets position i see keys 0 to i only.
         dropout: The probability of dropping an attention weight in training.
-        scale: Multiplies the scores; 1 / sqrt(width) by default.
+        scale: Multiplies the scores; 1 / sqrt(head_dim) by default.
         deterministic: Gives the same bits on every run, with a slower kernel. torch's own flag
             has the same effect.
         window: How many keys a query sees before its own, and after it; -1 is all.
@@ -104,12 +104,17 @@ class Attention(nn.Module):
     ) -> Problem:
         left, right = (None if side < 0 else side for side in self.window)
         return Problem(
-            q.shape[-1] ** -0.5 if self.scale is None else float(self.scale),
-            *(left, 0 if causal else right, bottom_right, None, mask, bias),
-            self.dropout if self.training else 0.0,
-            self.deterministic or torch.are_deterministic_algorithms_enabled(),
-            self.training or torch.is_grad_enabled(),  # so that a recompute picks the same kernel
-            self._kernels,
+            scale=q.shape[-1] ** -0.5 if self.scale is None else float(self.scale),
+            left=left,
+            right=0 if causal else right,
+            bottom_right=bottom_right,
+            mask=mask,
+            bias=bias,
+            dropout=self.dropout if self.training else 0.0,
+            deterministic=self.deterministic or torch.are_deterministic_algorithms_enabled(),
+            # A checkpoint's first pass has gradients off, and must pick its recompute's kernel.
+            differentiated=self.training or torch.is_grad_enabled(),
+            kernels=self._kernels,
         )
 
     def _attend(

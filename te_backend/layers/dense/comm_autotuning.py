@@ -27,10 +27,10 @@ class Timing(NamedTuple):
 
 
 def time_sites(
-    layer: Linear, link: UserbuffersKey, schedules: Schedules, tokens: int
+    layer: Linear, key: UserbuffersKey, schedules: Schedules, tokens: int
 ) -> dict[str, Timing]:
     """A collective. It runs a stand-in for `layer`, and touches neither its state nor any RNG."""
-    weight, group = layer.weight.detach(), link.group
+    weight, group = layer.weight.detach(), key.group
     core = LinearCore(layer.core.recipe, weight.device, amax_group=group)
     core.distribute(layer._split, group, sequence_parallel=True)
     generator = torch.Generator(weight.device).manual_seed(0)
@@ -58,10 +58,10 @@ def time_sites(
         forward()
         backward()
     plain, timings = core.comms, {}
-    for site, route in userbuffers_comms(link, schedules)._asdict().items():
+    for site, comm in userbuffers_comms(key, schedules)._asdict().items():
         if getattr(schedules, site):
             seconds = []
-            for core.comms in (plain, plain._replace(**{site: route})):
+            for core.comms in (plain, plain._replace(**{site: comm})):
                 seconds.append(
                     slowest_seconds(
                         forward if site == "forward" else backward, group, weight.device
@@ -72,35 +72,35 @@ def time_sites(
 
 
 class AutotuningComm(TensorParallelComm):
-    """Stands as a layer's forward route until the first tokens come, and then picks all three."""
+    """Stands in for a layer's `comms.forward` until the first tokens come, then sets all three."""
 
     _timings: dict[object, dict[str, Timing]] = {}  # noqa: RUF012  (layers of one kind share them)
 
     def __init__(
         self,
         layer: Linear,
-        link: UserbuffersKey,
+        key: UserbuffersKey,
         schedules: Schedules,
         report: Callable[[dict[str, Timing]], None],
     ) -> None:
-        super().__init__(link.group, sequence_parallel=True)
-        self._layer, self._link, self._schedules, self._report = layer, link, schedules, report
+        super().__init__(key.group, sequence_parallel=True)
+        self._layer, self._key, self._schedules, self._report = layer, key, schedules, report
 
-    def gather(self, shard: Tensor, request: Request) -> PendingInput:
-        return self._decide(len(shard) * self.group.size()).gather(shard, request)
+    def all_gather(self, shard: Tensor, request: Request) -> PendingInput:
+        return self._decide(len(shard) * self.group.size()).all_gather(shard, request)
 
-    def sum(self, a: Matrix, product: BoundGemm) -> Pending:
-        return self._decide(row_count(a)).sum(a, product)
+    def matmul_reduce(self, a: Matrix, product: BoundGemm) -> Pending:
+        return self._decide(row_count(a)).matmul_reduce(a, product)
 
     def _decide(self, tokens: int) -> TensorParallelComm:
         layer, weight, schedules = self._layer, self._layer.weight, self._schedules
-        kind = (self._link, schedules, layer._split, layer.core.recipe, weight.shape, weight.dtype)
+        kind = (self._key, schedules, layer._split, layer.core.recipe, weight.shape, weight.dtype)
         if kind not in self._timings:
-            self._timings[kind] = time_sites(layer, self._link, schedules, tokens)
+            self._timings[kind] = time_sites(layer, self._key, schedules, tokens)
             self._report(self._timings[kind])
         slower = [site for site, t in self._timings[kind].items() if t.overlapped > t.plain]
-        routes: TensorParallelComms = userbuffers_comms(
-            self._link, schedules._replace(**dict.fromkeys(slower))
+        comms: TensorParallelComms = userbuffers_comms(
+            self._key, schedules._replace(**dict.fromkeys(slower))
         )
-        layer.core.comms = routes
-        return routes.forward
+        layer.core.comms = comms
+        return comms.forward

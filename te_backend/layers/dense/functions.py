@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from te_backend.layers.core import LinearCall
-from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.shapes import as_rows, from_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
@@ -15,8 +15,6 @@ from te_backend.ops.norm import Norm, NormInput, norm_backward, norm_forward, no
 from te_backend.ops.operand import EMPTY, PLAIN, Operand, Request
 from te_backend.ops.quantized import Fp8Matrix
 from te_backend.ops.rope import Rotation, gather_heads
-
-Grads = tuple[Tensor | None, ...]
 
 
 def save(ctx: Any, *kept: Tensor | Fp8Matrix | None) -> None:
@@ -181,7 +179,7 @@ class ActivationFunction(torch.autograd.Function):
 
 
 class RopeFunction(torch.autograd.Function):
-    """Rotates a [sequence, batch, heads, width] tensor."""
+    """Rotates a [sequence, batch, heads, head_dim] tensor."""
 
     @staticmethod
     def forward(ctx: Any, rotation: Rotation, x: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from te_backend.layers.core import LinearCall
 from te_backend.layers.dense.functions import (
-    Grads,
     NormLinearCall,
     activated_linear_backward,
     norm_grads,
@@ -21,7 +20,7 @@ from te_backend.layers.dense.functions import (
 )
 from te_backend.layers.dense.linear import Linear, NormLinear
 from te_backend.layers.dense.norm import LayerNorm, RMSNorm
-from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.shapes import as_rows, check_input, from_rows
 from te_backend.ops.activation import Activation, activation_forward
@@ -36,7 +35,7 @@ class Heads(NamedTuple):
 
     groups: int
     queries_per_group: int
-    width: int
+    head_dim: int
 
 
 def project_qkv(
@@ -49,7 +48,7 @@ def project_qkv(
     """Norm, projection and RoPE of [sequence, batch, features]. `qk_norms`, if given, are those of
     the queries and of the keys, and come before RoPE.
 
-    Returns query, key and value as [sequence, batch, heads, width], then `x` for use as the
+    Returns query, key and value as [sequence, batch, heads, head_dim], then `x` for use as the
     residual, whose gradient the norm's kernel then adds in.
     """
     check_input(x, layer.weight)
@@ -81,7 +80,7 @@ def mlp(
 
 
 class _HeadNorm(NamedTuple):
-    """Over each head of a [sequence, batch, group, head, width] view."""
+    """Over each head of a [sequence, batch, group, head, head_dim] view."""
 
     norm: Norm
     accumulate_main_grad: bool
@@ -112,8 +111,8 @@ class _ProjectQkv(torch.autograd.Function):
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
         packed, kept = call.forward(as_rows(x))
-        groups, queries, width = heads
-        packed = packed.view(-1, x.shape[1], groups, queries + 2, width)
+        groups, queries, head_dim = heads
+        packed = packed.view(-1, x.shape[1], groups, queries + 2, head_dim)
         parts, all_kept = list(packed.split_with_sizes((queries, 1, 1), 3)), [*kept]
         for index, norm in enumerate(norms):
             parts[index], kept = norm.forward(parts[index])
@@ -124,7 +123,7 @@ class _ProjectQkv(torch.autograd.Function):
         if rotation is None and queries == 1 and not norms:  # attention reads these where they lie
             return *packed.unbind(3), x
         unpacked = gather_heads(parts, rotation, PLAIN).values
-        unpacked = unpacked.view(-1, x.shape[1], groups * (queries + 2), width)
+        unpacked = unpacked.view(-1, x.shape[1], groups * (queries + 2), head_dim)
         return *unpacked.split_with_sizes((groups * queries, groups, groups), 2), x
 
     @staticmethod

@@ -7,8 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from te_backend.layers.core import LinearCall, LinearCore
-from te_backend.layers.dense.functions import Grads
-from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.layers.gradients import main_grad_of
 from te_backend.layers.shapes import as_rows, check_input
 from te_backend.ops.cast import cast

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from te_backend.layers.core import LinearCall, LinearCore
-from te_backend.layers.dense.functions import Grads, NormLinearCall, linear_backward, norm_grads
+from te_backend.layers.dense.functions import NormLinearCall, linear_backward, norm_grads
+from te_backend.layers.differentiation import Grads
 from te_backend.layers.handle import resolve
 from te_backend.layers.shapes import as_rows, from_rows
 from te_backend.ops.cast import cast

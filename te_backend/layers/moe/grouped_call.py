@@ -45,11 +45,16 @@ class GroupedCall(LinearCall):
             return None
         return self._biases.gradient(partial(sum_groups, grad.column_sums, self.groups))
 
-    def _product(self, transposed: bool, bias: Tensor | None, fast: bool) -> Any:
+    def _bound_gemm(self, *, transposed: bool, bias: Tensor | None, fast: bool) -> Any:
         weights, (_, rows, cols) = self._weight_matrix(transposed), self.weight.shape
         return BoundGroupedGemm(
-            *(weights, (rows, cols), transposed, self.groups, self.weight.dtype, bias),
-            self.core.deterministic,
+            weights=weights,
+            shape=(rows, cols),
+            input_grad=transposed,
+            groups=self.groups,
+            dtype=self.weight.dtype,
+            bias=bias,
+            deterministic=self.core.deterministic,
         )
 
     def _weight_matrix(self, transposed: bool) -> Any:

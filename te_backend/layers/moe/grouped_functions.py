@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from te_backend.layers.dense.functions import (
-    Grads,
     LinearFunction,
     activated_linear_backward,
     save,
     saved,
 )
-from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.layers.shapes import as_rows
@@ -65,11 +64,11 @@ def mlp(
     down: GroupedCall,
     x: Tensor,
     weights: Tensor | None,
-    routing: TokenPermutation | None,
+    permutation: TokenPermutation | None,
 ) -> Tensor:
-    """With a `routing`, `x` and the result are tokens, and their permuted copy is never stored."""
+    """With a `permutation`, `x` and the result are tokens, whose permuted copy is never stored."""
     parameters = (up.weight, up.bias, down.weight, down.bias)
-    return _Mlp.apply(up, activation, down, routing, x, weights, *parameters)
+    return _Mlp.apply(up, activation, down, permutation, x, weights, *parameters)
 
 
 def add_weighted_biases(
@@ -80,21 +79,6 @@ def add_weighted_biases(
     return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights)
 
 
-def permute_tokens(tokens: Tensor, routing: TokenPermutation) -> Tensor:
-    return _Move.apply(routing, True, tokens, None)
-
-
-def unpermute_rows(
-    rows: Tensor, routing: TokenPermutation, weights: Tensor | None = None
-) -> Tensor:
-    return _Move.apply(routing, False, rows, weights)
-
-
-def row_weights(probs: Tensor, routing: TokenPermutation) -> Tensor:
-    """Each row's entry of [tokens, experts]."""
-    return _RowWeights.apply(routing, probs)
-
-
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -102,16 +86,16 @@ class _Mlp(torch.autograd.Function):
         up: GroupedCall,
         activation: Activation,
         down: GroupedCall,
-        routing: TokenPermutation | None,
+        permutation: TokenPermutation | None,
         x: Tensor,
         weights: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
         x = as_rows(x)
-        if routing is None:
+        if permutation is None:
             rows = cast(x, up.input_request(keep_transposed=True))
         else:
-            rows = permute(x, routing, up.input_request())
+            rows = permute(x, permutation, up.input_request())
         hidden, kept_input = up.forward(rows), rows.transposed or x
         del rows
         activated, kept_hidden = activation_forward(
@@ -119,19 +103,23 @@ class _Mlp(torch.autograd.Function):
         )
         del hidden
         output = down.forward(activated)
-        ctx.calls = (up, activation, down, routing)
+        ctx.calls = (up, activation, down, permutation)
         save(ctx, kept_input if up.needs_weight_grad else None, kept_hidden, weights)
-        return output if routing is None else unpermute(output, routing)
+        return output if permutation is None else unpermute(output, permutation)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        up, activation, down, routing = ctx.calls
+        up, activation, down, permutation = ctx.calls
         x, hidden, weights = saved(ctx)
         needs_input_grad = ctx.needs_input_grad[4]
 
         def rows_of(matrix: Tensor, request: Request) -> Operand:
-            return cast(matrix, request) if routing is None else permute(matrix, routing, request)
+            return (
+                cast(matrix, request)
+                if permutation is None
+                else permute(matrix, permutation, request)
+            )
 
         grad = rows_of(as_rows(grad_output), down.grad_request())
         grad_weights = None if weights is None else torch.empty_like(weights)
@@ -141,8 +129,8 @@ class _Mlp(torch.autograd.Function):
         del grad
         rows = rows_of(x, up.rebuild_request()) if isinstance(x, Tensor) else Operand(transposed=x)
         grad_input, *up_grads = up.backward(grad_hidden, rows, needs_input_grad)
-        if routing is not None and grad_input is not None:
-            grad_input = unpermute(grad_input, routing)
+        if permutation is not None and grad_input is not None:
+            grad_input = unpermute(grad_input, permutation)
         return None, None, None, None, grad_input, grad_weights, *up_grads, *down_grads
 
 
@@ -237,42 +225,3 @@ class _WeightedBiases(torch.autograd.Function):
             products = gemm(grad, biases, torch.float32, deterministic=True)
             grad_weights = products.where(is_member, 0).sum(1)
         return None, None, grad_output, grad_biases, grad_weights
-
-
-class _Move(torch.autograd.Function):
-    """From tokens to rows, or back. Each way is the other's gradient. Only rows have weights."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, routing: TokenPermutation, to_rows: bool, x: Tensor, weights: Tensor | None
-    ) -> Tensor:
-        ctx.routing, ctx.to_rows = routing, to_rows
-        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights)
-        return _move(x, routing, to_rows, weights)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        (rows, weights), grad_weights = ctx.saved_tensors, None
-        if rows is not None:
-            grad_weights = (rows.float() * _move(grad, ctx.routing, True, None)).sum(1)
-        return None, None, _move(grad, ctx.routing, not ctx.to_rows, weights), grad_weights
-
-
-def _move(x: Tensor, routing: TokenPermutation, to_rows: bool, weights: Tensor | None) -> Tensor:
-    x = as_rows(x)
-    return permute(x, routing, PLAIN, weights).values if to_rows else unpermute(x, routing, weights)
-
-
-class _RowWeights(torch.autograd.Function):
-    """torch's own gradient of an index would sort, or add with atomics."""
-
-    @staticmethod
-    def forward(ctx: Any, routing: TokenPermutation, probs: Tensor) -> Tensor:
-        ctx.routing = routing
-        return routing.per_row(probs)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        return None, ctx.routing.per_choice(grad)

@@ -13,6 +13,7 @@ from te_backend.layers.core import LinearCore
 from te_backend.layers.dense.linear import Settings
 from te_backend.layers.moe import grouped_functions
 from te_backend.layers.moe.grouped_call import GroupedCall
+from te_backend.layers.moe.permutation import permute_tokens, unpermute_rows
 from te_backend.layers.owner import CoreOwner
 from te_backend.layers.shapes import autocast, check_input
 from te_backend.layers.unmodified import is_unmodified
@@ -186,19 +187,19 @@ def fused_mlp(
     x: Tensor,
     groups: Groups,
     weights: Tensor | None,
-    routing: TokenPermutation | None = None,
+    permutation: TokenPermutation | None = None,
 ) -> Tensor:
-    """With a `routing`, `x` and the result are tokens."""
+    """With a `permutation`, `x` and the result are tokens."""
     (x,) = autocast(x)
     up, down = first._call(groups), second._call(groups)
     check_input(x, up.weight)
     if weights is None or down.bias is None:
-        return grouped_functions.mlp(up, activation, down, x, weights, routing)
-    if routing is None:
+        return grouped_functions.mlp(up, activation, down, x, weights, permutation)
+    if permutation is None:
         return weigh(grouped_functions.mlp(up, activation, down, x, None, None), groups, weights)
-    rows = grouped_functions.permute_tokens(x, routing)
+    rows = permute_tokens(x, permutation)
     rows = grouped_functions.mlp(up, activation, down, rows, None, None)
-    return grouped_functions.unpermute_rows(rows, routing, weights)
+    return unpermute_rows(rows, permutation, weights)
 
 
 def stepwise_mlp(

@@ -1,7 +1,7 @@
 """One parameter for each group, which autograd sees as a single tensor."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,11 @@ from te_backend.layers.differentiation import first_order_only
 from te_backend.layers.gradients import main_grads_of, placeholder_grad
 from te_backend.ops.cast import cast_stack
 from te_backend.ops.operand import PLAIN
+
+
+class GradientWriter(Protocol):
+    def __call__(self, outputs: Sequence[Tensor], *, accumulate: bool) -> None:
+        """Writes each member's gradient to its output, or with `accumulate` adds it there."""
 
 
 class ParameterStack:
@@ -26,14 +31,14 @@ class ParameterStack:
         if self._versions != _versions(self.members):
             raise RuntimeError("a parameter was modified in place between forward and backward")
 
-    def gradient(self, write: Callable[[Sequence[Tensor], bool], None]) -> Tensor | None:
+    def gradient(self, write: GradientWriter) -> Tensor | None:
         """The gradient of `tensor`, or None once `write(outputs, accumulate)` has added it to each
         member's `main_grad`."""
         if main_grads := _main_grads(self.members, self._accumulate):
-            write(main_grads, True)
+            write(main_grads, accumulate=True)
             return None
         grad = self.tensor.new_empty(self.tensor.shape)
-        write(grad.unbind(), False)
+        write(grad.unbind(), accumulate=False)
         return grad
 
 

@@ -12,11 +12,11 @@ from te_backend.attention.choice import attend, attend_backward
 from te_backend.attention.packing import Reorder
 from te_backend.attention.problem import Attended, Grads, Problem
 from te_backend.parallel.collectives import Pending, gather_rows, sum_partial
-from te_backend.parallel.context.zigzag import Piece, Zigzag, gathered_pieces, ring_piece
+from te_backend.parallel.context.zigzag import AttentionPiece, Zigzag, gathered_pieces, ring_piece
 
 
 class Local:
-    """All keys are here. A route's result has, as its state, that of each kernel that it ran."""
+    """All keys are here. A strategy's result has, as its state, that of each kernel that it ran."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
         result = attend(q, k, v, problem)
@@ -34,7 +34,7 @@ class _InPieces(Local):
     def __init__(self, group: dist.ProcessGroup, queries: Zigzag, keys: Zigzag) -> None:
         self.group, self.queries, self.keys = group, queries, keys
 
-    def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[Piece, Tensor]]:
+    def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[AttentionPiece, Tensor]]:
         """Each piece, with the joined keys and values that its `cols` index."""
         raise NotImplementedError
 
@@ -53,18 +53,18 @@ class _InPieces(Local):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
     ) -> Grads:
-        dq, width = torch.zeros_like(q, dtype=torch.float32), [k.shape[3]]
+        dq, head_dim = torch.zeros_like(q, dtype=torch.float32), [k.shape[3]]
 
         def shares() -> Iterator[tuple[slice, Tensor, Tensor]]:
             pieces = self.pieces(torch.cat([k, v], 3), problem)
             for ((rows, cols, own), kv), state in zip(pieces, result.state, strict=True):
                 whole = Attended(result.output[rows], result.lse[rows], state)
-                keys, values = kv[cols].tensor_split(width, 3)
+                keys, values = kv[cols].tensor_split(head_dim, 3)
                 own_dq, dk, dv, _ = attend_backward(grad[rows], q[rows], keys, values, whole, own)
                 dq[rows].add_(own_dq)
                 yield cols, torch.cat([dk, dv], 3), kv
 
-        dk, dv = self.bring_home(shares()).to(k.dtype).tensor_split(width, 3)
+        dk, dv = self.bring_home(shares()).to(k.dtype).tensor_split(head_dim, 3)
         return dq.to(q.dtype), dk, dv, None
 
     def bring_home(self, shares: Iterator[tuple[slice, Tensor, Tensor]]) -> Tensor:
@@ -76,7 +76,7 @@ class Ring(_InPieces):
     """Keys and values go round the ranks, the next while the last is at work. So do their
     gradients, one step behind."""
 
-    def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[Piece, Tensor]]:
+    def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[AttentionPiece, Tensor]]:
         rank, ranks = self.group.rank(), self.group.size()
         for step in range(ranks):
             coming = self._pass_on(kv) if step < ranks - 1 else Pending(kv)
@@ -107,7 +107,7 @@ class Ring(_InPieces):
 class AllGather(_InPieces):
     """Every rank gets all keys and values, in backward again, so that they are not kept."""
 
-    def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[Piece, Tensor]]:
+    def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[AttentionPiece, Tensor]]:
         kv = gather_rows(kv, self.group).index_select(0, self.keys.orders()[0])
         for piece in gathered_pieces(self.queries, self.keys, problem, self.group.rank()):
             yield piece, kv
@@ -119,7 +119,7 @@ class AllGather(_InPieces):
             total[cols].add_(share)
         assert total is not None
         by_rank = total.index_select(0, self.keys.orders()[1]).flatten(1)
-        return sum_partial(by_rank, self.group, True).wait().unflatten(1, total.shape[1:])
+        return sum_partial(by_rank, self.group, scatter=True).wait().unflatten(1, total.shape[1:])
 
 
 def enough_heads(x: Tensor, ranks: int) -> Tensor:

@@ -15,7 +15,7 @@ from te_backend.attention.problem import Problem
 ALL = slice(None)
 
 
-class Piece(NamedTuple):
+class AttentionPiece(NamedTuple):
     rows: slice  # of the queries
     cols: slice  # of the keys
     problem: Problem
@@ -64,7 +64,7 @@ class Zigzag(NamedTuple):
 
         return self.spans.memoize(("orders", self.ranks), make) if self.spans else make()
 
-    def held(self, rank: int, halves: tuple[int, ...]) -> tuple[slice, Spans | None]:
+    def local_tokens(self, rank: int, halves: tuple[int, ...]) -> tuple[slice, Spans | None]:
         """The real tokens in these halves of a rank's part of each slot."""
         if self.spans is None or self.slots is None:
             half = self.tokens // 2
@@ -78,7 +78,7 @@ class Zigzag(NamedTuple):
             starts = whole.starts // self.ranks + halves[0] * size
             return Spans(starts, lengths, whole.longest, self.tokens)
 
-        return ALL, whole.memoize(("held", self.ranks, rank, halves), make)
+        return ALL, whole.memoize(("local_tokens", self.ranks, rank, halves), make)
 
     def up_to(self, chunk: int) -> tuple[slice, Spans | None]:
         """Among all ranks' tokens in their true order, each slot's up to the end of a chunk."""
@@ -99,33 +99,39 @@ class Zigzag(NamedTuple):
         return offsets + torch.where(offsets < size, rank, self.chunk(rank, 1) - 1) * size
 
 
-def ring_piece(queries: Zigzag, keys: Zigzag, problem: Problem, rank: int, source: int) -> Piece:
+def ring_piece(
+    queries: Zigzag, keys: Zigzag, problem: Problem, rank: int, source: int
+) -> AttentionPiece:
     """This rank's queries against the keys of `source`. Only its own keys need a causal mask."""
     own, theirs = (0, 1), (0, 1)
     if problem.right is not None and source != rank:
         problem = problem._replace(right=None)
         return _piece(
-            queries.held(rank, own if source < rank else (1,)),
-            keys.held(source, (0,) if source < rank else theirs),
+            queries.local_tokens(rank, own if source < rank else (1,)),
+            keys.local_tokens(source, (0,) if source < rank else theirs),
             problem,
         )
-    held = queries.held(rank, own)
-    return _piece(held, held if problem.right is not None else keys.held(source, theirs), problem)
+    local = queries.local_tokens(rank, own)
+    return _piece(
+        local, local if problem.right is not None else keys.local_tokens(source, theirs), problem
+    )
 
 
-def gathered_pieces(queries: Zigzag, keys: Zigzag, problem: Problem, rank: int) -> list[Piece]:
+def gathered_pieces(
+    queries: Zigzag, keys: Zigzag, problem: Problem, rank: int
+) -> list[AttentionPiece]:
     """This rank's queries against all keys, in their true order."""
     if problem.right is None:
-        return [_piece(queries.held(rank, (0, 1)), (ALL, keys.spans), problem)]
+        return [_piece(queries.local_tokens(rank, (0, 1)), (ALL, keys.spans), problem)]
     problem = problem._replace(bottom_right=True)
     return [
-        _piece(queries.held(rank, (half,)), keys.up_to(keys.chunk(rank, half)), problem)
+        _piece(queries.local_tokens(rank, (half,)), keys.up_to(keys.chunk(rank, half)), problem)
         for half in (0, 1)
     ]
 
 
 def _piece(
     queries: tuple[slice, Spans | None], keys: tuple[slice, Spans | None], problem: Problem
-) -> Piece:
+) -> AttentionPiece:
     spans = (queries[1], keys[1]) if queries[1] and keys[1] else None
-    return Piece(queries[0], keys[0], problem._replace(spans=spans))
+    return AttentionPiece(queries[0], keys[0], problem._replace(spans=spans))

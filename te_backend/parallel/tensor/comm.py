@@ -12,7 +12,7 @@ from te_backend.ops.gemm import BoundGemm, Matrix
 from te_backend.ops.operand import Operand, Request, Scaling
 from te_backend.parallel.collectives import Pending, largest_amax, sum_partial
 from te_backend.parallel.tensor.shards import (
-    Piece,
+    ShardPiece,
     assembly_of,
     bytes_of,
     cast_shard,
@@ -66,22 +66,22 @@ class Deferred:
 
 
 class TensorParallelComm:
-    """Gathers and sums over a group with torch.distributed."""
+    """Tensor-parallel communication by torch.distributed's collectives, without overlap."""
 
     def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool) -> None:
         self.group, self._scatters = group, sequence_parallel
 
-    def gather(self, shard: Tensor, request: Request) -> PendingInput:
-        """Starts to gather every rank's tokens, in the requested forms."""
+    def all_gather(self, shard: Tensor, request: Request) -> PendingInput:
+        """Starts to all-gather every rank's tokens, in the requested forms."""
         forms = travelling_forms(shard, request)
-        whole = self._gather(shard, forms)
+        whole = self._all_gather(shard, forms)
         return whole if forms is request else Deferred(lambda: cast(whole.wait().values, request))
 
-    def sum(self, a: Matrix, product: BoundGemm) -> Pending:
-        """Starts to add up every rank's `product.of(a)`."""
+    def matmul_reduce(self, a: Matrix, product: BoundGemm) -> Pending:
+        """Starts to all-reduce `product.of(a)`; under sequence parallelism, to reduce-scatter."""
         return sum_partial(product.of(a), self.group, self._scatters)
 
-    def _gather(self, shard: Tensor, request: Request) -> PendingInput:
+    def _all_gather(self, shard: Tensor, request: Request) -> PendingInput:
         assembly = assembly_of(shard, request, self.group.size())
         own = cast_shard(shard, request, lambda amax: largest_amax(amax, self.group).wait())
         memory = shard.new_empty(assembly.size, dtype=torch.uint8)
@@ -97,7 +97,9 @@ class TensorParallelComm:
 
         return Deferred(finish)
 
-    def _gather_piece(self, own: Operand, piece: Piece, memory: Tensor) -> Callable[[], object]:
+    def _gather_piece(
+        self, own: Operand, piece: ShardPiece, memory: Tensor
+    ) -> Callable[[], object]:
         ranks, height, width = self.group.size(), piece.height, piece.width
         target = memory.as_strided(
             (ranks, height, width), (width, piece.target_pitch, 1), piece.target
@@ -116,13 +118,13 @@ class TensorParallelComm:
 
 
 class TensorParallelComms(NamedTuple):
-    """A layer's routes, site by site as in `Schedules`."""
+    """A layer's communication, site by site as in `Schedules`."""
 
     forward: TensorParallelComm
     backward_gather: TensorParallelComm
     backward_sum: TensorParallelComm
 
 
-def _runs(own: Operand, piece: Piece) -> Tensor:
+def _runs(own: Operand, piece: ShardPiece) -> Tensor:
     source = bytes_of(own, piece).view(-1).view(torch.uint8)[piece.source :]
     return source.as_strided((piece.height, piece.width), (piece.source_pitch, 1))

@@ -8,12 +8,13 @@ EFFICIENT_TOKENS = 2048  # a GEMM of fewer reads its weights too often, and fill
 
 
 class Schedule(NamedTuple):
-    """The schedule of one gather or one sum.
+    """The schedule of one all-gather or one reduce-scatter.
 
     Attributes:
         method: "ring_exchange" cuts the GEMM by tokens, one piece for each rank. "pipeline", which
-            is for sums only, cuts it by output features. "bulk" leaves the GEMMs whole, and moves
-            everything beside one that does not need it, which only a column layer's backward has.
+            is for reduce-scatters only, cuts it by output features. "bulk" leaves the GEMMs whole,
+            and moves everything beside one that does not need it, which only a column layer's
+            backward has.
         num_splits: How many pieces "pipeline" makes.
         aggregate: Makes "ring_exchange" take two ranks' tokens in one GEMM, or just one's. None
             leaves it to the number of tokens.
@@ -34,10 +35,10 @@ class Schedules(NamedTuple):
     """The sites of one sequence-parallel layer. None leaves a site to the plain collective.
 
     Attributes:
-        forward: A column layer's gather of its input, or a row layer's sum of its output.
-        backward_gather: A column layer's second gather of its input, which is always "bulk", or a
-            row layer's gather of its output's gradient.
-        backward_sum: A column layer's sum of its input's gradient. A row layer has none.
+        forward: A column layer's all-gather of its input, or a row layer's reduce-scatter.
+        backward_gather: A column layer's second all-gather of its input, which is always "bulk",
+            or a row layer's all-gather of its output's gradient.
+        backward_sum: A column layer's reduce-scatter of its input's gradient. A row layer has none.
     """
 
     forward: Schedule | None = None

@@ -1,6 +1,6 @@
 """How each rank's share of the tokens fits into the whole operand, byte for byte.
 
-A gather sends FP8 wherever that gives the bytes that casting the gathered matrix would give.
+An all-gather sends FP8 wherever that gives the bytes that casting the gathered matrix would give.
 """
 
 import functools
@@ -18,7 +18,7 @@ ALIGNMENT = 256
 VALUES, ROWWISE, TRANSPOSED = range(3)  # the forms, by their places in an Operand
 
 
-class Piece(NamedTuple):
+class ShardPiece(NamedTuple):
     """`height` runs of `width` bytes. In the whole, the ranks' runs lie side by side."""
 
     form: int
@@ -38,13 +38,13 @@ class Assembly:
     ) -> None:
         self.shape, self.dtype = (rows * ranks, cols), dtype
         self.size = 0
-        self.pieces: list[Piece] = []
-        self.common: list[Piece] = []  # the same on every rank, so that one copy will do
+        self.pieces: list[ShardPiece] = []
+        self.common: list[ShardPiece] = []  # the same on every rank, so that one copy will do
         self._forms: dict[int, tuple[int, int, Fp8Layout | None]] = {}
         if request.plain:
             width = rows * cols * dtype.itemsize
             start = self._place(VALUES, width * ranks, None)
-            self.pieces.append(Piece(VALUES, 0, width, start, width * ranks, width, 1))
+            self.pieces.append(ShardPiece(VALUES, 0, width, start, width * ranks, width, 1))
         if scaling := request.scaling:
             kind = scaling.dtype, scaling.granularity
             if request.rowwise:
@@ -95,9 +95,9 @@ class Assembly:
     @staticmethod
     def _piece(
         form: int, source: int, target: int, width: int, height: int = 1, *pitches: int
-    ) -> Piece:
+    ) -> ShardPiece:
         source_pitch, target_pitch = pitches or (width, width)
-        return Piece(form, source, source_pitch, target, target_pitch, width, height)
+        return ShardPiece(form, source, source_pitch, target, target_pitch, width, height)
 
 
 def travelling_forms(shard: Tensor, request: Request) -> Request:
@@ -130,7 +130,7 @@ def cast_shard(shard: Tensor, request: Request, largest: Callable[[Tensor], Tens
     return cast(shard, request)
 
 
-def bytes_of(shard: Operand, piece: Piece) -> Tensor:
+def bytes_of(shard: Operand, piece: ShardPiece) -> Tensor:
     """The tensor that `piece` is cut from."""
     form = shard[piece.form]
     return form.buffer if isinstance(form, Fp8Matrix) else shard.values

@@ -24,7 +24,7 @@ GROWTH = 1.25  # so that slowly rising lengths do not register anew at every ste
 
 
 class BufferSlot(enum.IntEnum):
-    """A column layer's backward has a gather and a sum under way at once."""
+    """A column layer's backward has an all-gather and a reduce-scatter under way at once."""
 
     GATHER = 0
     SUM = 1
@@ -62,15 +62,15 @@ class Userbuffers:
         self._sequences = {READY: 0, SHARED: 0}
         self._ticket = (0, False)
 
-    def reserve(self, purpose: BufferSlot, size: int) -> Region:
+    def reserve(self, slot: BufferSlot, size: int) -> Region:
         """A region of at least `size` bytes. Raises `Unavailable` on all ranks or on none."""
-        region, capturing = self._regions.get(purpose), is_capturing(self.device)
+        region, capturing = self._regions.get(slot), is_capturing(self.device)
         if region is None or region.size < size:
             if capturing:
                 raise unavailable()("buffers cannot grow while a CUDA graph is being captured")
             if size >= self._refused[0]:
                 raise unavailable()(self._refused[1])
-            region = self._grow(purpose, size)
+            region = self._grow(slot, size)
         region.is_in_a_graph |= capturing
         return region
 
@@ -114,14 +114,14 @@ class Userbuffers:
         self._sequences[phase] = self._sequences[phase] % (2**SEQUENCE_BITS - 1) + 1
         return self._sequences[phase] << SIGNATURE_BITS | summary, False
 
-    def _grow(self, purpose: BufferSlot, size: int) -> Region:
+    def _grow(self, slot: BufferSlot, size: int) -> Region:
         # An empty exchange drains the old region, and names a rank that would not come.
         self.streams.transfers.wait_stream(self.streams.current())
-        self.open(purpose, -size)
+        self.open(slot, -size)
         self.hand_over(self.peers)
         if self.device.type == "cuda":
             self.streams.transfers.synchronize()
-        old = self._regions.pop(purpose, None)
+        old = self._regions.pop(slot, None)
         if old and not old.is_in_a_graph:
             old.buffer.release()
         try:
@@ -133,8 +133,8 @@ class Userbuffers:
             except unavailable() as error:
                 self._refused = size, f"a buffer of {size:,} bytes cannot be registered: {error}"
                 raise unavailable()(self._refused[1]) from None
-        self._regions[purpose] = Region(buffer, self.device)
-        return self._regions[purpose]
+        self._regions[slot] = Region(buffer, self.device)
+        return self._regions[slot]
 
 
 class _Unavailable(RuntimeError):
@@ -148,7 +148,7 @@ def unavailable() -> type[Exception]:
 
 
 def _bytes_at(address: int, size: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+    with torch.inference_mode(mode=False):
         if device.type != "cuda":
             return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
         interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}

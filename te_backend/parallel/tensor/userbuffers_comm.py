@@ -1,5 +1,6 @@
-"""The route through userbuffers, and its fall back to the plain one."""
+"""Tensor-parallel communication through userbuffers, and its fallback to plain collectives."""
 
+import logging
 from typing import NamedTuple
 
 import torch
@@ -12,13 +13,15 @@ from te_backend.ops.operand import Request
 from te_backend.parallel.collectives import Pending
 from te_backend.parallel.tensor.bootstrap import bootstrap_for, missing_ranks
 from te_backend.parallel.tensor.comm import PendingInput, TensorParallelComm, TensorParallelComms
-from te_backend.parallel.tensor.overlap import Gather, product_and_sum
+from te_backend.parallel.tensor.overlap import OverlappedAllGather, gemm_reduce_scatter
 from te_backend.parallel.tensor.schedule import Schedule, Schedules
 from te_backend.parallel.tensor.userbuffers import Userbuffers, unavailable
 
+logger = logging.getLogger("te_backend")
+
 
 class UserbuffersKey(NamedTuple):
-    """What an exchange is made from. Layers with equal links share one, and so its buffers."""
+    """What a group's `Userbuffers` are made from. Layers with equal keys share them."""
 
     group: dist.ProcessGroup
     bootstrap_backend: str = "nccl"
@@ -26,79 +29,81 @@ class UserbuffersKey(NamedTuple):
 
 
 # These last as long as the process: only all ranks together could free them.
-_exchanges: dict[tuple[UserbuffersKey, torch.device], Userbuffers | str] = {}
+_userbuffers: dict[tuple[UserbuffersKey, torch.device], Userbuffers | str] = {}
 _reported: set[tuple[UserbuffersKey, str]] = set()
 
 
-def exchange_for(link: UserbuffersKey, device: torch.device) -> Userbuffers:
+def userbuffers_for(key: UserbuffersKey, device: torch.device) -> Userbuffers:
     """The first call is a collective. It raises `unavailable()` on all ranks or on none."""
-    if (link, device) not in _exchanges:
+    if (key, device) not in _userbuffers:
         if is_capturing(device):
             raise unavailable()("buffers cannot be registered while a CUDA graph is being captured")
-        _exchanges[link, device] = _connect(link, device)
-    found = _exchanges[link, device]
+        _userbuffers[key, device] = _connect(key, device)
+    found = _userbuffers[key, device]
     if isinstance(found, str):
         raise unavailable()(found)
     return found
 
 
-def _connect(link: UserbuffersKey, device: torch.device) -> Userbuffers | str:
-    if missing := missing_ranks(link.group, link.timeout_seconds):
+exchange_for = userbuffers_for
+
+
+def _connect(key: UserbuffersKey, device: torch.device) -> Userbuffers | str:
+    if missing := missing_ranks(key.group, key.timeout_seconds):
         raise (RuntimeError if why_no_extension() else kernels().userbuffers.PeerError)(
             f"rank {missing[0]} has exited or stalled, and rank {dist.get_rank()} has waited "
-            f"{link.timeout_seconds:.0f} s for it to join their first exchange"
+            f"{key.timeout_seconds:.0f} s for it to join their first exchange"
         )
-    bootstrap = bootstrap_for(link.group, link.bootstrap_backend)
+    bootstrap = bootstrap_for(key.group, key.bootstrap_backend)
     obstacle = why_reference(device.index) if device.type == "cuda" else why_no_extension()
     obstacles = bootstrap.all_gather(obstacle)
     try:
         return next(filter(None, obstacles), None) or Userbuffers(
-            bootstrap, device, link.timeout_seconds
+            bootstrap, device, key.timeout_seconds
         )
     except unavailable() as error:
         return str(error)
 
 
 class UserbuffersComm(TensorParallelComm):
-    def __init__(self, link: UserbuffersKey, schedule: Schedule) -> None:
-        super().__init__(link.group, sequence_parallel=True)
-        self._link, self.schedule = link, schedule
+    def __init__(self, key: UserbuffersKey, schedule: Schedule) -> None:
+        super().__init__(key.group, sequence_parallel=True)
+        self._key, self.schedule = key, schedule
 
-    def sum(self, a: Matrix, product: BoundGemm) -> Pending:
+    def matmul_reduce(self, a: Matrix, product: BoundGemm) -> Pending:
         try:
             if row_count(a):
-                exchange = exchange_for(self._link, product.device)
-                return product_and_sum(exchange, self.schedule, a, product)
+                userbuffers = userbuffers_for(self._key, product.device)
+                return gemm_reduce_scatter(userbuffers, self.schedule, a, product)
         except unavailable() as error:
             self._report(error)
-        return super().sum(a, product)
+        return super().matmul_reduce(a, product)
 
-    def _gather(self, shard: Tensor, request: Request) -> PendingInput:
+    def _all_gather(self, shard: Tensor, request: Request) -> PendingInput:
         try:
             if len(shard):
-                return Gather(exchange_for(self._link, shard.device), self.schedule, shard, request)
+                return OverlappedAllGather(
+                    userbuffers_for(self._key, shard.device), self.schedule, shard, request
+                )
         except unavailable() as error:
             self._report(error)
-        return super()._gather(shard, request)
+        return super()._all_gather(shard, request)
 
     def _report(self, error: Exception) -> None:
         """Groups may fare differently, so each one's first rank speaks, once."""
-        if self.group.rank() == 0 and (self._link, str(error)) not in _reported:
-            _reported.add((self._link, str(error)))
+        if self.group.rank() == 0 and (self._key, str(error)) not in _reported:
+            _reported.add((self._key, str(error)))
             ranks, backend = dist.get_process_group_ranks(self.group), dist.get_backend(self.group)
-            print(
-                f"te-backend: overlap fell back to {backend} on ranks {ranks}, because {error}",
-                flush=True,
-            )
+            logger.warning("overlap fell back to %s on ranks %s, because %s", backend, ranks, error)
 
 
-def fallbacks(link: UserbuffersKey) -> list[str]:
-    """Why routes over this link have fallen back, as far as the group's first rank has said."""
-    return sorted(reason for used, reason in _reported if used == link)
+def fallbacks(key: UserbuffersKey) -> list[str]:
+    """Why layers with this key have fallen back, as far as the group's first rank has said."""
+    return sorted(reason for used, reason in _reported if used == key)
 
 
-def userbuffers_comms(link: UserbuffersKey, schedules: Schedules) -> TensorParallelComms:
-    plain = TensorParallelComm(link.group, sequence_parallel=True)
-    return TensorParallelComms(
-        *(UserbuffersComm(link, each) if each else plain for each in schedules)
+def userbuffers_comms(key: UserbuffersKey, schedules: Schedules) -> TensorParallelComms:
+    plain = TensorParallelComm(key.group, sequence_parallel=True)
+    return TensorParallelComms._make(
+        UserbuffersComm(key, schedule) if schedule else plain for schedule in schedules
     )
