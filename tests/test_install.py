@@ -1,7 +1,8 @@
-"""Real installs by pip, from a folder of wheels. A shell script stands in for nvcc."""
+"""A real install by pip from a folder of wheels, and builds. A shell script stands in for nvcc."""
 
 import importlib.metadata
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -27,19 +28,18 @@ case "$*" in
     *{fails_on}*) echo "{fails_on}: error: no good" >&2; exit 1;;
 esac
 """
-OVERLAP = """
+# One process tries both, since importing torch is most of its time.
+WITHOUT_THE_EXTENSION = """
 import torch, torch.distributed as dist
+from te_backend.ops.extension import why_reference
 from megatron_plugin.cli.check.schedules import UserbuffersKey, check_transport
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 outcome = check_transport(UserbuffersKey(dist.group.WORLD), torch.device("cpu"))
-print(outcome.status, outcome.detail)
-"""
-ON_HOPPER = """
-import torch
-from te_backend.ops.extension import why_reference
+print("overlap:", outcome.status, outcome.detail, flush=True)
 torch.cuda.get_device_capability, torch.cuda.get_device_name = lambda _: (9, 0), lambda _: "H100"
 why_reference(0)
 """
+PYBIND11 = "def get_include(): return '.'"
 
 
 def write_script(path, text="#!/bin/sh\n"):
@@ -78,7 +78,7 @@ class Machine:
         (self.site / "borrowed.pth").write_text("\n".join(borrowed))
         write_script(folder / "bin" / "g++")
 
-    def python(self, *arguments, check=True, **environment):
+    def python(self, *arguments, check=True, folder=None, **environment):
         unwanted = ("PIP_", "PYTHONPATH", "NVCC_", "TE_BACKEND")
         environment = {
             **{name: text for name, text in os.environ.items() if not name.startswith(unwanted)},
@@ -90,11 +90,14 @@ class Machine:
             "PIP_NO_CACHE_DIR": "1",
             **environment,
         }
-        return run([self.folder / "venv/bin/python", *arguments], environment, self.folder, check)
+        command = [self.folder / "venv/bin/python", *arguments]
+        return run(command, environment, folder or self.folder, check)
 
-    def install(self, *arguments, **settings):
-        flags = "-m pip install --verbose --no-index --no-deps --ignore-installed --no-compile"
-        return self.python(*flags.split(), *arguments, **settings)
+    def build_extension(self, checkout, **settings):
+        """The step of an install that compiles, without the seconds that pip takes."""
+        (self.site / "pybind11.py").write_text(PYBIND11)
+        flags = [f"--build-{kind}={self.folder / kind}" for kind in ("lib", "temp")]
+        return self.python("setup.py", "build_ext", *flags, folder=checkout, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -121,19 +124,28 @@ def sdist(checkout):
 
 @pytest.fixture(scope="module")
 def index(tmp_path_factory):
-    """What every build needs, and no compiler."""
+    """What a build asks for. The compiler among it does not work on this machine."""
     folder, own = tmp_path_factory.mktemp("index"), importlib.metadata.distribution("setuptools")
     files = {str(path): path.read_binary() for path in own.files if path.suffix != ".pyc"}
     write_wheel(folder, "setuptools", own.version, files)
-    write_wheel(folder, "pybind11", "3.0", {"pybind11.py": "def get_include(): return '.'"})
+    write_wheel(folder, "pybind11", "3.0", {"pybind11.py": PYBIND11})
+    nvcc = {"nvidia/cu13/bin/nvcc": NVCC.format(release="13.0", fails_on="trial.cu")}
+    for name, version in COMPILER.items():
+        write_wheel(folder, name, version, nvcc if name.endswith("nvcc") else {})
     return folder
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory, sdist, index):
     machine = Machine(tmp_path_factory.mktemp("installed"))
-    machine.log = machine.install("--find-links", index, sdist)
+    flags = "-m pip install --verbose --no-index --no-deps --ignore-installed --no-compile"
+    machine.log = machine.python(*flags.split(), "--find-links", index, sdist)
     return machine
+
+
+@pytest.fixture(scope="module")
+def without_the_extension(installed):
+    return installed.python("-c", WITHOUT_THE_EXTENSION, check=False)
 
 
 @pytest.fixture
@@ -146,6 +158,7 @@ def toolkit(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.syspath_prepend(ROOT / "tools")
     module = importlib.import_module("cuda_toolkit")
+    importlib.import_module("build_backend")  # It needs setuptools, which the next line may hide.
     monkeypatch.setattr(sys, "path", [p for p in sys.path if not Path(p, "nvidia").exists()])
     return module
 
@@ -167,8 +180,12 @@ def test_an_install_holds_the_packages_and_the_hook_and_no_more(checkout, instal
     assert held == needed | rest
 
 
-def test_without_a_compiler_it_installs_and_trains_on_the_cpu(installed):
-    assert "for CPU use only, because there was no CUDA compiler. Let pip fetch" in installed.log
+def test_a_compiler_is_fetched_and_one_that_does_not_work_is_passed_over(installed):
+    cause = "nvidia/cu13/bin/nvcc did not work (no good). Let pip fetch"
+    assert "built for CPU use only, because " in installed.log and cause in installed.log
+
+
+def test_without_a_compiler_it_trains_on_the_cpu(installed):
     flags = f"{TINY} --mock-data --bf16 --fp8-format hybrid --num-layers 1 --train-iters 3"
     no_compiling = dict(CXX="missing", TORCHINDUCTOR_CACHE_DIR=str(installed.folder / "inductor"))
     log = installed.python("venv/bin/te-backend", "pretrain", *flags.split(), **no_compiling)
@@ -176,15 +193,15 @@ def test_without_a_compiler_it_installs_and_trains_on_the_cpu(installed):
     assert "te-backend: this install cannot run on a GPU with FP8 units" in log
 
 
-def test_without_the_extension_overlap_falls_back(installed):
-    outcome = installed.python("-c", OVERLAP).splitlines()[-1]
-    assert outcome.startswith("fallback gloo, because te-backend was built without its extension")
+def test_without_the_extension_overlap_falls_back(without_the_extension):
+    expected = "overlap: fallback gloo, because te-backend was built without its extension"
+    assert expected in without_the_extension
 
 
-def test_on_hopper_such_an_install_is_an_error_that_says_what_was_missing(installed):
-    error = installed.python("-c", ON_HOPPER, check=False).splitlines()[-1]
-    assert error.startswith("ImportError: te-backend was built without its extension")
-    assert "no CUDA compiler" in error and "CUDA_HOME" in error
+def test_on_hopper_such_an_install_is_an_error_that_says_what_was_missing(without_the_extension):
+    error = without_the_extension.splitlines()[-1]
+    assert "ImportError: te-backend was built without its extension" in error
+    assert "nvcc did not work" in error and "CUDA_HOME" in error
 
 
 def test_the_hook_imports_only_itself(installed):
@@ -198,27 +215,66 @@ def test_the_hook_imports_only_itself(installed):
     assert {n for n in imported if not n.startswith(("encodings.", "__future__"))} == own
 
 
-def test_a_compiler_is_fetched_and_its_error_fails_the_build(tmp_path, sdist, index):
-    for name, version in COMPILER.items():
-        nvcc = {"nvidia/cu13/bin/nvcc": NVCC.format(release="13.0", fails_on="rope.cu")}
-        write_wheel(tmp_path, name, version, nvcc if name.endswith("nvcc") else {})
-    log = Machine(tmp_path).install("-f", index, f"--find-links={tmp_path}", sdist, check=False)
-    assert "rope.cu: error: no good" in log and "CPU use" not in log
-
-
-def test_naming_architectures_makes_a_missing_compiler_an_error(tmp_path, sdist):
-    settings = dict(check=False, TE_BACKEND_ARCHITECTURES="90a")
-    log = Machine(tmp_path).install("--no-build-isolation", sdist, **settings)
-    assert "TE_BACKEND_ARCHITECTURES asks for kernels, but there was no CUDA compiler" in log
-
-
-def test_uninstalling_leaves_nothing(tmp_path, sdist):
+def test_uninstalling_leaves_nothing(tmp_path, installed):
     machine = Machine(tmp_path)
-    machine.install("--no-build-isolation", sdist, TE_BACKEND_ARCHITECTURES="none")
+    shutil.copytree(installed.site, machine.site, dirs_exist_ok=True)
     assert (machine.site / "te_backend_startup.pth").exists()
     machine.python("-m", "pip", "uninstall", "--yes", "te-backend")
     assert files_of(machine.site, "*") == {"borrowed.pth"}
     assert machine.python("-c", "") == ""
+
+
+def test_an_error_in_our_sources_fails_the_build(tmp_path, checkout):
+    write_script(tmp_path / "cuda/bin/nvcc", NVCC.format(release="13.0", fails_on="rope.cu"))
+    log = Machine(tmp_path).build_extension(checkout, check=False)
+    assert "rope.cu: error: no good" in log and "CPU use" not in log
+
+
+@pytest.mark.parametrize(
+    ("architectures", "succeeds", "message"),
+    [
+        (None, True, "for CPU use only, because there was no CUDA compiler. Let pip fetch"),
+        ("none", True, "for CPU use only, because TE_BACKEND_ARCHITECTURES was none"),
+        ("90a", False, "TE_BACKEND_ARCHITECTURES asks for kernels, but there was no CUDA compiler"),
+    ],
+)
+def test_only_named_architectures_make_a_missing_compiler_an_error(
+    tmp_path, checkout, architectures, succeeds, message
+):
+    settings = dict(check=succeeds, TE_BACKEND_ARCHITECTURES=architectures)
+    assert message in Machine(tmp_path).build_extension(checkout, **settings)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "editable"])
+@pytest.mark.parametrize(
+    ("machine", "fetches"),
+    [
+        ({}, True),
+        ({"release": "12.4"}, True),
+        ({"release": "13.0"}, False),
+        ({"release": "13.2"}, False),
+        ({"release": "14.0"}, True),
+        ({"architectures": "none"}, False),
+        ({"cpu": "aarch64"}, True),
+        ({"cpu": "ppc64le"}, False),
+        ({"libc": "musl"}, False),
+        ({"lacks": "bin/g++"}, False),
+    ],
+    ids=str,
+)
+def test_the_compiler_is_asked_for_only_where_it_is_of_use(
+    toolkit, tmp_path, monkeypatch, kind, machine, fetches
+):
+    if release := machine.get("release"):
+        write_script(tmp_path / "cuda/bin/nvcc", NVCC.format(release=release, fails_on="nothing"))
+    if "lacks" in machine:
+        (tmp_path / machine["lacks"]).unlink()
+    monkeypatch.setenv("TE_BACKEND_ARCHITECTURES", machine.get("architectures", ""))
+    monkeypatch.setattr(platform, "machine", lambda: machine.get("cpu", "x86_64"))
+    monkeypatch.setattr(platform, "libc_ver", lambda: (machine.get("libc", "glibc"), ""))
+    backend, hook = importlib.import_module("build_backend"), f"get_requires_for_build_{kind}"
+    monkeypatch.setattr(backend.build_meta, hook, lambda _: ["its own"])
+    assert getattr(backend, hook)() == ["its own", *(toolkit.WHEELS if fetches else [])]
 
 
 @pytest.mark.parametrize(
