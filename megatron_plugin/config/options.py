@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_plugin.config import debug_rules, te_debug_rules, yaml_file
 
@@ -53,21 +53,41 @@ class Options:
         for name, value in vars(self).items():
             if name in debug_rules.READERS:
                 object.__setattr__(self, name, debug_rules.from_values(name, value))
-                continue
-            if name in LEAST:
-                valid = type(value) is int and value >= LEAST[name]
-                expected = f"a whole number, {LEAST[name]} or more"
-            elif name in PATHS:
-                valid, expected = isinstance(value, str | Path | None), "a file's path"
-            else:
-                valid, expected = type(value) is bool, "true or false"
-            if not valid:
-                raise ValueError(f"the option {name} is {value!r}; set it to {expected}")
+            elif not (kind := KINDS[name]).accepts(value):
+                raise ValueError(f"the option {name} is {value!r}; set it to {kind.expected}")
 
+
+class Kind(NamedTuple):
+    """The values that an option takes: from a file, which is read loosely, and from Python."""
+
+    read: Callable[[yaml_file.Entry], Any]
+    accepts: Callable[[Any], bool]
+    expected: str
+
+
+def _whole_number(least: int) -> Kind:
+    return Kind(
+        read=lambda entry: entry.number(least),
+        accepts=lambda value: type(value) is int and value >= least,
+        expected=f"a whole number, {least} or more",
+    )
+
+
+FLAG = Kind(yaml_file.Entry.flag, lambda value: type(value) is bool, "true or false")
+PATH = Kind(
+    yaml_file.Entry.path, lambda value: isinstance(value, str | Path | None), "a file's path"
+)
 
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
-LEAST = {"loss_chunk_tokens": 0, "overlap_timeout_seconds": 1, "offload_pinned_gib": 0}
-PATHS = ("tp_comm_overlap_cfg", "statistics_folder")
+# This covers every option but the lists of rules, whose table is `debug_rules.READERS`.
+KINDS = {
+    **{name: FLAG for name, default in DEFAULTS.items() if type(default) is bool},
+    "loss_chunk_tokens": _whole_number(least=0),
+    "overlap_timeout_seconds": _whole_number(least=1),
+    "offload_pinned_gib": _whole_number(least=0),
+    "tp_comm_overlap_cfg": PATH,
+    "statistics_folder": PATH,
+}
 
 _selected: Options | None = None
 
@@ -96,8 +116,6 @@ def read(path: Path) -> Options:
         entry.check_name("option", DEFAULTS)
         if entry.name in debug_rules.READERS:
             values[entry.name] += debug_rules.rules_of(entry)
-        elif entry.name in LEAST:
-            values[entry.name] = entry.number(LEAST[entry.name])
         else:
-            values[entry.name] = entry.path() if entry.name in PATHS else entry.flag()
+            values[entry.name] = KINDS[entry.name].read(entry)
     return Options(**values)

@@ -1,6 +1,5 @@
 """Reads settings as YAML nodes, not values, so that errors have lines and no alias is expanded."""
 
-import codecs
 import difflib
 import os
 import re
@@ -154,18 +153,28 @@ def from_values(values: object, name: str) -> Entry:
     return Entry(name, name, name, _represent(values, name))
 
 
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's own decoding, of UTF-8 or of UTF-16 with a byte-order mark."""
+
+    def check_printable(self, data: str) -> None:
+        """Leaves control characters to `_decoded`, since PyYAML's error would give no line."""
+
+
 def _decoded(content: bytes, path: Path) -> str:
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_wide else "utf-8"
+    def refuse(text_before: str, cause: str) -> NoReturn:
+        line = len(f"{text_before}.".splitlines())
+        raise ValueError(
+            f"{path}, line {line}: {cause}; save the file as plain UTF-8 text"
+        ) from None
+
     try:
-        text = content.decode(encoding)
-        if not (control := yaml.reader.Reader.NON_PRINTABLE.search(text)):
-            return text.translate(INVISIBLES)
-        before, cause = text[: control.start()], f"it holds the control character {control[0]!r}"
-    except UnicodeDecodeError as error:
-        before, cause = content[: error.start].decode(encoding), f"this is not {encoding.upper()}"
-    line = len(f"{before}.".splitlines())
-    raise ValueError(f"{path}, line {line}: {cause}; save the file as plain UTF-8 text")
+        text = _Decoder(content).buffer.removesuffix("\0")  # PyYAML marks the end with a NUL.
+    except yaml.reader.ReaderError as error:
+        before = content[: error.position].decode(error.encoding)
+        refuse(before, f"this is not {error.encoding.upper()}")
+    if control := _Decoder.NON_PRINTABLE.search(text):
+        refuse(text[: control.start()], f"it holds the control character {control[0]!r}")
+    return text.translate(INVISIBLES)
 
 
 def _check_structure(text: str, path: Path) -> None:

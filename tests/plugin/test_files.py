@@ -97,6 +97,24 @@ def test_a_mistake_gets_the_file_line_and_cause(loader, file, content, message):
         options.read(file(content))
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "cure"),
+    [
+        ("fast_forward", "no", "true or false"),
+        ("fast_forward", 1, "true or false"),
+        ("loss_chunk_tokens", -1, "a whole number, 0 or more"),
+        ("loss_chunk_tokens", True, "a whole number, 0 or more"),
+        ("offload_pinned_gib", "8", "a whole number, 0 or more"),
+        ("overlap_timeout_seconds", 0, "a whole number, 1 or more"),
+        ("statistics_folder", 3, "a file's path"),
+        ("dumps", "all", "a list of rules"),
+    ],
+)
+def test_a_bad_value_in_python_is_named(name, value, cure):
+    with pytest.raises(ValueError, match=f"the option {name} is {value!r}; set it to {cure}"):
+        Options(**{name: value})
+
+
 def test_a_missing_file_or_a_folder_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"TE_BACKEND_CONFIG names .*absent: No such file"):
         options.read(tmp_path / "absent")
