@@ -8,6 +8,15 @@ from parallel.scenarios import SCENARIOS
 from support.jobs import python
 
 PROGRAM = Path(__file__).with_name("scenarios.py")
+EVERY_SCENARIO = [function.__name__ for function in SCENARIOS]
+# The launcher and the bootstrap have no part in a transfer, so these run once for each rank count.
+TRANSFERS = (
+    "every_schedule_matches_plain_collectives",
+    "odd_shapes_and_frozen_weights",
+    "delays_change_no_bit",
+    "ten_thousand_exchanges_lose_nothing",
+)
+THOSE_THAT_CONNECT = [name for name in EVERY_SCENARIO if name not in TRANSFERS]
 
 
 def digests(log):
@@ -15,13 +24,19 @@ def digests(log):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "ranks", "bootstrap"),
-    [("torchrun", 2, "gloo"), ("torchrun", 4, "nccl"), ("mpirun", 2, "nccl"), ("mpirun", 4, "mpi")],
+    ("launcher", "ranks", "bootstrap", "names"),
+    [
+        ("torchrun", 2, "gloo", EVERY_SCENARIO),
+        ("mpirun", 4, "mpi", EVERY_SCENARIO),
+        ("torchrun", 4, "nccl", THOSE_THAT_CONNECT),
+        ("mpirun", 2, "nccl", THOSE_THAT_CONNECT),
+    ],
+    ids=["torchrun-2-gloo", "mpirun-4-mpi", "torchrun-4-nccl", "mpirun-2-nccl"],
 )
-def test_every_scenario(launcher, ranks, bootstrap):
-    log = python(PROGRAM, bootstrap, ranks=ranks, launcher=launcher, check=False)
+def test_every_scenario(launcher, ranks, bootstrap, names):
+    log = python(PROGRAM, bootstrap, *names, ranks=ranks, launcher=launcher, check=False)
     print(*re.findall("passed .*", log), sep="\n")
-    assert list(digests(log)) == [function.__name__ for function in SCENARIOS], log[-6000:]
+    assert list(digests(log)) == names, log[-6000:]
     assert re.search(r"PeerError: rank 1 has stalled, and rank \d has waited 3 s", log), log[-6000:]
     assert "computed from missing data: " not in re.sub(r"print\(.*", "", log)
 
@@ -31,7 +46,9 @@ def test_the_number_of_hardware_queues_changes_no_bit():
     results = []
     for queues in (None, "1", "32"):
         log = python(
-            *(PROGRAM, "nccl", "delays_change_no_bit"),
+            PROGRAM,
+            "nccl",
+            "delays_change_no_bit",
             ranks=2,
             check=False,
             CUDA_DEVICE_MAX_CONNECTIONS=queues,
