@@ -12,7 +12,7 @@ demo: $(BUILT)
 	@$(BIN)/python examples/demo.py $(DATA) $(FLAGS)
 
 test: $(BUILT)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(FLAGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 $(FLAGS)
 
 lint: $(BUILT)
 	$(BIN)/ruff check .

@@ -27,7 +27,7 @@ assert "megatron_plugin.startup" in sys.modules, "te-backend is not installed fo
 IMPORT = """
 import gc, sys, time
 gc.disable()  # or a collection of torch's objects may fall to the hook
-[watcher] = [each for each in sys.meta_path if type(each).__module__ == "megatron_plugin.startup"]
+[watcher] = [each for each in sys.meta_path if "import_hook" in type(each).__module__]
 find_spec, spent = watcher.find_spec, []
 def timed(name, path, target=None):
     _, before, start = time.thread_time(), time.thread_time(), time.thread_time()

@@ -27,22 +27,22 @@ def enable(options: Options | None = None) -> None:
     import warnings
 
     from megatron_plugin.config import options as stored
-    from megatron_plugin.runtime.launchers import adopt_launcher
+    from megatron_plugin.runtime import launchers, refusal
 
+    refusal.hide_tracebacks()
     stored.select(options)
-    adopt_launcher()
-    # Megatron warns of slow fallbacks that the hooks replace.
+    launchers.adopt_launcher()
+    # Megatron warns of slow fallbacks that the patches replace.
     warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
 
     import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
 
-    import megatron_plugin.runtime.compat  # noqa: F401  (first, so that its warning precedes any error)
-    from megatron_plugin import hooks
-    from megatron_plugin.runtime import log
+    from megatron_plugin import patches
+    from megatron_plugin.runtime.log import notice
 
-    hooks.install()
+    patches.install()
     if options is not None and (path := os.environ.get("TE_BACKEND_CONFIG")):
-        log.notice(f"{path} is not used, because enable() was given Options in its place")
+        notice(f"{path} is not used, because enable() was given Options in its place")
 
 
 def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
@@ -52,24 +52,21 @@ def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
     """
     enable()
     from megatron_plugin.config import overlap_settings
-    from megatron_plugin.modules.specs import block_spec
+    from megatron_plugin.modules.specs import gpt_block_spec
 
     transformer = getattr(config, "transformer", config)
     if transformer.tp_comm_overlap and (source := getattr(config, "tp_comm_overlap_cfg", None)):
         overlap_settings.select(source)
-    return block_spec(transformer, vp_stage)
+    return gpt_block_spec(transformer, vp_stage)
 
 
 def __getattr__(name: str) -> Any:
     """`hybrid_stack_spec`, for a `HybridModel`, is made when asked for, and that calls `enable`."""
     if name == "hybrid_stack_spec":
         enable()
-        from megatron_plugin.runtime import compat
+        from megatron_plugin.modules import specs
 
-        compat.require(name)
-        from megatron_plugin.hybrid_spec import stack_spec
-
-        return stack_spec()
+        return specs.hybrid_stack_spec()
     if name != "Options":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from megatron_plugin.config.options import Options

@@ -1,31 +1,42 @@
 import os
-from pathlib import Path
+import re
 
 import pytest
 import torch
 from support import releases
+from support.jobs import DATA
 
-ROOT = Path(__file__).resolve().parents[1]
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 for variable in ("TE_BACKEND", "TE_BACKEND_CONFIG"):
     os.environ.pop(variable, None)
 
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "both_releases: CI runs it on megatron-core 0.16.1 too")
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    for item in items:
-        name = releases.name_of(item)
-        if releases.matches(name, releases.SELECTION):
-            item.add_marker("both_releases")
-        if lacking := releases.lacking(name):
-            item.add_marker(pytest.mark.skip(f"megatron-core 0.16 lacks {lacking}"))
+# The reasons for which a test may skip on a machine that has all that `.ci/run` installs.
+EXPECTED_SKIPS = re.compile(f"needs (a GPU|ninja|Megatron-LM|Transformer Engine)|{releases.LACKS}")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on an unexpected skip")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_unexpected(item.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_unexpected(collector.config, (yield))
+
+
+def _fail_if_unexpected(config, report):
+    is_skip = report.skipped and isinstance(report.longrepr, tuple)
+    if is_skip and config.option.strict_skips and not EXPECTED_SKIPS.search(report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"Unexpected: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)  # This reason comes before any other that a test has to skip.
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (
         torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
@@ -46,11 +57,8 @@ def device(request):
 
 @pytest.fixture
 def references():
-    """What Transformer Engine 2.21 computed on an H100. It is kept outside the repository."""
-    folder = Path(os.environ.get("TE_REFERENCES", ROOT.parent / "shared" / "references"))
-    if not folder.is_dir():
-        pytest.skip("TE's reference outputs are not here; TE_REFERENCES names their folder")
-    return folder
+    """What Transformer Engine 2.21 computed on an H100."""
+    return DATA / "te-references"
 
 
 @pytest.fixture(scope="session")

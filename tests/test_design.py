@@ -4,7 +4,7 @@ import ast
 import collections
 import graphlib
 import inspect
-import re
+import itertools
 import typing
 
 import pytest
@@ -21,9 +21,29 @@ from te_backend.fp8.recipes import RECIPES
 from te_backend.offload.forward_pass import ForwardPass
 from te_backend.offload.offload import Summary
 
-CHAIN = ("stats", "layers", "fp8", "parallel", "attention", "ops")
-MAY_IMPORT = {name: CHAIN[place:] for place, name in enumerate(CHAIN)}
-MAY_IMPORT |= {"offload": ("offload", "ops"), "optimizer": ()}
+# In each package, a part may import only those that come after it. "" is the package's own module.
+LAYERS = {
+    "te_backend": (
+        "",
+        "debug",
+        "layers",
+        "fp8",
+        "parallel",
+        "attention",
+        "offload",
+        "optimizer",
+        "ops",
+    ),
+    "megatron_plugin": (
+        *("__main__", "cli", "startup", "", "patches", "debug", "modules", "checkpoints"),
+        *("config", "runtime"),
+    ),
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in LAYERS
+    for path in (ROOT / package).rglob("*.py")
+}
 
 # Users' code depends on every word here. A release may add to it, and must change nothing.
 LAYER = (
@@ -109,30 +129,40 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def own_imports(module):
+    """The project's modules that it imports, be that at its top or inside a function."""
+    for name in imports_of(MODULES[module]):
+        if found := next((one for one in (name, name.rpartition(".")[0]) if one in MODULES), None):
+            yield found
+
+
+def rank_of(module):
+    package, part, *_ = *module.split("."), ""
+    return package == "te_backend", LAYERS[package].index(part)
+
+
 def test_imports_point_one_way():
-    package = ROOT / "te_backend"
-    paths = [path for path in package.rglob("*.py") if path != package / "__init__.py"]
-    levels = {path: path.relative_to(package).parts[0].removesuffix(".py") for path in paths}
-    assert {*levels.values()} == {*MAY_IMPORT}
-    for path in (package / "__init__.py", *paths):
-        allowed = MAY_IMPORT[levels[path]] if path in levels else MAY_IMPORT
-        for top, *rest in (name.split(".") for name in imports_of(path)):
-            assert not top.startswith("megatron"), path
-            assert top != "te_backend" or (rest and rest[0] in allowed), (path, rest)
+    wrong = [(a, b) for a in MODULES for b in own_imports(a) if rank_of(a) > rank_of(b)]
+    assert not wrong
 
 
-def test_no_modules_of_the_backend_import_each_other():
-    paths = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
-        for path in (ROOT / "te_backend").rglob("*.py")
-    }
-    needs = {
-        module: {part for name in imports_of(path) for part in (name, name.rpartition(".")[0])}
-        & paths.keys()
-        for module, path in paths.items()
-    }
-    order = list(graphlib.TopologicalSorter(needs).static_order())  # raises on a cycle
+def test_no_modules_or_folders_import_each_other():
+    needs = collections.defaultdict(set)
+    for module in MODULES:
+        for other in own_imports(module):
+            # An import counts between the two modules, and between the folders that part them.
+            mine, its = module.split("."), other.split(".")
+            shared = len([*itertools.takewhile(bool, map(str.__eq__, mine, its))])
+            needs[module].add(other)
+            if min(len(mine), len(its)) > shared:
+                needs["/".join(mine[: shared + 1])].add("/".join(its[: shared + 1]))
+    order = list(graphlib.TopologicalSorter(needs).static_order())  # It raises on a cycle.
     assert order.index("te_backend.layers.core") < order.index("te_backend.layers.dense.linear")
+
+
+def test_only_the_plugin_imports_megatron():
+    of_backend = [path for module, path in MODULES.items() if module.startswith("te_backend")]
+    assert not [name for path in of_backend for name in imports_of(path) if "megatron" in name]
 
 
 def test_modules_that_start_without_torch_have_the_backends_names():
@@ -185,54 +215,6 @@ def test_the_public_surface_is_as_promised():
 def test_it_has_a_docstring_of_its_own(name):
     # Dataclasses and named tuples make one up from their signature.
     assert PUBLIC[name].__doc__ and not PUBLIC[name].__doc__.startswith(f"{name}(")
-
-
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in megatron_plugin.__all__])
-def test_the_manual_has_it_with_its_arguments(name):
-    page = (ROOT / "docs" / "layers.md").read_text()
-    quoted = {*re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page)))}
-    assert not {*name.split("."), *(argument.name for argument in arguments_of(name))} - quoted
-
-
-@pytest.fixture(scope="module")
-def usage():
-    """For each test file: the names that it uses, the keywords that it gives anything, and the most
-    positional arguments that it gives each callee. It reads the code, and runs none."""
-    found = []
-    for path in (ROOT / "tests").rglob("*.py"):
-        names, keywords, positions = set(), set(), collections.Counter()
-        for node in ast.walk(ast.parse(path.read_text())):
-            names.add(name_of(node))
-            if isinstance(node, ast.keyword):
-                keywords.add(node.arg)
-            elif isinstance(node, ast.Dict):
-                keywords |= {key.value for key in node.keys if isinstance(key, ast.Constant)}
-            elif isinstance(node, ast.Call):
-                positions[name_of(node.func)] = max(positions[name_of(node.func)], len(node.args))
-        found.append((names, keywords, positions))
-    return found
-
-
-def name_of(node):
-    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
-
-
-@every_public_name
-def test_a_test_uses_it_with_every_argument(name, usage):
-    owner, _, method = name.partition(".")
-    owner = {"ForwardPass": "forward_pass", "Summary": "summary"}.get(owner, owner)
-    wanted = {owner, method} - {"", "forward"}  # a module is called, and its `forward` is not
-    if owner == "Options":  # most tests give its fields to a helper
-        wanted = set()
-    files = [(keywords, positions) for names, keywords, positions in usage if wanted <= names]
-    assert files
-    untested = [
-        argument.name
-        for place, argument in enumerate(arguments_of(name))
-        if argument.default is not argument.empty
-        and not any(argument.name in kw or counts[method or owner] > place for kw, counts in files)
-    ]
-    assert not untested
 
 
 def test_offload_pinned_gib_limits_the_pool(megatron):

@@ -1,5 +1,5 @@
 import pytest
-from support.jobs import MPIRUN, ROOT, has_open_mpi, losses, python
+from support.jobs import MPIRUN, ROOT, has_open_mpi, losses, preloaded_python
 from support.shell import shell
 
 MODELS = ("llama3", "gpt3", "qwen3-moe", "deepseek-v3")
@@ -12,7 +12,7 @@ HYBRID = "--spec megatron_plugin hybrid_stack_spec --hybrid-layer-pattern *-*E"
 def test_an_example_trains(name, extra):
     flags = (ROOT / "examples" / f"{name}.flags").read_text().split()
     shorter = f"--train-iters 5 --micro-batch-size 2 --lr 1e-3 {extra}".split()
-    log = python("-m", "megatron_plugin", "pretrain", *flags, *shorter)
+    log = preloaded_python("-m", "megatron_plugin", "pretrain", *flags, *shorter)
     assert "te-backend: linear layers compute in FP8" in log
     assert losses(log)[5] < losses(log)[1]
 

@@ -210,7 +210,9 @@ def test_the_hook_imports_only_itself(installed):
         f"site.addsitedir({str(installed.site)!r}); print(*sys.modules.keys() - before)"
     )
     imported = {*installed.python("-S", "-c", script).split()}
-    own = {"megatron_plugin", "megatron_plugin.startup"}
+    own = {
+        f"megatron_plugin{part}" for part in ("", ".startup", ".runtime", ".runtime.import_hook")
+    }
     # Python itself takes a codec to read .pth files.
     assert {n for n in imported if not n.startswith(("encodings.", "__future__"))} == own
 

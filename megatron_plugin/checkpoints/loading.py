@@ -25,7 +25,6 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_plugin.checkpoints import damage, local_spec
 from megatron_plugin.checkpoints.history_reader import read_histories
-from megatron_plugin.runtime import compat
 from te_backend.fp8 import saved_state
 from te_backend.layers.owner import CoreOwner
 
@@ -41,7 +40,7 @@ def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     fit = partial(_fit, given["sharded_state_dict"], folder, given["sharded_strategy"])
     # A rank sees only its own layers. Without this flag, the caller may be loading on its own.
     if given["validate_access_integrity"]:
-        group = compat.loading_group(given)
+        group = given.get("process_group")
         share = damage.own_share(group)
         damage.on_all_ranks(lambda: damage.check_distributed(Path(folder), share), group)
         given["sharded_state_dict"] = damage.on_all_ranks(fit, group)

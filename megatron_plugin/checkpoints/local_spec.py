@@ -6,7 +6,7 @@ from typing import Any
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
-from megatron_plugin.config.validation import OUR_NAME
+from megatron_plugin.config.validation import BACKEND_IMPL
 
 
 def key_of(key: str) -> str:
@@ -20,8 +20,8 @@ def check_optimizer(request: Any, folder: str, has_our_layers: bool) -> None:
         return
     saved = getattr(load_common_state_dict(folder).get("args"), "transformer_impl", None)
     flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    own = OUR_NAME if has_our_layers else getattr(flags, "transformer_impl", None)
-    if {saved, own} == {"local", OUR_NAME}:
+    own = BACKEND_IMPL if has_our_layers else getattr(flags, "transformer_impl", None)
+    if {saved, own} == {"local", BACKEND_IMPL}:
         spec = "the local spec's" if saved == "local" else "the TE spec's"
         raise ValueError(
             f"the optimizer state in {folder} is in {spec} order of parameters; save it "

@@ -12,7 +12,8 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch.utils.weak import WeakIdKeyDictionary
 
-from megatron_plugin.config.validation import recipe_of
+from megatron_plugin.config.recipe import recipe_of
+from megatron_plugin.runtime import patching
 from te_backend import DelayedScaling
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import AmaxHistory, share_recorded
@@ -34,6 +35,7 @@ def shard_histories(
     """The layer's part of a sharded state dict. After Megatron's axes for layers and experts comes
     one for copies: a single one, unless the ranks that hold the layer keep different histories.
     `slot` picks an expert of a grouped layer."""
+    patching.require("checkpoints")
     histories, config = layer.core.histories, layer.config
     if histories:
         data = saved_state.pack(histories, slot or 0)

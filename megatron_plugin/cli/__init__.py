@@ -34,9 +34,6 @@ def _pretrain() -> None:
     has_begun = threading.Event()
     try:
         megatron_plugin.enable()
-        from megatron_plugin.runtime import compat
-
-        compat.require("te-backend pretrain")
         from megatron_plugin.cli.pretrain import command
 
         command.run(command.configure(), has_begun.set)

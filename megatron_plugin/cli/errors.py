@@ -3,6 +3,8 @@
 import traceback
 from pathlib import Path
 
+from megatron_plugin.runtime.refusal import Refusal
+
 
 def reason_of(error: BaseException) -> str | None:
     """For an error from a job's set-up. Megatron refuses with assertions and with many classes."""
@@ -10,6 +12,8 @@ def reason_of(error: BaseException) -> str | None:
         [(cause, _), *_] = failures.values()
         what = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
         return _one_line(f"the checkpoint cannot be loaded into this job: {what}")
+    if isinstance(error, Refusal):
+        return str(error)
     if not isinstance(error, Exception):
         return None
     place = traceback.extract_tb(error.__traceback__)[-1]

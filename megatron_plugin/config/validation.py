@@ -1,23 +1,31 @@
-"""Reads Megatron's config: what is refused, and which recipe a layer gets."""
+"""Finds what a job asks for that the backend cannot do.
 
-import contextlib
+Each `*_problems` function yields whole sentences that name a setting and its cure. A field that
+only some releases have is read with the value under which it does nothing.
+"""
+
+from argparse import Namespace
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-from megatron.core.fp8_utils import is_first_last_bf16_layer
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
 
 from megatron_plugin.config import options
-from megatron_plugin.patches import fp8_params, offload
-from megatron_plugin.runtime import compat
-from te_backend import DelayedScaling, Linear
-from te_backend.fp8.recipes import RECIPES, Recipe
+from megatron_plugin.config.recipe import recipe_in, recipe_name
+from megatron_plugin.runtime import compat, patching
+from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
+from te_backend.fp8.recipes import RECIPES
 from te_backend.layers.attention.module import EXCHANGES
 from te_backend.parallel.tensor.bootstrap import BACKENDS
 
-OUR_NAME = "transformer_engine"  # the value of `transformer_impl` that selects this backend
+BACKEND_IMPL = "transformer_engine"  # This value of `transformer_impl` selects the backend.
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
+OFFLOAD_MODULES = (
+    *("attn_norm", "qkv_linear", "core_attn", "attn_proj"),
+    *("mlp_norm", "expert_fc1", "moe_act"),
+)
 
 # Settings that only TE's modules or kernels act on, each with the values that ask nothing of them.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -40,6 +48,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_grouped_gemm_for_dense_mlp": (False,),
     "attention_cp_layout": ("zigzag",),
     "dynamic_context_parallel": (False,),
+    "hybrid_context_parallel": (False,),
     "sequence_packing_scheduler": (None,),
     "attn_logit_softcapping": (None,),
     "qk_clip": (False,),
@@ -52,6 +61,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_fused_mla_q_uproj": (False,),
     "use_fused_mla_kv_rope_quant": (False,),
     "experimental_attention_variant": (None,),
+    "moe_use_legacy_grouped_gemm": (False,),
+    "moe_virtual_expert_load_balance": (False,),
     "moe_single_grouped_weight": (False,),
     "moe_single_grouped_bias": (False,),
     "moe_mlp_glu_interleave_size": (None,),
@@ -62,110 +73,170 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
 
-# Flags that ask for what is untested.
 REFUSED_FLAGS = (
     "sequence_packing_scheduler",
+    "use_legacy_models",
     "use_megatron_fsdp",
     "use_torch_fsdp2",
 )
-
-_building_bf16_layer: ContextVar[bool] = ContextVar("building_bf16_layer", default=False)
-
-
-def check_flags(args: Any) -> None:
-    for name in REFUSED_FLAGS:
-        if getattr(args, name):
-            raise ValueError(
-                f"te-backend does not support --{name.replace('_', '-')}; leave it out"
-            )
-    if args.dataloader_inter_document_masking and args.context_parallel_size > 1:
-        raise ValueError(
-            "--dataloader-inter-document-masking does not pad documents into the equal chunks that "
-            "context parallelism needs; leave one of the two out"
-        )
-    if args.fp8_param_gather and args.stream_ckpt_dequant:
-        raise ValueError(
-            "te-backend does not support --fp8-param-gather with --stream-ckpt-dequant; "
-            "leave the second out"
-        )
+REFUSED_OPTIMIZER_FIELDS = (
+    "optimizer_cpu_offload",
+    "optimizer_cuda_graph",
+    "use_precision_aware_optimizer",
+)
 
 
-def check_optimizer(config: Any) -> None:
-    for name in ("optimizer_cpu_offload", "use_precision_aware_optimizer", "optimizer_cuda_graph"):
-        if getattr(config, name):
-            raise ValueError(f"te-backend's Adam does not support {name}; turn it off")
+def uses_backend(config: TransformerConfig | Namespace) -> bool:
+    return config.transformer_impl == BACKEND_IMPL
 
 
-def check_model(model: Any) -> None:
-    blocks = [getattr(model, name, None) for name in ("encoder", "decoder")]
-    modules = [m for block in filter(None, blocks) for m in list(block.layers.modules())[1:]]
-    if model.config.fp8 and modules and not any(isinstance(module, Linear) for module in modules):
-        raise ValueError(
-            "fp8 is set, but these are Megatron's local layers, which ignore it; leave "
-            "transformer_impl at its default and use megatron_plugin.get_gpt_layer_spec"
-        )
+def offloads(config: TransformerConfig | Namespace) -> bool:
+    return bool(
+        getattr(config, "cpu_offloading", False)
+        or config.fine_grained_activation_offloading
+        or options.selected().offload_auto
+    )
 
 
-def check_selected(config: Any) -> None:
-    """Under another name, the hooks would take our layers for Megatron's, and guard nothing."""
-    if config.transformer_impl != OUR_NAME:
-        raise ValueError(
+def check_config(config: TransformerConfig) -> None:
+    """A config that is refused anyway also hears what building its model would refuse."""
+    if problems := list(config_problems(config)):
+        refuse([*problems, *model_problems(config)])
+
+
+def check_selected(config: TransformerConfig) -> None:
+    """Under another name, the patches would take our layers for Megatron's, and guard nothing."""
+    if not uses_backend(config):
+        raise Refusal(
             "te-backend's layers cannot be built under "
             f"transformer_impl={config.transformer_impl!r}; leave it at its default"
         )
 
 
-def check_config(config: Any) -> None:
-    problems = [
-        f"{name}={getattr(config, name)!r} (set it to {' or '.join(map(repr, allowed))})"
-        for name, allowed in NEUTRAL_VALUES.items()
-        if getattr(config, name, allowed[0]) not in allowed  # some are MLA's alone
-        and (config.num_moe_experts or not name.startswith("moe_"))
-    ]
-    recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
-    if config.fp8 and recipe not in RECIPES:
-        problems.append(f"fp8_recipe={recipe!r} (choose one of {', '.join(RECIPES)})")
+def flag_problems(args: Namespace) -> Iterator[str]:
+    """Of the trainer's flags that never reach a `TransformerConfig`."""
+    given = vars(args).get
+    for name in filter(given, REFUSED_FLAGS):
+        yield unsupported(f"--{name.replace('_', '-')}; leave it out")
+    yield from optimizer_problems(args)
+    if given("dataloader_inter_document_masking") and args.context_parallel_size > 1:
+        yield (
+            "--dataloader-inter-document-masking does not pad documents into the equal chunks that "
+            "context parallelism needs; leave one of the two out"
+        )
+    if args.fp8_param_gather and given("stream_ckpt_dequant"):
+        yield unsupported("--fp8-param-gather with --stream-ckpt-dequant; leave the second out")
+    if args.fp8_param_gather:
+        yield from fp8_param_optimizer_problems(args)
+    if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
+        yield (
+            "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
+            "turns off; leave one of the two out"
+        )
+    yield from patching.problems(args)
+
+
+def needs_document_masks(args: Namespace) -> bool:
+    is_packed = getattr(args, "dataloader_inter_document_masking", False)
+    return args.reset_attention_mask and not is_packed
+
+
+def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
+    for name in REFUSED_OPTIMIZER_FIELDS:
+        if getattr(config, name, False):
+            yield f"te-backend's Adam does not support {name}; turn it off"
+
+
+def fp8_param_optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
+    if config.optimizer not in ("adam", "sgd"):
+        yield unsupported(f"fp8_param with optimizer={config.optimizer!r}; choose adam or sgd")
+
+
+def config_problems(config: TransformerConfig) -> Iterator[str]:
+    yield from map(unsupported, _unsupported_settings(config))
+    if config.fp8 and recipe_name(config) in RECIPES:
+        try:
+            recipe_in(config, options.selected())
+        except ValueError as error:
+            yield str(error)
+    yield from patching.problems(config)
+
+
+def model_problems(config: TransformerConfig) -> Iterator[str]:
+    """Of a language model's config. Another one, such as a vision encoder's, may differ."""
+    chosen = options.selected()
+    if chosen.fp8_output_head and not config.fp8:
+        yield "fp8_output_head needs an FP8 recipe; set fp8, or turn it off"
+    if (chosen.statistics or chosen.dumps) and config.cuda_graph_impl != "none":
+        yield (
+            "a CUDA graph cannot tell steps with statistics from others; set cuda_graph_impl to "
+            "'none', or leave out statistics and dumps"
+        )
+
+
+def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
+    for name, allowed in NEUTRAL_VALUES.items():
+        value = getattr(config, name, allowed[0])
+        if value not in allowed and (config.num_moe_experts or not name.startswith("moe_")):
+            yield f"{name}={value!r} (set it to {' or '.join(map(repr, allowed))})"
+    if config.fp8 and recipe_name(config) not in RECIPES:
+        yield f"fp8_recipe={recipe_name(config)!r} (choose one of {', '.join(RECIPES)})"
     if config.cuda_graph_impl != "none" and not torch.cuda.is_available():
-        problems.append("CUDA graphs without a GPU (set cuda_graph_impl to 'none')")
-    exchanges = (
-        config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
-    )
-    if config.context_parallel_size > 1 and not {*exchanges} <= {None, *EXCHANGES}:
-        problems.append(
-            f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
-        )
+        yield "CUDA graphs without a GPU (set cuda_graph_impl to 'none')"
+    kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
+    if config.context_parallel_size > 1 and not {*kinds} <= {None, *EXCHANGES}:
+        yield f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
     if config.softmax_type not in SOFTMAXES:
-        problems.append(
-            f"softmax_type={config.softmax_type!r} (choose from {', '.join(SOFTMAXES)})"
-        )
-    problems += compat.problems(config)
-    problems += offload.problems(config)
+        yield f"softmax_type={config.softmax_type!r} (choose from {', '.join(SOFTMAXES)})"
+    if config.num_moe_experts and config.cuda_graph_impl != "none":
+        yield from _unsupported_moe_graphs(config)
+    if offloads(config):
+        yield from _unsupported_offload(config)
     if config.fp8_param:
-        problems += fp8_params.problems(config)
+        yield from _unsupported_fp8_params(config)
     if config.tp_comm_overlap:
-        problems += _overlap_problems(config)
-    if problems:
-        raise ValueError(f"te-backend does not support {'; '.join(problems)}")
-    recipe_of(config)
+        yield from _unsupported_overlap(config)
 
 
-@contextlib.contextmanager
-def lifted_refusals(config: Any) -> Iterator[None]:
-    """Hides from Megatron's own checks what only TE cannot combine: offload with pipelining or
-    recompute, and delayed scaling with recomputed norms and activations or with BF16 layers.
-    It also hides the fused permutation, for which those checks look for TE's kernels."""
-    hidden: dict[str, Any] = {"cpu_offloading": False, "moe_permute_fusion": False}
-    if config.fp8 and config.fp8_recipe == "delayed":
-        hidden["fp8_recipe"] = "tensorwise"
-    real = {name: getattr(config, name) for name in hidden}
-    vars(config).update(hidden)
-    try:
-        yield
-    finally:
-        vars(config).update(real)
+def _unsupported_moe_graphs(config: TransformerConfig) -> Iterator[str]:
+    if named := sorted(compat.cuda_graph_modules(config) & {"moe", "moe_router", "moe_preprocess"}):
+        yield f"cuda_graph_modules with {', '.join(named)} (leave it empty, for whole layers)"
+    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else None
+    if "moe" in (recomputed or ()) and compat.cuda_graph_impl(config) == "local":
+        yield "moe in recompute_modules with cuda_graph_impl='local' (leave one out)"
 
 
-def _overlap_problems(config: Any) -> Iterator[str]:
+def _unsupported_offload(config: TransformerConfig) -> Iterator[str]:
+    fine, layers = config.fine_grained_activation_offloading, config.cpu_offloading_num_layers
+    if config.cpu_offloading and fine:
+        yield "cpu_offloading with fine_grained_activation_offloading (turn one off)"
+    if config.cpu_offloading and not 0 <= layers < config.num_layers:
+        yield f"cpu_offloading_num_layers={layers} (set it to 0 to {config.num_layers - 1})"
+    if config.cpu_offloading and config.cpu_offloading_weights:
+        yield "cpu_offloading_weights=True (set it to False)"
+    if compat.cuda_graph_impl(config) == "local":  # They keep activations at fixed addresses.
+        yield "offload with cuda_graph_impl='local' (use 'full_iteration')"
+    if not fine:
+        return
+    if unknown := sorted({*(config.offload_modules or ())} - {*OFFLOAD_MODULES}):
+        yield f"offload_modules={unknown} (choose from {', '.join(OFFLOAD_MODULES)})"
+    if (getattr(config, "fine_grained_offloading_max_inflight_offloads", None) or 0) < 0:
+        yield "a negative fine_grained_offloading_max_inflight_offloads (make it 0 or more)"
+    for name in ("delay_offload_until_cuda_graph", "delta_offload_bytes_across_pp_ranks"):
+        if value := getattr(config, name, None):
+            yield f"{name}={value!r} (leave it out)"
+
+
+def _unsupported_fp8_params(config: TransformerConfig) -> Iterator[str]:
+    if recipe_name(config) == "blockwise":
+        yield "fp8_param with fp8_recipe='blockwise' (choose tensorwise or delayed)"
+    if config.params_dtype == torch.float32:
+        yield "fp8_param with FP32 parameters (set bf16 or fp16)"
+    if config.init_model_with_meta_device:
+        yield "fp8_param with init_model_with_meta_device (turn one off)"
+
+
+def _unsupported_overlap(config: TransformerConfig) -> Iterator[str]:
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         yield "tp_comm_overlap without sequence_parallel (turn that on, or this off)"
     if config.tp_comm_bootstrap_backend not in BACKENDS:
@@ -173,46 +244,3 @@ def _overlap_problems(config: Any) -> Iterator[str]:
         yield f"tp_comm_bootstrap_backend={backend!r} (choose one of {', '.join(BACKENDS)})"
     if config.deterministic_mode and options.selected().overlap_auto:
         yield "overlap_auto with deterministic_mode (turn one off: timings would order the sums)"
-
-
-def recipe_of(config: Any) -> Recipe | None:
-    """The recipe of the layer that is being built."""
-    return None if is_building_bf16_layer() else recipe_in(config, options.selected())
-
-
-def is_building_bf16_layer() -> bool:
-    return _building_bf16_layer.get()
-
-
-def recipe_in(config: Any, chosen: options.Options) -> Recipe | None:
-    if not config.fp8:
-        return None
-    kind = RECIPES[config.fp8_recipe]
-    fields = {
-        "format": config.fp8,
-        "fp8_wgrad": config.fp8_wgrad,
-        "fast_forward": chosen.fast_forward,
-        "fast_backward": chosen.fast_backward,
-    }
-    if kind is DelayedScaling:
-        fields["history_length"] = config.fp8_amax_history_len
-        fields["algorithm"] = config.fp8_amax_compute_algo
-        fields["margin"] = config.fp8_margin
-    return kind(**fields)
-
-
-def fp8_context(config: Any, layer_no: int = -1, is_init: bool = False) -> Any:
-    """Megatron builds and runs each layer inside this. Only building needs it: it is how a linear
-    layer learns that it is one of `first_last_layers_bf16`."""
-    if is_init and is_first_last_bf16_layer(config, layer_no):
-        return _bf16_layer()
-    return contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _bf16_layer() -> Iterator[None]:
-    token = _building_bf16_layer.set(True)
-    try:
-        yield
-    finally:
-        _building_bf16_layer.reset(token)

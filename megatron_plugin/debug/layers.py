@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import nn
 
-from megatron_plugin.modules.grouped_linear import GroupedLinear
+from megatron_plugin.modules.grouped_linear import TEGroupedLinear
 from megatron_plugin.modules.head import Head
 from te_backend.debug.names import TENSORS
 from te_backend.debug.probe import ShardingRole
@@ -42,7 +42,7 @@ def depth_of(name: str) -> tuple[int, int]:
 def sharding_role_of(layer: Any) -> ShardingRole:
     """Where ranks hold copies of a tensor, the first answers for it."""
     core, split = layer.core, "column" if isinstance(layer, Head) else layer._split
-    given_whole = isinstance(layer, Head | GroupedLinear) or layer.explicit_expert_comm
+    given_whole = isinstance(layer, Head | TEGroupedLinear) or layer.explicit_expert_comm
     has_own_tokens = layer.config.sequence_parallel and not given_whole
     copies: set[str] = set()
     if get_pg_rank(layer.tp_group) and not has_own_tokens:

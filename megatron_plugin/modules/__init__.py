@@ -1,1 +1,1 @@
-"""te_backend's layers behind the constructors and return values that Megatron expects."""
+"""te_backend's layers under TE's class names, and the fused paths through Megatron's modules."""

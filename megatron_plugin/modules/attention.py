@@ -1,46 +1,68 @@
-"""Core attention for a Megatron spec."""
+"""Core attention, under the name and constructor that Megatron has for TE's."""
 
 import contextlib
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import (
     ensure_metadata_has_dp_cp_group,
     is_layer_window_attention,
     make_sharded_tensors_for_checkpoint,
 )
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 import te_backend
-from megatron_plugin.modules.base import parameter_settings
+from megatron_plugin.modules.layer_kwargs import parameter_kwargs
 from megatron_plugin.modules.masks import MaskClassifier, MaskKind, is_full, labelled_kind
 from megatron_plugin.modules.packed_sequences import packings_of
+from megatron_plugin.modules.parameters import Offsets
+from megatron_plugin.modules.te_attributes import alias, cannot_set, fixed
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from te_backend.attention import traced
 from te_backend.attention.choice import Choice
+from te_backend.attention.problem import Problem
 from te_backend.layers.attention.layouts import CpCommType, Paddings
+from te_backend.layers.attention.module import EXCHANGES
 from te_backend.parallel.collectives import group_size
 from te_backend.parallel.context.zigzag import Zigzag
 
 KERNELS = {"flash": ("flash",), "fused": ("cudnn",), "unfused": (), "local": ()}
 
 
-class CoreAttention(te_backend.Attention):
+class TEDotProductAttention(te_backend.Attention):
+    attention_dropout = alias("dropout")
+    softmax_scale = alias("scale")
+    window_size = alias("window")
+    cp_group = alias("group")
+    attention_type = fixed("attention_type", lambda core: "cross" if core._is_cross else "self")
+    qkv_format = fixed("qkv_format", lambda core: "sbhd")
+    softmax_type = fixed("softmax_type", lambda core: core.config.softmax_type)
+    tp_size = fixed("tp_size", lambda core: core.config.tensor_model_parallel_size)
+
     def __init__(
         self,
-        config: Any,
+        config: TransformerConfig,
         layer_number: int,
-        attn_mask_type: Any,
+        attn_mask_type: AttnMaskType,
         attention_type: str,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
         k_channels: int | None = None,
         v_channels: int | None = None,
-        cp_comm_type: CpCommType | None = None,
-        pg_collection: Any = None,
+        num_splits: int | None = None,
+        cp_comm_type: CpCommType | None = "p2p",
+        pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
-        where = parameter_settings(config)
+        """`num_splits` only tunes FlashAttention-3, which is not among our kernels."""
+        where = parameter_kwargs(config)
         group = None
         if config.context_parallel_size > 1:
             group = (
@@ -59,20 +81,37 @@ class CoreAttention(te_backend.Attention):
             exchange=cp_comm_type if group and cp_comm_type else "p2p",
         )
         self.config, self.attn_mask_type = config, attn_mask_type
-        self.tp_group, self._is_cross = (
-            getattr(pg_collection, "tp", None),
-            attention_type == "cross",
-        )
-        self._kernels = KERNELS.get(
-            getattr(config.attention_backend, "name", config.attention_backend)
-        )
+        self.layer_number, self._is_cross = layer_number, attention_type == "cross"
+        self.tp_group = getattr(pg_collection, "tp", None)
+        self._kernels = KERNELS.get(compat.enum_name(config.attention_backend))
         self.mask_classifier = MaskClassifier()
         offset = None
         if config.softmax_type == "learnable":
             heads = config.num_attention_heads // config.tensor_model_parallel_size
             offset = nn.Parameter(torch.zeros(heads, device=where["device"], dtype=where["dtype"]))
-            tensor_parallel.set_tensor_model_parallel_attributes(offset, True, 0, 1)
+            tensor_parallel.set_tensor_model_parallel_attributes(
+                offset, is_parallel=True, dim=0, stride=1
+            )
         self.softmax_offset = offset
+
+    @property
+    def cp_comm_type(self) -> CpCommType:
+        return self.exchange
+
+    @cp_comm_type.setter
+    def cp_comm_type(self, value: CpCommType) -> None:
+        if value not in EXCHANGES:
+            raise cannot_set(self, "cp_comm_type", value)
+        self.exchange = value
+
+    def set_context_parallel_group(
+        self,
+        cp_group: ProcessGroup | None,
+        cp_global_ranks: object = None,
+        cp_stream: object = None,
+        cp_comm_type: CpCommType = "p2p",
+    ) -> None:
+        self.cp_comm_type, self.cp_group = cp_comm_type, cp_group
 
     def forward(  # type: ignore[override]
         self,
@@ -80,16 +119,21 @@ class CoreAttention(te_backend.Attention):
         key: Tensor,
         value: Tensor,
         attention_mask: Tensor | tuple[Tensor, Tensor] | None,
-        attn_mask_type: Any = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
+        num_splits: int | None = None,
+        bf16_backward: bool | None = None,
     ) -> Tensor:
         """As in Megatron's local attention, a full `attention_mask` takes the place of the causal
-        rule. A padding mask, or any mask of the `padding_causal` type, adds to that rule."""
-        kind = (attn_mask_type or self.attn_mask_type).name
+        rule. A padding mask, or any mask of the `padding_causal` type, adds to that rule.
+
+        Backward is never in FP8, so `bf16_backward` has nothing to change.
+        """
+        kind = compat.enum_name(attn_mask_type or self.attn_mask_type)
         # With a cache Megatron passes no_mask, which is right only for one new and unpadded token.
         if kind == "no_mask" and not self._is_cross and len(query) < len(key):
-            kind = self.attn_mask_type.name
+            kind = compat.enum_name(self.attn_mask_type)
         packings, lacks_batch = packings_of(packed_seq_params, self._is_cross), query.dim() == 3
         if packings and lacks_batch:
             query, key, value = (x[:, None] for x in (query, key, value))
@@ -116,10 +160,16 @@ class CoreAttention(te_backend.Attention):
         return output[:, 0] if lacks_batch else output
 
     def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
-    ) -> dict[str, Any]:
+        self,
+        prefix: str = "",
+        sharded_offsets: Offsets = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> ShardedStateDict:
         return make_sharded_tensors_for_checkpoint(
-            *(self.state_dict(keep_vars=True), prefix, {"softmax_offset": 0}, sharded_offsets),
+            self.state_dict(keep_vars=True),
+            prefix,
+            {"softmax_offset": 0},
+            sharded_offsets,
             tp_group=self.tp_group,
             dp_cp_group=ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         )
@@ -128,7 +178,7 @@ class CoreAttention(te_backend.Attention):
         """A copy for all layers of one pass, labelled with its kind if they will ask for that."""
         if mask.dtype != torch.bool or mask.dim() < 2 or not mask.numel():
             return mask
-        kind = self.attn_mask_type.name
+        kind = compat.enum_name(self.attn_mask_type)
         if "causal" in kind and ("padding" not in kind or is_full(mask)):
             return self.mask_classifier.snapshot(mask, self.group)
         return mask.clone()
@@ -170,7 +220,7 @@ class CoreAttention(te_backend.Attention):
                 return kind
             # Reading the mask back breaks the graph, so do that only if it breaks anyway.
             is_alone = not has_extras and group_size(self.group) == 1
-            causal = self._problem(query, True, True, None, None)
+            causal = self._problem(query, causal=True, bottom_right=True, mask=None, bias=None)
             if is_alone and traced.is_traceable(query, key, causal):
                 return MaskKind.ARBITRARY
         return self.mask_classifier.classify(mask, self.group)
@@ -190,7 +240,7 @@ class CoreAttention(te_backend.Attention):
         else:
             notice(f"attention runs on the {choice.kernel} kernel")
 
-    def _exchange_for(self, problem: Any) -> CpCommType:
+    def _exchange_for(self, problem: Problem) -> CpCommType:
         exchange = super()._exchange_for(problem)
         if exchange != self.exchange:
             cause = "window" if problem.mask is None else "mask"

@@ -1,14 +1,16 @@
 """Keeps each layer's recipe in step with Megatron's config, which is read on every pass."""
 
 import operator
-from typing import Any
 
 from megatron.core.fp8_utils import is_first_last_bf16_layer
+from megatron.core.transformer import TransformerConfig
 from torch import nn
 
-from megatron_plugin.config import options, validation
-from megatron_plugin.runtime.log import announce
-from megatron_plugin.runtime.patching import Original
+from megatron_plugin.config import options
+from megatron_plugin.config.recipe import is_building_bf16_layer, recipe_in
+from megatron_plugin.config.summary import announce
+from megatron_plugin.config.validation import check_config
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
@@ -28,25 +30,25 @@ _fp8_fields = operator.attrgetter(
 class ConfigRecipe:
     """A core's `recipe_source`. It is made while the layer is built."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         self._config, self._fields, self._options = config, _fp8_fields(config), options.selected()
-        self._was_built_in_bf16 = validation.is_building_bf16_layer()
+        self._was_built_in_bf16 = is_building_bf16_layer()
         self._layer_index: int | None = None
 
     def __call__(self, core: LinearCore) -> None:
         config = self._config
         if (fields := _fp8_fields(config)) == self._fields:
             return
-        validation.check_config(config)
+        check_config(config)
         stays_in_bf16 = (
             self._was_built_in_bf16
             if self._layer_index is None
             else is_first_last_bf16_layer(config, self._layer_index)
         )
-        recipe = None if stays_in_bf16 else validation.recipe_in(config, self._options)
+        recipe = None if stays_in_bf16 else recipe_in(config, self._options)
         if recipe != core.recipe:
             if obstacle := self._obstacle(turns_off=recipe is None):
-                raise ValueError(
+                raise Refusal(
                     f"the config's FP8 settings were changed after the model was built, which "
                     f"te-backend does not support with {obstacle}; set them before building it"
                 )
@@ -54,7 +56,7 @@ class ConfigRecipe:
             announce(config)
         self._fields = fields
 
-    def follow(self, config: Any, layer_index: int | None) -> None:
+    def follow(self, config: TransformerConfig, layer_index: int | None) -> None:
         """Some modules get a copy of the config, but run in the FP8 context of the original."""
         if _fp8_fields(config) == self._fields:
             self._config = config
@@ -73,19 +75,12 @@ class ConfigRecipe:
         return next((name for name, present in obstacles.items() if present), None)
 
 
-def configure_core(core: LinearCore, config: Any) -> None:
+def configure_core(core: LinearCore, config: TransformerConfig) -> None:
     core.caches_weight = not config.disable_parameter_transpose_cache
     core.recipe_source = ConfigRecipe(config)
 
 
-def follow(module: nn.Module, config: Any, layer_index: int | None = None) -> None:
+def follow(module: nn.Module, config: TransformerConfig, layer_index: int | None = None) -> None:
     for owner in module.modules():
         if isinstance(owner, CoreOwner) and isinstance(owner.core.recipe_source, ConfigRecipe):
             owner.core.recipe_source.follow(config, layer_index)
-
-
-def build_block(original: Original, block: Any, *args: Any, **kwargs: Any) -> None:
-    original(block, *args, **kwargs)
-    for layer in block.layers:
-        number = getattr(layer, "layer_number", None)
-        follow(layer, block.config, None if number is None else number - 1)

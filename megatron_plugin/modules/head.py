@@ -3,31 +3,53 @@
 from typing import Any
 
 from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.models.common.language_module import language_module
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.config import options
-from megatron_plugin.config.validation import OUR_NAME, recipe_of
-from megatron_plugin.modules.base import amax_group, is_stock, is_unmodified
+from megatron_plugin.config.recipe import recipe_of
+from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules.config_recipe import configure_core
-from megatron_plugin.modules.fused_mlp import can_fuse_now
+from megatron_plugin.modules.functions import te_parallel_cross_entropy
+from megatron_plugin.modules.fusion import (
+    can_fuse_now,
+    has_unknown_settings,
+    is_stock,
+    is_unmodified,
+    wait_for_output_weight,
+)
+from megatron_plugin.modules.layer_kwargs import amax_group
+from megatron_plugin.modules.parameters import Offsets
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.core import LinearCore
 from te_backend.layers.dense.loss import cross_entropy, linear_cross_entropy
 from te_backend.layers.owner import CoreOwner
+
+HAS_HEAD_SLOT = compat.accepts(GPTModel.forward, "output_processor")
+_is_observing = compat.find("core.tensor_observation:is_observing_tensor")
 
 
 class Head(CoreOwner):
     """It has no parameters: the weight stays with Megatron's output layer or embedding."""
 
-    def __init__(self, config: Any, weight: Tensor, tp_group: Any, replaced_loss: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        weight: Tensor,
+        tp_group: ProcessGroup | None,
+        replaced_loss: object,
+    ) -> None:
         super().__init__()
         self.config, self.tp_group, self.replaced_loss = config, tp_group, replaced_loss
         chosen = options.selected()
-        if chosen.fp8_output_head and not config.fp8:
-            raise ValueError("fp8_output_head needs an FP8 recipe; set fp8, or turn it off")
         self.core = LinearCore(
             recipe_of(config) if chosen.fp8_output_head else None,
             weight.device,
@@ -43,14 +65,14 @@ class Head(CoreOwner):
     def forward(
         self,
         hidden_states: Tensor,
-        output_layer: Any,
+        output_layer: tensor_parallel.ColumnParallelLinear,
         output_weight: Tensor | None,
         labels: Tensor,
-        **_: Any,
+        **_: object,
     ) -> Tensor:
         """The [batch, sequence] loss. These are the keywords of Megatron's `output_processor`."""
         weight = output_layer.weight if output_weight is None else output_weight
-        compat.wait_for_output_weight(output_layer, weight)
+        wait_for_output_weight(output_layer, weight)
         group = output_layer.tp_group
         if output_layer.sequence_parallel:
             x = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
@@ -62,36 +84,36 @@ class Head(CoreOwner):
         return loss.t().contiguous()
 
     def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
-    ) -> dict[str, Any]:
+        self,
+        prefix: str = "",
+        sharded_offsets: Offsets = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> ShardedStateDict:
         return shard_histories(self, prefix, sharded_offsets, metadata)
 
 
-def attach_head(model: Any) -> None:
-    if not model.post_process or model.config.transformer_impl != OUR_NAME:
+def attach_head(model: LanguageModule) -> None:
+    if not model.post_process or not uses_backend(model.config):
         return
-    weight = model.shared_embedding_or_output_weight()
-    loss = model.vocab_parallel_cross_entropy
+    weight, loss = model.shared_embedding_or_output_weight(), _loss_of(model)
     head = Head(model.config, weight, model.output_layer.tp_group, loss)
     obstacle = _obstacle(model)
     if head.was_asked_for and obstacle:
         raise _does_not_work_with(obstacle)
-    if head.was_asked_for or (loss is cross_entropy and not obstacle):
+    if head.was_asked_for or (loss in (cross_entropy, te_parallel_cross_entropy) and not obstacle):
         model.fused_head = head
 
 
-def refuse_head_options(model: Any) -> None:
+def refuse_head_options(model: LanguageModule) -> None:
     chosen = options.selected()
-    if model.config.transformer_impl == OUR_NAME and (
-        chosen.fp8_output_head or chosen.loss_chunk_tokens
-    ):
-        raise _does_not_work_with(type(model).__name__)
+    if uses_backend(model.config) and (chosen.fp8_output_head or chosen.loss_chunk_tokens):
+        raise _does_not_work_with(f"{type(model).__name__} on megatron-core {compat.VERSION}")
 
 
-def head_of(model: Any, labels: Tensor | None) -> Head | None:
+def head_of(model: LanguageModule, labels: Tensor | None) -> Head | None:
     """The model's head, unless somebody wants the logits, or to see the output layer run."""
     head = model._modules.get("fused_head")
-    if head is None:
+    if not isinstance(head, Head):
         return None
     if labels is None:
         if head.was_asked_for:
@@ -102,8 +124,8 @@ def head_of(model: Any, labels: Tensor | None) -> Head | None:
         and is_unmodified(model.output_layer, tensor_parallel.ColumnParallelLinear)
         and model.output_layer.bias is None
         and _has_stock_loss(model)
-        and model.vocab_parallel_cross_entropy is head.replaced_loss
-        and not compat.observes_logits()
+        and _loss_of(model) is head.replaced_loss
+        and not (_is_observing and _is_observing("output_logits"))
     ):
         return head
     if head.was_asked_for:
@@ -111,21 +133,35 @@ def head_of(model: Any, labels: Tensor | None) -> Head | None:
     return None
 
 
-def _obstacle(model: Any) -> str | None:
+def asks_for_te_loss(config: TransformerConfig) -> bool:
+    return config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "te"
+
+
+def _loss_of(model: LanguageModule) -> object:
+    """A model that does not hold its loss function looks it up on every pass."""
+    if (loss := vars(model).get("vocab_parallel_cross_entropy")) is not None:
+        return loss
+    is_ours = asks_for_te_loss(model.config)
+    return vars(language_module).get("te_parallel_cross_entropy") if is_ours else None
+
+
+def _obstacle(model: LanguageModule) -> str | None:
     config = model.config
     obstacles = {
-        "use_mup": config.use_mup,
+        "use_mup": getattr(config, "use_mup", False),
         "defer_embedding_wgrad_compute": config.defer_embedding_wgrad_compute,
         "fp32_residual_connection": config.fp32_residual_connection,
-        "logit_dtype": model.logit_dtype not in (None, config.params_dtype),
+        "logit_dtype": getattr(model, "logit_dtype", None) not in (None, config.params_dtype),
         "parallel_output=False": not model.parallel_output,
         "a model that computes its own loss": not _has_stock_loss(model),
-        **compat.head_obstacles(model),
+        "settings that te-backend does not know": has_unknown_settings(config),
+        # Without that slot, MTP's losses are computed amid the code that the head stands in for.
+        f"MTP on megatron-core {compat.VERSION}": config.mtp_num_layers and not HAS_HEAD_SLOT,
     }
     return next((name for name, present in obstacles.items() if present), None)
 
 
-def _has_stock_loss(model: Any) -> bool:
+def _has_stock_loss(model: LanguageModule) -> bool:
     loss = getattr(model.compute_language_model_loss, "__func__", None)
     return (
         loss is LanguageModule.compute_language_model_loss
@@ -134,7 +170,7 @@ def _has_stock_loss(model: Any) -> bool:
     )
 
 
-def _does_not_work_with(obstacle: str) -> ValueError:
-    return ValueError(
+def _does_not_work_with(obstacle: str) -> Refusal:
+    return Refusal(
         f"fp8_output_head and loss_chunk_tokens do not work with {obstacle}; turn them off"
     )

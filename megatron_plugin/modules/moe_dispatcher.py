@@ -1,15 +1,16 @@
 """Takes tokens to their experts and back, in place of TE's permutation and router kernels."""
 
 from types import SimpleNamespace
-from typing import Any
 
 from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import get_capacity
 from torch import Tensor
 
-from megatron_plugin.modules.base import is_unmodified
-from megatron_plugin.modules.experts import GroupedExperts
-from te_backend.layers.moe.grouped_functions import permute_tokens, row_weights, unpermute_rows
+from megatron_plugin.modules import experts as grouped_experts
+from megatron_plugin.modules.fusion import has_unknown_settings, is_unmodified
+from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.groups import Groups
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
@@ -18,7 +19,7 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
     """For a rank that holds all experts whole. It reads nothing back, so a graph can hold it: the
     buffer has a row for every choice, and those of dropped tokens stay spare."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: token_dispatcher.MoETokenDispatcher) -> None:
         groups = SimpleNamespace(ep=stock.ep_group, expt_tp=stock.tp_group, tp_ep=stock.tp_ep_group)
         super().__init__(stock.config, groups)
         self.shared_experts = stock.shared_experts
@@ -37,22 +38,23 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
     def token_dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return tokens, probs
 
-    def compute(self, experts: Any, tokens: Tensor, probs: Tensor) -> Tensor:
+    def compute(self, experts: TEGroupedMLP, tokens: Tensor, probs: Tensor) -> Tensor:
         config, (_, count) = self.config, self.routing_map.shape
         rows = len(tokens) * config.moe_router_topk
         if config.moe_pad_expert_input_to_capacity:  # generation turns this on as it runs
             rows = count * get_capacity(rows, count, config.moe_expert_capacity_factor)
-        routing = TokenPermutation.of_choices(self.routing_map, rows)
-        counts, weights = routing.counts, row_weights(probs, routing)
+        permutation = TokenPermutation.of_choices(self.routing_map, rows)
+        counts, weights = permutation.counts, row_weights(probs, permutation)
         if (
             config.moe_permute_fusion
-            and is_unmodified(experts, GroupedExperts)
-            and experts.can_fuse()
-            and not experts.weighs_input
+            and is_unmodified(experts, TEGroupedMLP)
+            and grouped_experts.can_fuse(experts)
+            and not config.moe_apply_probs_on_input
         ):
-            return experts.fused(tokens, Groups(counts, rows, tokens), weights.float(), routing)
-        output, _ = experts(permute_tokens(tokens, routing), counts, weights)
-        return unpermute_rows(output, routing)
+            groups = Groups(counts, rows, tokens)
+            return grouped_experts.fused(experts, tokens, groups, weights.float(), permutation)
+        output, _ = experts(permute_tokens(tokens, permutation), counts, weights)
+        return unpermute_rows(output, permutation)
 
     def token_combine(self, output: Tensor) -> Tensor:
         return output
@@ -62,10 +64,11 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
         return output if self.shared_experts is None else output + self.shared_experts.get_output()
 
 
-def choose_dispatcher(layer: Any) -> None:
+def choose_dispatcher(layer: MoELayer) -> None:
     config, stock = layer.config, layer.token_dispatcher
     if (
-        isinstance(layer.experts, GroupedExperts)
+        grouped_experts.are_ours(layer.experts)
+        and not has_unknown_settings(config)
         and config.moe_token_dispatcher_type in ("alltoall", "allgather")
         and stock.ep_size == stock.tp_size == 1
         and not config.moe_pad_expert_input_to_capacity
@@ -74,21 +77,23 @@ def choose_dispatcher(layer: Any) -> None:
 
 
 def permute(
-    tokens: Tensor, routing_map: Tensor, probs: Tensor | None, rows: Any
-) -> tuple[Tensor, Tensor | None, TokenPermutation, None, None]:
-    routing = TokenPermutation.of_choices(routing_map, int(rows))
-    weights = None if probs is None else row_weights(probs, routing)
-    return permute_tokens(tokens, routing), weights, routing, None, None
+    tokens: Tensor, routing_map: Tensor, probs: Tensor | None, rows: int | Tensor
+) -> tuple[Tensor, Tensor | None, TokenPermutation]:
+    permutation = TokenPermutation.of_choices(routing_map, int(rows))
+    weights = None if probs is None else row_weights(probs, permutation)
+    return permute_tokens(tokens, permutation), weights, permutation
 
 
-def unpermute(rows: Tensor, routing: TokenPermutation, probs: Tensor | None) -> Tensor:
-    weights = None if probs is None else row_weights(probs, routing).float()
-    return unpermute_rows(rows, routing, weights)
+def unpermute(rows: Tensor, permutation: TokenPermutation, probs: Tensor | None) -> Tensor:
+    weights = None if probs is None else row_weights(probs, permutation).float()
+    return unpermute_rows(rows, permutation, weights)
 
 
 def sort_chunks(
     rows: Tensor, sizes: Tensor, order: Tensor, probs: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    routing = TokenPermutation.of_chunks(sizes.to(rows.device), order.to(rows.device), len(rows))
-    weights = None if probs is None else row_weights(probs[:, None], routing)
-    return permute_tokens(rows, routing), weights
+    permutation = TokenPermutation.of_chunks(
+        sizes.to(rows.device), order.to(rows.device), len(rows)
+    )
+    weights = None if probs is None else row_weights(probs[:, None], permutation)
+    return permute_tokens(rows, permutation), weights

@@ -1,9 +1,9 @@
 """Reads Megatron's description of packed sequences."""
 
 import copy
-from typing import Any
 
 import torch
+from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from te_backend import Packing
@@ -16,7 +16,7 @@ LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_k
 
 
 @torch.compiler.disable
-def snapshot_of(params: Any) -> Any:
+def snapshot_of(params: PackedSeqParams) -> PackedSeqParams:
     """A copy of a `PackedSeqParams` for one forward pass and its recompute. No refill can reach
     its tensors, so the layers may share what they derive from them."""
     params, copies = copy.copy(params), dict[int, Tensor]()
@@ -32,7 +32,7 @@ def snapshot_of(params: Any) -> Any:
     return params
 
 
-def packings_of(params: Any, is_cross: bool) -> tuple[Packing, Packing] | None:
+def packings_of(params: PackedSeqParams | None, is_cross: bool) -> tuple[Packing, Packing] | None:
     """Of the queries and of the keys, from a `PackedSeqParams`."""
     if params is None:
         return None

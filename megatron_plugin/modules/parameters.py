@@ -1,9 +1,12 @@
-"""How Megatron wants a linear layer's parameters drawn, marked and sharded. `split` is "column",
-"row" or None, and `layer` has Megatron's `config`, `tp_group` and `is_expert`."""
+"""How Megatron wants a linear layer's parameters drawn, marked and sharded.
 
-from collections.abc import Callable
-from typing import Any
+`split` is "column", "row" or None.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.tensor_parallel.layers import (
     _initialize_affine_weight_cpu,
     _initialize_affine_weight_gpu,
@@ -13,6 +16,7 @@ from megatron.core.tensor_parallel.random import (
     get_cuda_rng_tracker,
     get_data_parallel_rng_tracker_name,
 )
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import (
     ensure_metadata_has_dp_cp_group,
     make_sharded_tensors_for_checkpoint,
@@ -22,9 +26,21 @@ from torch import Tensor
 
 PARTITION_DIMS = {"column": 0, "row": 1, None: None}
 
+Offsets = Sequence[tuple[int, int, int]]  # Each is an axis, this rank's place, and their number.
+
+
+class Layer(Protocol):
+    config: TransformerConfig
+    is_expert: bool
+    tp_group: Any
+
 
 def draw_weight(
-    layer: Any, weight: Tensor, split: str | None, method: Callable[[Tensor], Any], stride: int = 1
+    layer: Layer,
+    weight: Tensor,
+    split: str | None,
+    method: Callable[[Tensor], Any],
+    stride: int = 1,
 ) -> None:
     """From the generators that Megatron's own layers draw from."""
     config, dim = layer.config, PARTITION_DIMS[split]
@@ -37,18 +53,23 @@ def draw_weight(
         )
         whole = [size * (ranks if axis == dim else 1) for axis, size in enumerate(weight.shape)]
         _initialize_affine_weight_cpu(
-            *(weight.detach(), *whole, weight.shape[dim or 0], dim or 0, method, stride),
+            weight.detach(),
+            *whole,
+            per_partition_size=weight.shape[dim or 0],
+            partition_dim=dim or 0,
+            init_method=method,
+            stride=stride,
             rank=rank,
             world_size=ranks,
         )
-    elif dim is None:
+    elif dim is None and not layer.is_expert:
         with get_cuda_rng_tracker().fork(get_data_parallel_rng_tracker_name()):
             method(weight)
     else:
-        _initialize_affine_weight_gpu(weight.detach(), method, dim, stride, layer.is_expert)
+        _initialize_affine_weight_gpu(weight.detach(), method, dim or 0, stride, layer.is_expert)
 
 
-def mark(layer: Any, weight: Any, bias: Any, split: str | None, stride: int = 1) -> None:
+def mark(layer: Layer, weight: Any, bias: Any, split: str | None, stride: int = 1) -> None:
     config, dim = layer.config, PARTITION_DIMS[split]
     own_groups = layer.is_expert and (
         config.expert_model_parallel_size > 1
@@ -59,15 +80,22 @@ def mark(layer: Any, weight: Any, bias: Any, split: str | None, stride: int = 1)
             continue
         parameter.allreduce = not own_groups
         if axis is None:
-            set_tensor_model_parallel_attributes(parameter, False, -1, 1)
+            set_tensor_model_parallel_attributes(parameter, is_parallel=False, dim=-1, stride=1)
             parameter.sequence_parallel = config.sequence_parallel and not own_groups
         else:
-            set_tensor_model_parallel_attributes(parameter, True, axis, stride)
+            set_tensor_model_parallel_attributes(
+                parameter, is_parallel=True, dim=axis, stride=stride
+            )
 
 
 def shard(
-    layer: Any, state: dict[str, Any], split: str | None, prefix: str, offsets: Any, metadata: Any
-) -> dict[str, Any]:
+    layer: Layer,
+    state: dict[str, Any],
+    split: str | None,
+    prefix: str,
+    offsets: Offsets,
+    metadata: dict[str, Any] | None,
+) -> ShardedStateDict:
     return make_sharded_tensors_for_checkpoint(
         state,
         prefix,

@@ -1,1 +1,75 @@
-"""x"""
+"""The only code that changes Megatron. Each file holds the patches of one feature."""
+
+import functools
+import warnings
+
+import torch
+
+from megatron_plugin.patches import (
+    attention,
+    checkpoints,
+    cpu_emulation,
+    cuda_graphs,
+    debug,
+    fp8_params,
+    fp8_state,
+    fusion,
+    installed_te,
+    loss,
+    mla,
+    models,
+    moe,
+    offload,
+    optimizer,
+    overlap,
+    ragged_gemms,
+    recompute,
+    te_names,
+    trainer,
+    validation,
+    wgrad,
+)
+from megatron_plugin.runtime import compat, patching
+
+# Where features patch one target, a later one wraps an earlier one.
+FEATURES = (
+    te_names.FEATURE,
+    validation.FEATURE,
+    fp8_state.FEATURE,
+    overlap.FEATURE,
+    optimizer.FEATURE,
+    cuda_graphs.FEATURE,
+    *attention.FEATURES,
+    mla.FEATURE,
+    recompute.FEATURE,
+    checkpoints.FEATURE,
+    fp8_params.FEATURE,
+    wgrad.FEATURE,
+    *loss.FEATURES,
+    *models.FEATURES,
+    fusion.FEATURE,
+    moe.FEATURE,
+    ragged_gemms.FEATURE,
+    offload.FEATURE,
+    trainer.FEATURE,
+    debug.FEATURE,
+)
+
+
+@functools.cache
+def install() -> None:
+    if not compat.IS_TESTED:
+        oldest, *_, newest = compat.TESTED_RELEASES
+        warnings.warn(
+            f"te-backend is tested on megatron-core {oldest} to {newest}, and will try "
+            f"{compat.VERSION}. A feature that it cannot patch there is refused by name",
+            stacklevel=1,
+        )
+    # These three rebind a module's names, so they come before the patches that wrap them.
+    installed_te.install()
+    te_names.install()
+    if torch.cuda.is_available():
+        patching.install(FEATURES)
+    else:
+        cpu_emulation.install()
+        patching.install((*FEATURES, cpu_emulation.FEATURE))

@@ -13,16 +13,24 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.transformer import TransformerConfig
 
-from megatron_plugin.runtime import compat, patching
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.driver import why_gpu_is_unusable
-from megatron_plugin.runtime.patching import Hook, around, by, do_nothing
-from megatron_plugin.startup import for_each_megatron_module
+from megatron_plugin.runtime.import_hook import for_each_megatron_module
+from megatron_plugin.runtime.patching import (
+    Feature,
+    Patch,
+    do_nothing,
+    replace_with,
+    wrap,
+)
+from megatron_plugin.runtime.refusal import Refusal
 
 CPU = torch.device("cpu")
 FACTORIES = (
@@ -91,8 +99,8 @@ def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-    torch.set_rng_state(state)
+def _set_rng_state(new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    torch.set_rng_state(new_state)
 
 
 def _init_process_group(*args: Any, **kwargs: Any) -> None:
@@ -175,55 +183,65 @@ def _as_if_moved(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
 
 
 def _without_triton(
-    original: Callable[..., None], layer: Any, config: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None],
+    layer: torch.nn.Module,
+    config: TransformerConfig,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     config = copy.copy(config)
     config.apply_rope_fusion = False
     original(layer, config, *args, **kwargs)
 
 
+_CLIP = "core.optimizer.clip_grads:clip_grad_by_total_norm_fp32"
 _TYPE_NAMES = "it sorts parameters by names such as 'torch.cuda.FloatTensor'"
 
-HOOKS = (
-    Hook(
-        "core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
-        around(_without_triton),
-        "its fused RoPE is Megatron's own Triton kernel",
-    ),
-    Hook(
-        "core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
-        by(_as_if_moved),
-        "all-to-all takes no tensors as split sizes, and only those on a GPU would be converted",
-        everywhere=True,
-    ),
-    Hook(
-        "core.tensor_parallel.random:_set_cuda_rng_state",
-        by(_set_rng_state),
-        "the CPU's generator stands in for the GPU's",
-    ),
-    Hook(
-        "core.optimizer.optimizer:Float16OptimizerWithFloat16Params.__init__",
-        around(_with_cuda_type_names),
-        _TYPE_NAMES,
-    ),
-    Hook(
-        "core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
-        around(_with_cuda_type_names),
-        _TYPE_NAMES,
-    ),
-    *(
-        Hook(target, around(_with_cuda_type_names), _TYPE_NAMES, everywhere=True)
-        for target in compat.READ_TYPE_NAMES
-    ),
+FEATURE = Feature(
+    "running without a GPU",
+    [
+        Patch(
+            "core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
+            wrap(_without_triton),
+            "its fused RoPE is Megatron's own Triton kernel",
+        ),
+        Patch(
+            "core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+            replace_with(_as_if_moved),
+            "all-to-all takes no tensors as split sizes, and only a GPU's would be converted",
+            everywhere=True,
+        ),
+        Patch(
+            "core.tensor_parallel.random:_set_cuda_rng_state",
+            replace_with(_set_rng_state),
+            "the CPU's generator stands in for the GPU's",
+        ),
+        Patch(
+            "core.optimizer.optimizer:Float16OptimizerWithFloat16Params.__init__",
+            wrap(_with_cuda_type_names),
+            _TYPE_NAMES,
+        ),
+        Patch(
+            "core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
+            wrap(_with_cuda_type_names),
+            _TYPE_NAMES,
+        ),
+        Patch(
+            _CLIP,
+            wrap(_with_cuda_type_names),
+            _TYPE_NAMES,
+            everywhere=True,
+            when=compat.source_has(_CLIP, "torch.cuda.FloatTensor"),
+        ),
+    ],
 )
 
 
-def install(usual_hooks: Sequence[Hook]) -> None:
+def install() -> None:
+    """Comes before the patches, so that they wrap the functions that are not compiled."""
     if problem := why_gpu_is_unusable():
-        raise ValueError(problem)
-    # First, so that hooks wrap the functions that are not compiled.
+        raise Refusal(problem)
     for_each_megatron_module(_adapt)
-    patching.install((*usual_hooks, *HOOKS))
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]
     torch.cuda.set_device = do_nothing

@@ -5,24 +5,40 @@ FP8 weights and the scales from fixed addresses, which are rewritten between rep
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel.random import get_all_rng_states
+from megatron.core.transformer import cuda_graphs
 
+from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.patching import (
+    Feature,
+    IfMissing,
+    Original,
+    Patch,
+    do_nothing,
+    replace_with,
+    wrap,
+)
 from te_backend import GroupedLinear, Linear
 from te_backend.layers.core import is_training_pass
-from te_backend.layers.gradients import capturing_for_ddp
+from te_backend.layers.gradients import capturing_for_ddp, placeholder_grad
 
 # Megatron asks TE's global state for the recipe. Ours lives in the layers.
-no_global_state = SimpleNamespace(get_fp8_recipe=lambda: None)
+_NO_GLOBAL_STATE = SimpleNamespace(
+    get_fp8_recipe=do_nothing, set_skip_fp8_weight_update_tensor=do_nothing
+)
 
 
-def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+def _runner_init(
+    original: Original, runner: cuda_graphs._CudaGraphRunner, *args: Any, **kwargs: Any
+) -> None:
     original(runner, *args, **kwargs)
-    runner.fp8_enabled = False  # guards Megatron's handling of TE's state, and nothing else
+    runner.fp8_enabled = False  # This guards Megatron's handling of TE's state, and nothing else.
     runner.fp8_layers = [
         module
         for module in runner.base_module.modules()
@@ -30,7 +46,9 @@ def build_runner(original: Callable[..., None], runner: Any, *args: Any, **kwarg
     ]
 
 
-def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+def _replay(
+    original: Original, runner: cuda_graphs._CudaGraphRunner, *args: Any, **kwargs: Any
+) -> Any:
     trains = is_training_pass(runner.base_module.training)
     for layer in runner.fp8_layers:
         core = layer.core
@@ -57,10 +75,9 @@ def replay(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any)
     return result
 
 
-def capture(original: Callable[[], Any]) -> Any:
+def _create_cudagraphs(original: Original) -> Any:
     """Megatron captures after the first step, and warms up on made-up data."""
-    from megatron.core.transformer.cuda_graphs import _CudagraphGlobalRecord as records
-
+    records = cuda_graphs._CudagraphGlobalRecord
     layers = [layer for runner, *_ in records.cudagraph_record for layer in runner.fp8_layers]
     pools = {h.pool: None for layer in layers for h in layer.core.histories if h.pool is not None}
     # Taking in the step's amax now, not at the next one, keeps the measuring pass out of the graph.
@@ -82,3 +99,54 @@ def _same_random_numbers_after() -> Iterator[None]:
     yield
     for generator, offset in zip(generators, offsets, strict=True):
         generator.set_offset(offset)
+
+
+def _create_bwd_graph(original: Original, runner: cuda_graphs._CudaGraphRunner) -> None:
+    """Each replay hands autograd a clone of every weight gradient that the graph has made."""
+    original(runner)
+    grads, first = list(runner.static_grad_inputs), runner.num_dgrads
+    for place, parameter in enumerate(runner.params_to_backprop, first):
+        if grads[place] is None:  # The graph adds it into `main_grad`.
+            grads[place] = SimpleNamespace(clone=partial(placeholder_grad, parameter))
+    runner.static_grad_inputs = tuple(grads)
+
+
+_GRAPHS = "core.transformer.cuda_graphs"
+_TE_STATE = "under FP8, per-layer CUDA graphs reach for TE's global state"
+
+FEATURE = Feature(
+    "CUDA graphs",
+    [
+        Patch(
+            f"{_GRAPHS}:FP8GlobalStateManager",
+            replace_with(_NO_GLOBAL_STATE),
+            _TE_STATE,
+            if_missing=IfMissing.DEFINE,
+        ),
+        Patch(
+            f"{_GRAPHS}:_set_skip_fp8_weight_update_tensor",
+            replace_with(do_nothing),
+            _TE_STATE,
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(f"{_GRAPHS}:_CudaGraphRunner.__init__", wrap(_runner_init), _TE_STATE),
+        Patch(
+            f"{_GRAPHS}:_CudaGraphRunner.replay_graph_capture",
+            wrap(_replay),
+            "weights are cast once a step, outside the graph",
+        ),
+        Patch(
+            f"{_GRAPHS}:_CudaGraphRunner.create_bwd_graph",
+            wrap(_create_bwd_graph),
+            "it expects a gradient for every weight",
+            when=compat.source_has(f"{_GRAPHS}:_CudagraphReplayNode.backward", "g.clone() for g"),
+        ),
+        Patch(
+            f"{_GRAPHS}:create_cudagraphs",
+            wrap(_create_cudagraphs),
+            "warming up must not enter the amax history",
+            everywhere=True,
+        ),
+    ],
+    is_configured=lambda config: config.cuda_graph_impl != "none",
+)

@@ -1,4 +1,4 @@
-"""The rows of the hook table that give layers their probes, and that follow Megatron's steps."""
+"""Statistics, dumps and interventions: gives layers their probes, and follows Megatron's steps."""
 
 import atexit
 import contextlib
@@ -7,12 +7,19 @@ import weakref
 from typing import Any
 
 from megatron.core import parallel_state
+from megatron.core.transformer.module import MegatronModule
 
 from megatron_plugin.config import options
 from megatron_plugin.debug import writers
 from megatron_plugin.debug.layers import named_layers, sharding_role_of
 from megatron_plugin.debug.run import Run
-from megatron_plugin.runtime.patching import Hook, Original, around
+from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
+from megatron_plugin.runtime.patching import (
+    Feature,
+    Original,
+    Patch,
+    wrap,
+)
 from te_backend.debug.collector import connect
 from te_backend.debug.probe import Probe, rank_and_count
 
@@ -35,30 +42,30 @@ class _State:
 _state = _State()
 
 
-def _build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+def _has_rules(chosen: options.Options) -> bool:
+    return bool(chosen.statistics or chosen.dumps or chosen.interventions)
+
+
+def _model_init(original: Original, model: MegatronModule, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     chosen = options.selected()
-    if not (chosen.statistics or chosen.dumps or chosen.interventions):
+    if not _has_rules(chosen):
         return
-    if (chosen.statistics or chosen.dumps) and model.config.cuda_graph_impl != "none":
-        raise ValueError(
-            "a CUDA graph cannot tell watched steps from others; set cuda_graph_impl to 'none', "
-            "or leave out statistics and dumps"
-        )
     probes = [
         Probe(name, layer.core, sharding_role_of(layer), chosen.interventions)
         for name, layer in named_layers(model)
     ]
     for probe in probes:
         connect(probe)
-    model._watching, _state.any_attached = _Attached(probes, chosen), True
+    model._debug_probes, _state.any_attached = _Attached(probes, chosen), True
 
 
-def _run_of(model: Any) -> Run | None:
+def _run_of(model: MegatronModule | list[MegatronModule]) -> Run | None:
     """Of a model or a list of its chunks. The first call is a collective."""
     chunks = (model if isinstance(model, list) else [model]) if _state.any_attached else []
     found = [
-        next((m._watching for m in c.modules() if "_watching" in vars(m)), None) for c in chunks
+        next((m._debug_probes for m in c.modules() if "_debug_probes" in vars(m)), None)
+        for c in chunks
     ]
     if not (attached := [one for one in found if one]):
         return None
@@ -108,7 +115,7 @@ def _forward_step(original: Original, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _first_microbatch(original: Original, model: Any) -> None:
+def _first_microbatch(original: Original, model: MegatronModule) -> None:
     original(model)
     if not _state.in_schedule and model.training and (run := _run_of(model)):
         run.begin_step()
@@ -117,40 +124,43 @@ def _first_microbatch(original: Original, model: Any) -> None:
 _SCHEDULES = "core.pipeline_parallel.schedules"
 _OBSERVES = "a writer that only observes training would end it when the disk is full"
 
-HOOKS = (
-    *(
-        Hook(f"core.models.{model}.__init__", around(_build), "layers get their probes")
-        for model in (
-            "gpt.gpt_model:GPTModel",
-            "hybrid.hybrid_model:HybridModel",
-            "bert.bert_model:BertModel",
-            "T5.t5_model:T5Model",
-        )
-    ),
-    *(
-        Hook(
-            f"{_SCHEDULES}:forward_backward_{kind}",
-            around(_schedule),
-            "it is a step, from its first microbatch to its last",
-            everywhere=True,
-        )
-        for kind in (
-            "no_pipelining",
-            "pipelining_with_interleaving",
-            "pipelining_without_interleaving",
-        )
-    ),
-    Hook("training.training:train_step", around(_train_step), "a resumed job's steps number on"),
-    Hook(f"{_SCHEDULES}:forward_step", around(_forward_step), "a stage names its own first NaN"),
-    Hook(
-        "core.transformer.module:MegatronModule.set_is_first_microbatch",
-        around(_first_microbatch),
-        "in a loop without Megatron's schedules, it parts one step from the next",
-    ),
-    Hook(
-        "training.global_vars:_set_tensorboard_writer",
-        around(writers.set_tensorboard_writer),
-        _OBSERVES,
-    ),
-    Hook("training.global_vars:_set_wandb_writer", around(writers.set_wandb_writer), _OBSERVES),
+FEATURE = Feature(
+    "statistics, dumps and interventions",
+    [
+        *(
+            Patch(f"{model}.__init__", wrap(_model_init), "layers get their probes")
+            for model in (GPT, HYBRID, BERT, T5)
+        ),
+        *(
+            Patch(
+                f"{_SCHEDULES}:forward_backward_{kind}",
+                wrap(_schedule, reads=["model", "forward_only"]),
+                "it is a step, from its first microbatch to its last",
+                everywhere=True,
+            )
+            for kind in (
+                "no_pipelining",
+                "pipelining_with_interleaving",
+                "pipelining_without_interleaving",
+            )
+        ),
+        Patch(
+            "training.training:train_step",
+            wrap(_train_step, reads=["iteration"]),
+            "a resumed job's steps number on",
+        ),
+        Patch(f"{_SCHEDULES}:forward_step", wrap(_forward_step), "a stage names its own first NaN"),
+        Patch(
+            "core.transformer.module:MegatronModule.set_is_first_microbatch",
+            wrap(_first_microbatch),
+            "in a loop without Megatron's schedules, it parts one step from the next",
+        ),
+        Patch(
+            "training.global_vars:_set_tensorboard_writer",
+            wrap(writers.set_tensorboard_writer),
+            _OBSERVES,
+        ),
+        Patch("training.global_vars:_set_wandb_writer", wrap(writers.set_wandb_writer), _OBSERVES),
+    ],
+    is_configured=lambda _: _has_rules(options.selected()),
 )

@@ -1,94 +1,63 @@
-"""`--fp8-param-gather`: weights that are held and gathered in FP8.
+"""`--fp8-param-gather`: weights that are stored and all-gathered in FP8.
 
 Megatron gives such weights a byte buffer of their own, and leaves five functions to the backend.
 """
 
+import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import CheckpointException
 
+from megatron_plugin.config.validation import fp8_param_optimizer_problems
+from megatron_plugin.modules import fp8_weights
 from megatron_plugin.runtime import compat
-from megatron_plugin.runtime.patching import Hook, Original, around, by
+from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
+from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
 from te_backend.fp8.fp8_parameter import Fp8Parameter
-from te_backend.fp8.weight_cast import Fp8ParameterCast, StackCast
-from te_backend.fp8.weight_store import Shard, WeightStore, write_shards
+from te_backend.fp8.weight_store import Shard, write_shards
 
 
-class _MegatronWeight(Fp8Parameter):
-    """Megatron's optimizer starts its master weights from these two methods."""
-
-    def get_high_precision_init_val(self) -> Tensor:
-        return self.store.read() if self.store.exact is None else self.store.exact
-
-    def clear_high_precision_init_val(self) -> None:
-        self.store.exact = None
-        self.store.keeps_exact = self.requires_grad  # a frozen weight has no master to load into
-
-
-def problems(config: Any) -> list[str]:
-    """What `settings.check_config` refuses of a config with `fp8_param`."""
-    recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
-    refusals = {
-        "fp8_recipe='blockwise' (choose tensorwise or delayed)": recipe == "blockwise",
-        "FP32 parameters (set bf16 or fp16)": config.params_dtype == torch.float32,
-        "init_model_with_meta_device (turn one off)": config.init_model_with_meta_device,
-    }
-    return [f"fp8_param with {text}" for text, refused in refusals.items() if refused]
-
-
-def convert_to_fp8_parameters(layer: Any, names: Sequence[str]) -> None:
-    """The last step of a Megatron linear layer's construction."""
-    if not (layer.config.fp8_param and layer.core.weight_cast):
-        return
-    for name in names:
-        plain = getattr(layer, name)
-        # A model that is built under `no_grad` is for inference, and gets no master weights.
-        held = nn.Parameter(_MegatronWeight(WeightStore(plain, torch.is_grad_enabled())))
-        vars(held).update(vars(plain))
-        setattr(layer, name, held)
-    if not isinstance(layer.core.weight_cast, StackCast):  # that one takes either kind
-        layer.core.weight_cast = Fp8ParameterCast(layer.core.weight_cast)
-    layer.register_state_dict_post_hook(_save_plain_weights)
-
-
-def _save_plain_weights(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name, parameter in layer.named_parameters(recurse=False):
-        if isinstance(weight := state[prefix + name], Fp8Parameter):
-            state[prefix + name] = plain = weight.store.read()
-            if weight is parameter:  # `keep_vars`: the optimizer looks its parameters up here
-                compat.stand_in_for_parameter(plain, weight)
-
-
-def _is_held(tensor: Tensor) -> bool:
+def is_float8tensor(tensor: Tensor) -> bool:
     return isinstance(tensor, Fp8Parameter)
 
 
-def _read(weight: Fp8Parameter) -> Tensor:
-    return weight.store.read()
+def dequantize_fp8_tensor(fp8_tensor: Fp8Parameter) -> Tensor:
+    return fp8_tensor.store.read()
 
 
-def _relocate(weight: Fp8Parameter, place: Tensor) -> None:
-    weight.store.relocate(place)
+def modify_underlying_storage(tensor: Fp8Parameter, new_raw_data: Tensor) -> None:
+    tensor.store.relocate(new_raw_data)
 
 
-def _write_shards(
-    weights: Sequence[Fp8Parameter],
-    masters: Sequence[Tensor | None],
-    starts: Sequence[int | None],
-    group: Any,
+def quantize_param_shard(
+    model_params: Sequence[Fp8Parameter],
+    main_params: Sequence[Tensor | None],
+    start_offsets: Sequence[int | None],
+    data_parallel_group: ProcessGroup,
+    fsdp_shard_model_params: Sequence[Tensor] | None = None,
 ) -> None:
+    if fsdp_shard_model_params is not None:
+        raise Refusal(unsupported("fp8_param under FSDP; turn one off"))
     shards = [
         Shard(weight.store, torch.empty(0) if master is None else master, start or 0)
-        for weight, master, start in zip(weights, masters, starts, strict=True)
+        for weight, master, start in zip(model_params, main_params, start_offsets, strict=True)
     ]
-    write_shards(shards, group)
+    write_shards(shards, data_parallel_group)
 
 
-def _note_gather(weights: Sequence[Fp8Parameter]) -> None:
-    for weight in weights:
+def post_all_gather_processing(model_params: Sequence[Fp8Parameter]) -> None:
+    for weight in model_params:
         weight.store.version += 1
 
 
@@ -98,41 +67,49 @@ def _gather_bytes(original: Original, whole: Tensor, shard: Tensor, **kwargs: An
     return original(whole, shard, **kwargs)
 
 
-def _check_optimizer(original: Original, config: Any, model_chunks: Any, *a: Any, **k: Any) -> Any:
+def _get_megatron_optimizer(
+    original: Original,
+    config: OptimizerConfig,
+    model_chunks: Sequence[MegatronModule],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    problems = []
     for chunk in model_chunks:
-        held = getattr(getattr(chunk, "config", None), "fp8_param", False)
-        gathers = getattr(getattr(chunk, "ddp_config", None), "fp8_param_gather", False)
-        if held != gathers:
-            raise ValueError(
-                f"the model has fp8_param={held}, but its DistributedDataParallelConfig has "
+        is_fp8 = getattr(getattr(chunk, "config", None), "fp8_param", False)
+        ddp = getattr(chunk, "ddp_config", None)
+        if is_fp8 != (gathers := getattr(ddp, "fp8_param_gather", False)):
+            problems.append(
+                f"the model has fp8_param={is_fp8}, but its DistributedDataParallelConfig has "
                 f"fp8_param_gather={gathers}; set both or neither"
             )
-        if held and not (
-            config.use_distributed_optimizer and chunk.ddp_config.use_distributed_optimizer
-        ):
-            raise ValueError("fp8_param needs use_distributed_optimizer to train; turn that on")
-        if held and config.optimizer not in ("adam", "sgd"):
-            raise ValueError(
-                f"te-backend does not support fp8_param with optimizer={config.optimizer!r}; "
-                "choose adam or sgd"
-            )
-    return original(config, model_chunks, *a, **k)
+        if is_fp8:
+            problems += fp8_param_optimizer_problems(config)
+            if not all(getattr(x, "use_distributed_optimizer", False) for x in (config, ddp)):
+                problems.append("fp8_param needs use_distributed_optimizer to train; turn that on")
+    refuse(problems)
+    return original(config, model_chunks, *args, **kwargs)
 
 
-def _explain_layout(original: Original, strategy: Any, state: Any, checkpoint_dir: Any) -> Any:
+def _load(
+    original: Original,
+    strategy: TorchDistLoadShardedStrategy,
+    sharded_state_dict: ShardedStateDict,
+    checkpoint_dir: Path,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """By default Megatron saves optimizer state as it lies in DDP's buffers."""
-    from megatron.core.dist_checkpointing.dict_utils import nested_values
-
-    wanted = _has_byte_buffer([getattr(value, "key", "") for value in nested_values(state)])
+    wanted = _has_byte_buffer([getattr(x, "key", "") for x in nested_values(sharded_state_dict)])
     try:
-        return original(strategy, state, checkpoint_dir)
+        return original(strategy, sharded_state_dict, checkpoint_dir, *args, **kwargs)
     except (Exception, CheckpointException) as error:
         if wanted is None:
             raise
         saved = _has_byte_buffer(list(strategy.load_tensors_metadata(checkpoint_dir)))
         if saved in (None, wanted):
             raise
-        raise ValueError(
+        raise Refusal(
             f"this optimizer state was saved {'with' if saved else 'without'} --fp8-param-gather, "
             "in a layout that depends on it; save it with --dist-ckpt-optim-fully-reshardable, "
             "or load with --no-load-optim"
@@ -144,31 +121,93 @@ def _has_byte_buffer(keys: Sequence[str]) -> bool | None:
     return any("uint8" in key for key in buffers) if buffers else None
 
 
-_HELD = "Megatron knows only TE's FP8 tensors"
-_REFUSAL = "FP8 weights would silently stay as they are, or be held twice"
+def _start_param_sync(
+    original: Original, buckets: _ParamAndGradBucketGroup, force_sync: bool = False
+) -> None:
+    original(buckets, force_sync=force_sync)
+    if force_sync and buckets.ddp_config.overlap_param_gather:
+        post_all_gather_processing([p for p in buckets.params if isinstance(p, Fp8Parameter)])
 
-HOOKS = (
-    *(
-        Hook(f"core.fp8_utils:{name}", by(function), _HELD, everywhere=True)
-        for name, function in (
-            ("is_float8tensor", _is_held),
-            ("dequantize_fp8_tensor", _read),
-            ("modify_underlying_storage", _relocate),
-            ("quantize_param_shard", _write_shards),
-            ("post_all_gather_processing", _note_gather),
-        )
-    ),
-    Hook(
-        "core.distributed.param_and_grad_buffer:dist_all_gather_func",
-        around(_gather_bytes),
-        "gloo silently garbles FP8 and BF16 buckets that are gathered in one call",
-    ),
-    Hook(
-        "core.optimizer:get_megatron_optimizer", around(_check_optimizer), _REFUSAL, everywhere=True
-    ),
-    Hook(
-        "core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy.load",
-        around(_explain_layout),
-        "the flag changes the keys of optimizer state, and a missing key names no cause",
-    ),
+
+def _optimizer_init(
+    original: Original, optimizer: DistributedOptimizer, *args: Any, **kwargs: Any
+) -> None:
+    original(optimizer, *args, **kwargs)
+    for buffer in getattr(optimizer, "buffers", ()):
+        for weight in buffer.params:
+            if is_float8tensor(weight):
+                weight.clear_high_precision_init_val()
+
+
+def _optimizer_sharded_state_dict(
+    original: Original,
+    optimizer: DistributedOptimizer,
+    model_sharded_state_dict: ShardedStateDict | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> ShardedStateDict:
+    def with_parameter(shard: Any) -> Any:
+        parameter = fp8_weights.parameter_behind(getattr(shard, "data", None))
+        return shard if parameter is None else dataclasses.replace(shard, data=parameter)
+
+    state = dict_list_map_outplace(with_parameter, model_sharded_state_dict or {})
+    return original(optimizer, state, *args, **kwargs)
+
+
+_BUCKETS = "core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
+_OPTIMIZER = "core.optimizer.distrib_optimizer:DistributedOptimizer"
+
+FEATURE = Feature(
+    "fp8_param",
+    [
+        *(
+            Patch(
+                f"core.fp8_utils:{function.__name__}",
+                replace_with(function),
+                "Megatron knows only TE's FP8 tensors",
+                everywhere=True,
+            )
+            for function in (
+                is_float8tensor,
+                dequantize_fp8_tensor,
+                modify_underlying_storage,
+                quantize_param_shard,
+                post_all_gather_processing,
+            )
+        ),
+        Patch(
+            "core.distributed.param_and_grad_buffer:dist_all_gather_func",
+            wrap(_gather_bytes),
+            "gloo silently garbles FP8 and BF16 buckets that are gathered in one call",
+        ),
+        Patch(
+            "core.optimizer:get_megatron_optimizer",
+            wrap(_get_megatron_optimizer),
+            "FP8 weights would silently stay as they are, or be stored twice",
+            everywhere=True,
+        ),
+        Patch(
+            "core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy.load",
+            wrap(_load),
+            "the flag changes the keys of optimizer state, and a missing key names no cause",
+        ),
+        Patch(
+            f"{_BUCKETS}.start_param_sync",
+            wrap(_start_param_sync),
+            "a forced all-gather would leave FP8 weights with their old transposes",
+            when=not compat.source_has(f"{_BUCKETS}.start_param_sync", "_post_param_sync"),
+        ),
+        Patch(
+            f"{_OPTIMIZER}.__init__",
+            wrap(_optimizer_init),
+            "a rank that has no shard of an FP8 weight would keep its initial values on the host",
+        ),
+        Patch(
+            f"{_OPTIMIZER}.sharded_state_dict",
+            wrap(_optimizer_sharded_state_dict),
+            "it looks for the FP8 parameters themselves in the model's state dict",
+            when=fp8_weights.set_checkpoint_parameter_id is None,
+        ),
+    ],
+    is_configured=lambda config: getattr(config, "fp8_param", False),
 )

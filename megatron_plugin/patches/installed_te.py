@@ -6,20 +6,17 @@ computes the same on both. TE itself is left as it is.
 """
 
 import contextlib
-import functools
 import re
 import sys
 from types import ModuleType
 from typing import Any
-from unittest.mock import Mock
 
-import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.utils import local_multi_tensor_applier
 from packaging.version import Version
 
+from megatron_plugin.runtime.import_hook import for_each_megatron_module
 from megatron_plugin.runtime.patching import do_nothing
-from megatron_plugin.startup import for_each_megatron_module
 
 FLAG = re.compile("(HAVE|USING)_(TE|TE_.+|TEX|GTP|DISTRIBUTED_WEIGHT|FUSED_QKV_ROPE)")
 
@@ -34,7 +31,6 @@ VALUES: dict[str, Any] = {
     "_te_autocast_depth": lambda: 0,
     "_te_version": Version("0.0.0"),
     "LayerNormImpl": LocalSpecProvider().layer_norm(),
-    "SplitAlongDim": None,
     "fused_apply_rotary_pos_emb_thd": None,
     "get_fp8_disabled_context": lambda *_, **__: contextlib.nullcontext(),
     "get_fp8_recipe": do_nothing,
@@ -46,40 +42,15 @@ VALUES: dict[str, Any] = {
 
 
 def install() -> None:
-    """Comes before the hooks, which give some of these names values of their own."""
+    """Comes before the patches, which give some of these names values of their own."""
     if sys.modules.get("transformer_engine"):
-        for_each_megatron_module(_forget)
-    for_each_megatron_module(_refuse_layers)
+        for_each_megatron_module(_forget_te)
 
 
-def _forget(module: ModuleType) -> None:
+def _forget_te(module: ModuleType) -> None:
     names = vars(module)
     for name, value in list(names.items()):
         if name in VALUES:
             names[name] = VALUES[name]
         elif value is True and FLAG.fullmatch(name):
             names[name] = False
-
-
-def _refuse_layers(module: ModuleType) -> None:
-    """Nothing would turn FP8 on for TE's layers. Without TE they are mocks, which fail oddly."""
-    if module.__name__ != "megatron.core.extensions.transformer_engine":
-        return
-    for name, value in vars(module).items():
-        if name.startswith("TE") and isinstance(value, Mock):
-            value.side_effect = functools.partial(_refuse, name)
-        elif name == "TENorm" or (name.startswith("TE") and _is_layer(value)):
-            value.__new__ = staticmethod(functools.partial(_refuse, name))
-
-
-def _is_layer(value: Any) -> bool:
-    if not (isinstance(value, type) and issubclass(value, torch.nn.Module)):
-        return False
-    return any(base.__module__.startswith("transformer_engine.") for base in value.__mro__)
-
-
-def _refuse(name: str, /, *args: Any, **kwargs: Any) -> None:
-    raise ValueError(
-        f"the spec names Transformer Engine's {name}, but te-backend is enabled; take the "
-        "spec's modules from TESpecProvider, or use megatron_plugin.get_gpt_layer_spec"
-    )

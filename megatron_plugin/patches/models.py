@@ -1,158 +1,172 @@
-"""The rows of the hook table for what lies outside a layer spec, model by model."""
+"""What lies outside a layer spec, model by model."""
 
 import inspect
-import math
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from megatron.core import tensor_parallel
-from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer import TransformerConfig
 from packaging.version import Version
+from torch import nn
 
 from megatron_plugin.config import validation
-from megatron_plugin.modules import config_recipe
-from megatron_plugin.modules.head import attach_head, head_of, refuse_head_options
-from megatron_plugin.modules.norm import build_norm
-from megatron_plugin.runtime.patching import Hook, Original, around, by
+from megatron_plugin.modules import config_recipe, specs
+from megatron_plugin.modules.norm import PlainNorm
+from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
+from megatron_plugin.runtime import patching
+from megatron_plugin.runtime.patching import (
+    Feature,
+    IfMissing,
+    Original,
+    Patch,
+    Replacer,
+    replace_with,
+    when_used,
+    wrap,
+)
+from megatron_plugin.runtime.refusal import Refusal, refuse
+from te_backend.layers.owner import CoreOwner
+
+HYBRID_SYMBOLS = "*+-E|/"
 
 
-def _build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-    original(model, *args, **kwargs)
-    validation.check_model(model)
-    if (mtp := getattr(model, "mtp", None)) and not getattr(model.config, "keep_mtp_in_bf16", 0):
-        config_recipe.follow(mtp, model.config)
+def _model_init(feature: str) -> Replacer:
+    def init(
+        original: Original, model: LanguageModule, config: TransformerConfig, *args: Any, **kw: Any
+    ) -> None:
+        patching.require(feature)
+        if validation.uses_backend(config):
+            refuse([*validation.config_problems(config), *validation.model_problems(config)])
+        original(model, config, *args, **kw)
+        if config.fp8 and _has_only_local_layers(model):
+            raise Refusal(
+                "fp8 is set, but these are Megatron's local layers, which ignore it; leave "
+                "transformer_impl at its default and use megatron_plugin.get_gpt_layer_spec"
+            )
+        if (mtp := getattr(model, "mtp", None)) and not getattr(config, "keep_mtp_in_bf16", False):
+            config_recipe.follow(mtp, config)
+
+    return wrap(init)
 
 
-def _build_with_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-    _build(original, model, *args, **kwargs)
-    attach_head(model)
+def _has_only_local_layers(model: LanguageModule) -> bool:
+    blocks = [getattr(model, name, None) for name in ("encoder", "decoder")]
+    modules = [m for block in filter(None, blocks) for m in list(block.layers.modules())[1:]]
+    return bool(modules) and not any(isinstance(module, CoreOwner) for module in modules)
 
 
-def _build_without_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-    _build(original, model, *args, **kwargs)
-    refuse_head_options(model)
-
-
-def _build_hybrid(original: Original, *args: Any, **kwargs: Any) -> None:
-    from megatron_plugin import hybrid_spec  # Megatron's hybrid package takes long to import
-
+def _hybrid_init(original: Original, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
-    given, stock = call.arguments, hybrid_spec.hybrid_layer_specs.hybrid_stack_spec
-    if given["config"].transformer_impl == validation.OUR_NAME:
-        if given.get("hybrid_stack_spec") is None or given["hybrid_stack_spec"] is stock:
-            given["hybrid_stack_spec"] = hybrid_spec.stack_spec()
-        if given.get("hybrid_stack_spec") is hybrid_spec.stack_spec():
-            hybrid_spec.check_pattern(given.get("hybrid_layer_pattern"))
-    _build_with_head(original, *call.args, **call.kwargs)
+    given = call.arguments
+    slot = "hybrid_stack_spec" if specs.HAS_HYBRID_MODEL else "mamba_stack_spec"
+    if validation.uses_backend(given["config"]):
+        if given.get(slot) is None:
+            given[slot] = specs.hybrid_stack_spec()
+        pattern = given.get("hybrid_layer_pattern") or given.get("hybrid_override_pattern") or ""
+        others = sorted({*pattern} - {*HYBRID_SYMBOLS})
+        if others and given[slot] is specs.hybrid_stack_spec():
+            raise Refusal(
+                f"te-backend has no hybrid layer for {', '.join(others)} in the pattern "
+                f"{pattern!r}; use * for attention, + for MLA, - for an MLP and E for experts"
+            )
+    original(*call.args, **call.kwargs)
 
 
-def _run_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("output_processor") is None and (head := head_of(model, kwargs.get("labels"))):
-        kwargs["output_processor"] = head
-    return original(model, *args, **kwargs)
-
-
-def _compute_loss(
-    original: Original, model: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any
+def _with_called_spec(
+    original: Original, config: TransformerConfig, spec: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    group, classes = model.tp_group, logits.shape[-1]
-    head = getattr(model, "output_layer", None)
-    whole = getattr(head, "output_size", None) or getattr(model, "vocab_size", math.inf)
-    if group.size() > 1 and classes * group.size() > whole:
-        logits = F.pad(logits, (0, -classes % group.size()), value=-torch.inf)
-        logits = tensor_parallel.scatter_to_tensor_model_parallel_region(logits, group=group)
-    elif logits.dtype == torch.float32 and not _has_our_loss(model.config):
-        logits = logits.clone()  # Megatron's own loss works in place on an FP32 tensor
-    return original(model, labels, logits, *args, **kwargs)
+    if inspect.isfunction(spec) and spec.__module__ == "megatron_plugin":
+        given = inspect.signature(original).bind(config, spec, *args, **kwargs).arguments
+        spec = spec(config, given.get("vp_stage"))
+    return original(config, spec, *args, **kwargs)
 
 
-def _has_our_loss(config: Any) -> bool:
-    return config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "te"
+def _is_inference_layer(original: Original, module: nn.Module) -> bool:
+    return hasattr(module, "set_barrier_before_all_gather") and original(module)
 
 
-def _any_layer_class(original: Original, config: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
-    block = TransformerBlockSubmodules([spec]) if isinstance(spec, ModuleSpec) else spec
-    return original(config, block, *args, **kwargs)
+def _head_norm(original: Original) -> Original:
+    def build(config: TransformerConfig, **sizes: Any) -> nn.Module:
+        return (PlainNorm if validation.uses_backend(config) else original)(config=config, **sizes)
+
+    return build
 
 
-def _is_inference_layer(original: Original, layer: Any) -> bool:
-    return hasattr(layer, "set_barrier_before_all_gather") and original(layer)
-
-
-def _choose_head_norm(original: Original) -> Original:
+def _head_norm_provider(original: Original) -> Original:
     def layer_norm(**kind: Any) -> Original:
-        def build(config: Any, **sizes: Any) -> Any:
-            if config.transformer_impl == validation.OUR_NAME:
-                return build_norm(config, **sizes, extra_state=False)
-            return original().layer_norm(**kind)(config=config, **sizes)
-
-        return build
+        return _head_norm(original().layer_norm(**kind))
 
     return lambda: SimpleNamespace(layer_norm=layer_norm)
 
 
-def _require(original: Original, requirement: str | None, *args: Any, **kwargs: Any) -> None:
-    if requirement is not None:  # our provider's is None
-        original(requirement, *args, **kwargs)
+_CHECKS = "Megatron's local layers would ignore `fp8`"
+_HEAD_NORM = "without Apex, the head's norm refuses sequence parallelism"
+_BERT_HEAD = "core.models.bert.bert_lm_head"
 
-
-def _add_residual(original: Original, x_with_bias: Any, residual: Any, prob: float) -> Any:
-    x, bias = x_with_bias
-    if bias is None and not prob and x.dtype == residual.dtype:
-        return residual + x
-    return original(x_with_bias, residual, prob)
-
-
-_GPT = "core.models.gpt.gpt_model:GPTModel"
-_HYBRID = "core.models.hybrid.hybrid_model:HybridModel"
-_HEAD = "the output head runs as the model's `output_processor`"
-_LOCAL = "Megatron's local layers would ignore `fp8`, and its heads our options"
-
-HOOKS = (
-    Hook(f"{_GPT}.__init__", around(_build_with_head), "the output head is outside the layer spec"),
-    Hook(f"{_GPT}._postprocess", around(_run_head), _HEAD),
-    Hook(f"{_HYBRID}.__init__", around(_build_hybrid), "the stock spec names TE's classes"),
-    Hook(f"{_HYBRID}.forward", around(_run_head), _HEAD),
-    Hook(
-        "core.models.common.language_module.language_module:"
-        "LanguageModule.compute_language_model_loss",
-        around(_compute_loss),
-        "a loss would take gathered logits for one rank's shard, or overwrite the caller's",
+FEATURES = (
+    Feature(
+        "GPTModel",
+        [
+            Patch(f"{GPT}.__init__", _model_init("GPTModel"), _CHECKS),
+            *(
+                Patch(
+                    target,
+                    wrap(_with_called_spec, reads=["vp_stage"]),
+                    "`--spec` may pass the named function on uncalled",
+                    everywhere=True,
+                )
+                for target in (
+                    "core.transformer.transformer_block:_get_block_submodules",
+                    "core.models.gpt.gpt_layer_specs:get_gpt_mtp_block_spec_for_backend",
+                )
+            ),
+            Patch(
+                "core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
+                wrap(_is_inference_layer),
+                "without TE, the classes that it asks about are mocks",
+                if_missing=IfMissing.SKIP,
+            ),
+        ],
     ),
-    Hook(
-        "core.models.gpt.gpt_layer_specs:get_gpt_mtp_block_spec_for_backend",
-        around(_any_layer_class),
-        "it refuses a subclass of Megatron's layer",
+    Feature(
+        "hybrid models",
+        [
+            Patch(f"{HYBRID}.__init__", _model_init("hybrid models"), _CHECKS),
+            Patch(
+                f"{HYBRID}.__init__",
+                wrap(_hybrid_init, reads=["config"]),
+                "the stock spec has kinds of layers that are untested on ours",
+            ),
+        ],
+        is_configured=when_used,
+        owned_modules=("core.models.hybrid.", "core.models.mamba.", "core.ssm."),
     ),
-    Hook(
-        "core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
-        around(_is_inference_layer),
-        "without TE, the classes that it asks about are mocks",
+    Feature(
+        "BertModel",
+        [
+            Patch(f"{BERT}.__init__", _model_init("BertModel"), _CHECKS),
+            Patch(f"{_BERT_HEAD}:LNImpl", _head_norm, _HEAD_NORM, if_missing=IfMissing.SKIP),
+            Patch(
+                f"{_BERT_HEAD}:LocalSpecProvider",
+                _head_norm_provider,
+                _HEAD_NORM,
+                if_missing=IfMissing.SKIP,
+            ),
+        ],
+        is_configured=when_used,
+        owned_modules=("core.models.bert.",),
     ),
-    Hook(
-        "core.models.backends:require",
-        around(_require),
-        "the stock BERT and T5 specs ask whether TE is installed",
-        everywhere=True,
-    ),
-    Hook(
-        "core.fusions.fused_bias_dropout:bias_dropout_add_fused_train",
-        around(_add_residual),
-        "a compiled function takes the host far longer than the one add that it may come to",
-    ),
-    Hook("core.models.bert.bert_model:BertModel.__init__", around(_build_without_head), _LOCAL),
-    Hook("core.models.T5.t5_model:T5Model.__init__", around(_build_without_head), _LOCAL),
-    Hook(
-        "core.models.bert.bert_lm_head:LocalSpecProvider",
-        _choose_head_norm,
-        "without Apex, the head's norm refuses sequence parallelism",
-    ),
-    Hook(
-        "core.datasets.t5_dataset:get_te_version",
-        by(lambda: Version("2.21")),
-        "it picks the form of the masks, and ours are those of today's TE",
+    Feature(
+        "T5Model",
+        [
+            Patch(f"{T5}.__init__", _model_init("T5Model"), _CHECKS),
+            Patch(
+                "core.datasets.t5_dataset:get_te_version",
+                replace_with(lambda: Version("2.21")),
+                "it picks the form of the masks, and ours are those of today's TE",
+            ),
+        ],
+        is_configured=when_used,
+        owned_modules=("core.models.T5.",),
     ),
 )

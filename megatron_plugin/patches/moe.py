@@ -1,86 +1,166 @@
-"""The rows of the hook table that mixtures of experts need."""
+"""Mixtures of experts: the experts' fused path, the local dispatcher, permutation and routing."""
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from megatron_plugin.config import options
-from megatron_plugin.config.validation import OUR_NAME
-from megatron_plugin.modules import moe_dispatcher
-from megatron_plugin.modules.experts import GroupedExperts
-from megatron_plugin.patches import ragged_gemms
+from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.modules import experts, moe_dispatcher
+from megatron_plugin.modules.activation import kernel_activation, stores_input_in_fp8
+from megatron_plugin.modules.fusion import is_stock
+from megatron_plugin.modules.grouped_linear import SkippedBiases
+from megatron_plugin.patches.fusion import wrap_if_stock
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
-from megatron_plugin.runtime.patching import Hook, Original, around, by
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
+from megatron_plugin.runtime.refusal import Refusal, unsupported
+from te_backend.layers.moe.grouped_linear import groups_of
 from te_backend.ops.extension import why_gemms_take_turns
+from te_backend.ops.groups import Groups
 from te_backend.ops.matmul import matmul
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
+# A `permute` that can pad returns the padding and the padded counts too.
+_NO_PADDING = (None, None) if compat.accepts(moe_utils.permute, "align_size") else ()
 
-def _build_layer(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+
+def _grouped_init(
+    original: Original,
+    mlp: TEGroupedMLP,
+    num_local_experts: int,
+    config: TransformerConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    own = experts.config_without_te(config) if uses_backend(config) else config
+    original(mlp, num_local_experts, own, *args, **kwargs)
+    experts.prepare(mlp)
+
+
+def _grouped_forward(
+    original: Original,
+    mlp: TEGroupedMLP,
+    permuted_local_hidden_states: Tensor,
+    tokens_per_expert: Tensor,
+    permuted_probs: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    rows, extras = permuted_local_hidden_states, (*args, *kwargs.values())
+    if (
+        not experts.are_ours(mlp)
+        or any(extra is not None for extra in extras)
+        or (hasattr(mlp, "_unfused_forward") and not is_stock(mlp, "_unfused_forward"))
+    ):
+        return original(mlp, rows, tokens_per_expert, permuted_probs, *args, **kwargs)
+    groups, activation = groups_of(rows, tokens_per_expert), kernel_activation(mlp)
+    if activation is not None:
+        return experts.forward(mlp, activation, rows, groups, permuted_probs), None
+    counts = experts.CountsOnDevice(groups) if is_stock(mlp, "_apply_bias") else tokens_per_expert
+    return original(mlp, rows, counts, permuted_probs)
+
+
+def _apply_bias(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+    """It is a static method in some releases, so its arguments are counted from the end."""
+    if not kwargs:
+        *_, rows, biases, counts, probs = args
+        if biases is not None and (isinstance(biases, SkippedBiases) or isinstance(counts, Groups)):
+            return experts.add_biases(rows, biases, counts, probs)
+    return original(*args, **kwargs)
+
+
+def _sequential_init(
+    original: Original,
+    mlp: SequentialMLP,
+    num_local_experts: int,
+    config: TransformerConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    # Megatron's fused activations for a single expert are gated ones, and SwiGLU takes no bias.
+    has_no_kernel = config.activation_func is F.gelu or config.add_bias_linear
+    if uses_backend(config) and config.bias_activation_fusion and has_no_kernel:
+        notice("bias_activation_fusion is off in the experts: Megatron has no kernel for theirs")
+        config = copy.copy(config)
+        config.bias_activation_fusion = False
+    original(mlp, num_local_experts, config, *args, **kwargs)
+
+
+def _layer_init(original: Original, layer: MoELayer, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
-    moe_dispatcher.choose_dispatcher(layer)
     config = layer.config
-    if config.transformer_impl != OUR_NAME:
+    if not uses_backend(config):
         return
-    if problem := _graph_problem(layer):
-        raise ValueError(f"te-backend does not support {problem}")
+    moe_dispatcher.choose_dispatcher(layer)
+    if config.cuda_graph_impl != "none" and _graph_would_read_counts(layer):
+        raise Refusal(
+            unsupported(
+                "CUDA graphs of experts whose counts are read back (use moe_grouped_gemm without "
+                "expert parallelism, or moe_pad_expert_input_to_capacity)"
+            )
+        )
     if layer.use_shared_expert and config.moe_shared_expert_overlap:
         device = torch.cuda.current_device() if torch.cuda.is_available() else -1
         if obstacle := why_gemms_take_turns(device):
-            raise ValueError(f"{obstacle}; turn moe_shared_expert_overlap off, or upgrade cuBLAS")
-    keeps_fp8 = options.selected().fp8_fc1_output or config.activation_func_fp8_input_store
-    if keeps_fp8 and (layer.use_shared_expert or not isinstance(layer.experts, GroupedExperts)):
+            raise Refusal(f"{obstacle}; turn moe_shared_expert_overlap off, or upgrade cuBLAS")
+    has_stock_mlps = layer.use_shared_expert or not experts.are_ours(layer.experts)
+    if stores_input_in_fp8(config) and has_stock_mlps:
         notice("shared and ungrouped experts run Megatron's MLP, which fp8_fc1_output passes by")
 
 
-def _graph_problem(layer: Any) -> str | None:
+def _graph_would_read_counts(layer: MoELayer) -> bool:
     config = layer.config
-    if config.cuda_graph_impl == "none":
-        return None
-    parts = {part.name for part in config.cuda_graph_modules or ()}
-    if named := sorted(parts & {"moe", "moe_router", "moe_preprocess"}):
-        return f"cuda_graph_modules with {', '.join(named)} (leave it empty, for whole layers)"
-    recomputes = config.recompute_granularity == "selective" and "moe" in config.recompute_modules
-    if recomputes and config.cuda_graph_impl == "local":
-        return "moe in recompute_modules with cuda_graph_impl='local' (leave one out)"
-    reads_counts = (
-        config.moe_token_dispatcher_type in ("alltoall", "allgather")
+    return (
+        compat.cuda_graph_modules(config) <= {"full_iteration"}
+        and config.moe_token_dispatcher_type in ("alltoall", "allgather")
         and not config.moe_pad_expert_input_to_capacity
         and not isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher)
     )
-    if reads_counts and not parts:
-        return (
-            "CUDA graphs of experts whose counts are read back (use moe_grouped_gemm without "
-            "expert parallelism, or moe_pad_expert_input_to_capacity)"
-        )
-    return None
 
 
-def _compute(original: Original, layer: Any, tokens: Any, probs: Any) -> Any:
+def _routed_experts_compute(
+    original: Original, layer: MoELayer, hidden_states: Tensor, probs: Tensor
+) -> tuple[Tensor, Tensor | None]:
     if isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher):
-        return layer.token_dispatcher.compute(layer.experts, tokens, probs), None
-    return original(layer, tokens, probs)
+        return layer.token_dispatcher.compute(layer.experts, hidden_states, probs), None
+    return original(layer, hidden_states, probs)
 
 
-def _permute(original: Original, tokens: Any, routing_map: Any, **kwargs: Any) -> Any:
+def _permute(
+    original: Original, tokens: Tensor, routing_map: Tensor, **kwargs: Any
+) -> Sequence[object]:
     if kwargs.pop("fused", False) and not (kwargs.get("drop_and_pad") or kwargs.get("align_size")):
-        return moe_dispatcher.permute(
-            tokens, routing_map, kwargs.get("probs"), kwargs["num_out_tokens"]
-        )
+        probs, rows = kwargs.get("probs"), kwargs["num_out_tokens"]
+        return *moe_dispatcher.permute(tokens, routing_map, probs, rows), *_NO_PADDING
     return original(tokens, routing_map, **kwargs)
 
 
-def _unpermute(original: Original, rows: Any, order: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(order, TokenPermutation):
-        return moe_dispatcher.unpermute(rows, order, kwargs.get("probs"))
-    return _unfused(original, rows, order, *args, **kwargs)
+def _unpermute(
+    original: Original,
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor | TokenPermutation,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if isinstance(sorted_indices, TokenPermutation):
+        return moe_dispatcher.unpermute(permuted_tokens, sorted_indices, kwargs.get("probs"))
+    return _unfused(original, permuted_tokens, sorted_indices, *args, **kwargs)
 
 
-def _sort_chunks(original: Original, rows: Any, sizes: Any, order: Any, **kwargs: Any) -> Any:
+def _sort_chunks_by_idxs(
+    original: Original, input: Tensor, split_sizes: Tensor, sorted_idxs: Tensor, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
     if kwargs.get("fused"):
-        return moe_dispatcher.sort_chunks(rows, sizes, order, kwargs.get("probs"))
-    return original(rows, sizes, order, **kwargs)
+        return moe_dispatcher.sort_chunks(input, split_sizes, sorted_idxs, kwargs.get("probs"))
+    return original(input, split_sizes, sorted_idxs, **kwargs)
 
 
 def _unfused(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -88,46 +168,66 @@ def _unfused(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _gating_gemm(
-    a: Tensor, b: Tensor, dtype: torch.dtype, layout: str, bias: Tensor | None = None, **_: Any
+    A: Tensor, B: Tensor, out_dtype: torch.dtype, layout: str, bias: Tensor | None = None, **_: Any
 ) -> tuple[Tensor]:
-    """TE's GEMM as the router calls it: `b @ a`, of which `layout` says which to transpose."""
-    a, b = (x.t() if letter == "T" else x for x, letter in zip((a, b), layout, strict=True))
+    """TE's GEMM as the router calls it: `B @ A`, of which `layout` says which to transpose."""
+    a, b = (x.t() if letter == "T" else x for x, letter in zip((A, B), layout, strict=True))
     if a.dtype != b.dtype:
-        a, b = a.to(dtype), b.to(dtype)
-    return (matmul(b, a, dtype, None if bias is None else bias.to(dtype)),)
+        a, b = a.to(out_dtype), b.to(out_dtype)
+    return (matmul(b, a, out_dtype, None if bias is None else bias.to(out_dtype)),)
 
 
-_LOCAL = "Megatron's dispatchers read the counts back even where no token leaves the rank"
+_GROUPED = "core.transformer.moe.experts:TEGroupedMLP"
+_LAYER = "core.transformer.moe.moe_layer:MoELayer"
+_DISPATCHERS = "core.transformer.moe.token_dispatcher"
+_COUNTS = "Megatron reads the token counts back, even where no token leaves the rank"
 _PERMUTE = "`moe_permute_fusion` wants TE's kernels"
 _ROUTER = "`moe_router_fusion` wants TE's kernels; Megatron's own code runs in their place"
-_DISPATCHERS = "core.transformer.moe.token_dispatcher"
 
-HOOKS = (
-    Hook("core.transformer.moe.moe_layer:MoELayer.__init__", around(_build_layer), _LOCAL),
-    Hook(
-        "core.transformer.moe.moe_layer:MoELayer.routed_experts_compute", around(_compute), _LOCAL
-    ),
-    Hook(f"{_DISPATCHERS}:permute", around(_permute), _PERMUTE),
-    Hook(f"{_DISPATCHERS}:unpermute", around(_unpermute), _PERMUTE),
-    Hook(f"{_DISPATCHERS}:sort_chunks_by_idxs", around(_sort_chunks), _PERMUTE),
-    Hook(
-        "core.transformer.moe.moe_utils:te_general_gemm",
-        by(_gating_gemm),
-        "torch's GEMM may lose terms, and for FP32 logits takes an FP32 copy of the input",
-        absent=True,
-    ),
-    Hook(
-        "core.extensions.transformer_engine:te_supports_deterministic_moe_aux_loss",
-        by(lambda: True),
-        _ROUTER,
-    ),
-    *(
-        Hook(f"core.transformer.moe.router:{name}", around(_unfused), _ROUTER)
-        for name in (
-            "topk_routing_with_score_function",
-            "compute_routing_scores_for_aux_loss",
-            "switch_load_balancing_loss_func",
-        )
-    ),
-    *ragged_gemms.HOOKS,
+FEATURE = Feature(
+    "mixtures of experts",
+    [
+        Patch(f"{_GROUPED}.__init__", wrap(_grouped_init), "under FP8 it wants TE's padding"),
+        Patch(f"{_GROUPED}.forward", wrap_if_stock(_grouped_forward), _COUNTS),
+        Patch(f"{_GROUPED}._apply_bias", wrap_if_stock(_apply_bias), _COUNTS),
+        Patch(
+            "core.transformer.moe.experts:SequentialMLP.__init__",
+            wrap(_sequential_init),
+            "its experts would fail for want of a fused activation",
+        ),
+        Patch(f"{_LAYER}.__init__", wrap(_layer_init), _COUNTS),
+        Patch(f"{_LAYER}.routed_experts_compute", wrap(_routed_experts_compute), _COUNTS),
+        Patch(
+            f"{_DISPATCHERS}:permute",
+            wrap(_permute, reads=["probs", "num_out_tokens", "fused"]),
+            _PERMUTE,
+        ),
+        Patch(f"{_DISPATCHERS}:unpermute", wrap(_unpermute, reads=["probs", "fused"]), _PERMUTE),
+        Patch(
+            f"{_DISPATCHERS}:sort_chunks_by_idxs",
+            wrap(_sort_chunks_by_idxs, reads=["probs", "fused"]),
+            _PERMUTE,
+        ),
+        Patch(
+            "core.transformer.moe.moe_utils:te_general_gemm",
+            replace_with(_gating_gemm),
+            "torch's GEMM may lose terms, and for FP32 logits takes an FP32 copy of the input",
+            if_missing=IfMissing.DEFINE,
+        ),
+        Patch(
+            "core.extensions.transformer_engine:te_supports_deterministic_moe_aux_loss",
+            replace_with(lambda: True),
+            _ROUTER,
+            if_missing=IfMissing.SKIP,
+        ),
+        *(
+            Patch(f"core.transformer.moe.router:{name}", wrap(_unfused, reads=["fused"]), _ROUTER)
+            for name in (
+                "topk_routing_with_score_function",
+                "compute_routing_scores_for_aux_loss",
+                "switch_load_balancing_loss_func",
+            )
+        ),
+    ],
+    is_configured=lambda config: getattr(config, "num_moe_experts", None),
 )

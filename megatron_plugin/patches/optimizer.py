@@ -1,34 +1,55 @@
-"""The functions that Megatron takes from Apex or TE, under their names and signatures."""
+"""Adam, the gradient norm and clipping, which Megatron takes from TE or Apex."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
 
+import torch
 from torch import Tensor
 
+from megatron_plugin.runtime.patching import Feature, IfMissing, Patch, replace_with
 from te_backend import optimizer
-from te_backend.layers.shapes import as_rows
-from te_backend.ops.gemm import gemm
 
 TensorLists = Sequence[Sequence[Tensor]]
 
 
-def _add_weight_grad(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
-    gemm(as_rows(grad_output).t(), as_rows(x).t(), main_grad.dtype, out=main_grad, accumulate=True)
-
-
-weight_gradient_module = SimpleNamespace(
-    wgrad_gemm_accum_fp32=_add_weight_grad, wgrad_gemm_accum_fp16=_add_weight_grad
-)
-
-
 def multi_tensor_l2norm(
-    chunk_size: int, overflow: Any, lists: TensorLists, per_tensor: bool
+    chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, per_tensor: bool
 ) -> tuple[Tensor, None]:
-    return optimizer.l2_norm(lists[0]), None
+    return optimizer.l2_norm(tensor_lists[0]), None
 
 
 def multi_tensor_scale(
-    chunk_size: int, overflow: Any, lists: TensorLists, factor: float | Tensor
+    chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, scale: float | Tensor
 ) -> None:
-    optimizer.scale(lists[0], lists[1], factor)
+    optimizer.scale(tensor_lists[0], tensor_lists[1], scale)
+
+
+_ADAM = "without TE or Apex, Adam is unfused and the distributed optimizer resumes wrongly"
+_NORMS = "without TE or Apex, gradient norm and clipping go tensor by tensor"
+
+FEATURE = Feature(
+    "Megatron's optimizers",
+    [
+        *(
+            Patch(f"core.optimizer{target}", replace_with(value), _ADAM)
+            for target, value in {
+                ":Adam": optimizer.FusedAdam,
+                ":SGD": torch.optim.SGD,
+                ":USING_PYTORCH_OPTIMIZER": False,
+                ".distrib_optimizer:Adam": optimizer.FusedAdam,
+                ".distrib_optimizer:HAVE_APEX_OR_TE": True,
+                ".distrib_optimizer:USING_APEX_OPTIMIZER": True,
+            }.items()
+        ),
+        *(
+            Patch(target, replace_with(function), _NORMS, if_missing=IfMissing.SKIP)
+            for target, function in {
+                "core.optimizer.clip_grads:l2_norm_impl": multi_tensor_l2norm,
+                "training.utils:multi_tensor_l2norm": multi_tensor_l2norm,
+                "training.utils.common_utils:multi_tensor_l2norm": multi_tensor_l2norm,
+                "core.optimizer.clip_grads:multi_tensor_scale_impl": multi_tensor_scale,
+                "core.optimizer.clip_grads:multi_tensor_scale_tensor_impl": multi_tensor_scale,
+                "core.optimizer.optimizer:multi_tensor_scale_impl": multi_tensor_scale,
+            }.items()
+        ),
+    ],
+)

@@ -8,9 +8,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
 
-from megatron_plugin.runtime.patching import Hook, Original, around
+from megatron_plugin.runtime.patching import (
+    Feature,
+    Original,
+    Patch,
+    wrap,
+)
 from te_backend.ops.checks import FLOATS
 from te_backend.ops.matmul import matmul
 
@@ -58,7 +64,9 @@ def _with_whole_sums(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _with_whole_gate_sums(original: Original, experts: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_whole_gate_sums(
+    original: Original, experts: SharedExpertMLP, *args: Any, **kwargs: Any
+) -> Any:
     if experts.use_shared_expert_gate:
         return _with_whole_sums(original, experts, *args, **kwargs)
     return original(experts, *args, **kwargs)
@@ -67,19 +75,22 @@ def _with_whole_gate_sums(original: Original, experts: Any, *args: Any, **kwargs
 _REASON = "torch's GEMM may lose the last terms of a sum whose length is not round"
 _LINEARS = ("LinearWithGradAccumulationAndAsyncCommunication", "LinearWithFrozenWeight")
 
-HOOKS = (
-    *(
-        Hook(f"core.tensor_parallel.layers:{function}.{name}", around(_with_whole_sums), _REASON)
-        for function in _LINEARS
-        for name in ("forward", "backward")
-    ),
-    Hook("core.models.bert.bert_lm_head:BertLMHead.forward", around(_with_whole_sums), _REASON),
-    *(
-        Hook(
-            f"core.transformer.moe.shared_experts:SharedExpertMLP.{name}",
-            around(_with_whole_gate_sums),
-            _REASON,
-        )
-        for name in ("forward", "pre_forward_comm")
-    ),
+FEATURE = Feature(
+    "GEMMs of any length",
+    [
+        *(
+            Patch(f"core.tensor_parallel.layers:{function}.{name}", wrap(_with_whole_sums), _REASON)
+            for function in _LINEARS
+            for name in ("forward", "backward")
+        ),
+        Patch("core.models.bert.bert_lm_head:BertLMHead.forward", wrap(_with_whole_sums), _REASON),
+        *(
+            Patch(
+                f"core.transformer.moe.shared_experts:SharedExpertMLP.{name}",
+                wrap(_with_whole_gate_sums),
+                _REASON,
+            )
+            for name in ("forward", "pre_forward_comm")
+        ),
+    ],
 )

@@ -1,13 +1,29 @@
-"""The rows of the hook table for Megatron's trainer."""
+"""Makes `megatron.training` work as its flags say."""
 
 import dataclasses
 import inspect
+from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
 
+from megatron_plugin.config.validation import needs_document_masks
+from megatron_plugin.modules.masks import MaskKind
+from megatron_plugin.patches.attention import attention_layers
+from megatron_plugin.patches.targets import GPT, HYBRID
 from megatron_plugin.runtime.log import notice
-from megatron_plugin.runtime.patching import Hook, Original, around
+from megatron_plugin.runtime.patching import (
+    Feature,
+    IfMissing,
+    Original,
+    Patch,
+    do_nothing,
+    replace_with,
+    wrap,
+)
+from megatron_plugin.runtime.refusal import Refusal
 
 
 @dataclasses.dataclass
@@ -19,16 +35,10 @@ class _Flags:
 _flags = _Flags()
 
 
-def _validate_flags(original: Original, args: Any, *others: Any, **kwargs: Any) -> Any:
-    given = vars(args).get  # the releases differ in their flags
+def _validate_flags(original: Original, args: Namespace, *others: Any, **kwargs: Any) -> Any:
+    given = vars(args).get  # The releases differ in their flags.
     _flags.skips_training = bool(given("skip_train"))
-    is_packed = given("dataloader_inter_document_masking")  # which parts documents without a mask
-    _flags.needs_masks = args.reset_attention_mask and not is_packed
-    if _flags.needs_masks and not args.create_attention_mask_in_dataloader:
-        raise ValueError(
-            "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
-            "turns off; leave one of the two out"
-        )
+    _flags.needs_masks = needs_document_masks(args)
     is_sharded = args.use_megatron_fsdp or args.use_torch_fsdp2
     if given("init_model_with_meta_device") and not is_sharded:
         # Only FSDP draws the weights later. Megatron would train on whatever the memory held.
@@ -37,12 +47,12 @@ def _validate_flags(original: Original, args: Any, *others: Any, **kwargs: Any) 
     return original(args, *others, **kwargs)
 
 
-def _require_mask(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _require_mask(original: Original, model: LanguageModule, *args: Any, **kwargs: Any) -> Any:
     if _flags.needs_masks:
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments
         marks = ("attention_mask", "packed_seq_params", "inference_context")
         if all(given.get(name) is None for name in marks):
-            raise ValueError(
+            raise Refusal(
                 "--reset-attention-mask is set, but this pipeline stage was given no mask, so its "
                 "layers would attend across documents. Megatron's scripts give one only to the "
                 "first and last stages; use `te-backend pretrain`, or "
@@ -56,7 +66,7 @@ def _move_to_gpu(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
     given, config = call.arguments, call.arguments["transformer_config"]
-    is_placed = given["device"] is not None or config.init_model_with_meta_device
+    is_placed = given.get("device") is not None or config.init_model_with_meta_device
     is_sharded = given["use_megatron_fsdp"] or given["use_torch_fsdp2"]
     runs = given["wrap_with_ddp"] or _flags.skips_training
     if config.use_cpu_initialization and runs and not (is_placed or is_sharded):
@@ -65,25 +75,65 @@ def _move_to_gpu(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-HOOKS: tuple[Hook, ...] = (
-    Hook(
-        "training.arguments:validate_args",
-        around(_validate_flags),
-        "some flags would silently go without the mask, or the weights, that they need",
-        everywhere=True,
-    ),
-    *(
-        Hook(
-            f"core.models.{model}.forward",
-            around(_require_mask),
-            "a stage without the documents' mask would silently take the causal one",
-        )
-        for model in ("gpt.gpt_model:GPTModel", "hybrid.hybrid_model:HybridModel")
-    ),
-    Hook(
-        "training.models.dist_utils:prepare_existing_model_chunks_for_distributed_training",
-        around(_move_to_gpu),
-        "it would leave a model that was initialized on the CPU there",
-        everywhere=True,
-    ),
+def _expect_documents(original: Original, *args: Any, **kwargs: Any) -> Any:
+    chunks, *_ = built = original(*args, **kwargs)
+    for chunk in chunks if _flags.needs_masks else ():
+        for layer in attention_layers(chunk):
+            layer.mask_classifier.widest = MaskKind.RESTRICTED
+    return built
+
+
+def _compile_helpers(original: Original) -> None:
+    if Path(original.__code__.co_filename).with_name("Makefile").exists():
+        original()
+
+
+FEATURE = Feature(
+    "Megatron's trainer",
+    [
+        Patch(
+            "training.arguments:validate_args",
+            wrap(_validate_flags),
+            "some flags would silently go without the mask, or the weights, that they need",
+            everywhere=True,
+        ),
+        *(
+            Patch(
+                f"{model}.forward",
+                wrap(_require_mask),
+                "a stage without the documents' mask would silently take the causal one",
+            )
+            for model in (GPT, HYBRID)
+        ),
+        Patch(
+            "training.models.dist_utils:prepare_existing_model_chunks_for_distributed_training",
+            wrap(_move_to_gpu),
+            "it would leave a model that was initialized on the CPU there",
+            everywhere=True,
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            "training.training:setup_model_and_optimizer",
+            wrap(_expect_documents),
+            "a graph must serve documents' masks, even if the steps before its capture had none",
+        ),
+        Patch(
+            "core.datasets.utils:compile_helpers",
+            wrap(_compile_helpers),
+            "the wheel has the dataset helper built, but exits for want of its Makefile",
+            if_missing=IfMissing.SKIP,
+        ),
+        *(
+            Patch(
+                target,
+                replace_with(do_nothing),
+                "it compiles activations that our kernels replace",
+                if_missing=IfMissing.SKIP,
+            )
+            for target in (
+                "training.initialize:_warmup_jit_function",
+                "training.kernel_warmup:_warmup_training_kernels",
+            )
+        ),
+    ],
 )

@@ -1,48 +1,65 @@
-"""The rows of the hook table that keep `gradient_accumulation_fusion` invisible.
+"""Keeps `gradient_accumulation_fusion` invisible.
 
 Megatron's output layer and embedding are made to hand gradients over as our own layers do. Then
 `.grad` only ever holds a true gradient or true zeros, and DDP can always add it to `main_grad`.
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
 from torch import Tensor
 
-from megatron_plugin.patches import optimizer
-from megatron_plugin.runtime.patching import Hook, Original, around, by
+from megatron_plugin.runtime.patching import (
+    Feature,
+    IfMissing,
+    Original,
+    Patch,
+    replace_with,
+    wrap,
+)
 from te_backend.layers.gradients import main_grad_of, placeholder_grad
+from te_backend.layers.shapes import as_rows
+from te_backend.ops.gemm import gemm
 
 
-def _make_ddp_hook(original: Original, ddp: Any, parameter: Any) -> Callable[..., None]:
-    add_to_main_grad = original(ddp, parameter)
-    parameter.ddp_skips_zero_tensors = True
+def _make_ddp_hook(
+    original: Original, ddp: DistributedDataParallel, param: Any
+) -> Callable[..., None]:
+    add_to_main_grad = original(ddp, param)
+    param.ddp_skips_zero_tensors = True
 
     def hook(*args: Any) -> None:
-        grad, was_added = parameter.grad, getattr(parameter, "grad_added_to_main_grad", False)
+        grad, was_added = param.grad, getattr(param, "grad_added_to_main_grad", False)
         if grad is not None and grad._is_zerotensor():
-            parameter.grad_added_to_main_grad = True
+            param.grad_added_to_main_grad = True
         elif grad is not None and (
-            replayed := getattr(parameter, "_cudagraph_wgrad_ready_event", None)
+            replayed := getattr(param, "_cudagraph_wgrad_ready_event", None)
         ):
             # A graph hands autograd nothing, so this gradient is from elsewhere.
             torch.cuda.current_stream().wait_event(replayed)
-            parameter.grad_added_to_main_grad = False
+            param.grad_added_to_main_grad = False
         add_to_main_grad(*args)
-        parameter.grad_added_to_main_grad = was_added
+        param.grad_added_to_main_grad = was_added
 
     return hook
 
 
-def _accumulate_only_under_ddp(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _accumulate_only_under_ddp(
+    original: Original, layer: ColumnParallelLinear, *args: Any, **kwargs: Any
+) -> Any:
     if "weight" in kwargs and not hasattr(kwargs["weight"], "main_grad"):
         kwargs["gradient_accumulation_fusion"] = False
     return original(layer, *args, **kwargs)
 
 
-def _linear_forward(original: Original, ctx: Any, x: Tensor, weight: Any, *args: Any) -> Tensor:
-    output = original(ctx, x, weight, *args)
+def _linear_forward(
+    original: Original, ctx: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    output = original(ctx, input, weight, *args, **kwargs)
     is_ours = ctx.gradient_accumulation_fusion and not hasattr(weight, "__fsdp_param__")
     ctx.fused_weight = weight if is_ours else None
     return output
@@ -52,7 +69,7 @@ def _linear_backward(original: Original, ctx: Any, grad_output: Tensor) -> tuple
     weight = ctx.fused_weight
     if weight is None:
         return original(ctx, grad_output)
-    ctx.gradient_accumulation_fusion = main_grad_of(weight, True) is not None
+    ctx.gradient_accumulation_fusion = main_grad_of(weight, accumulate=True) is not None
     if ctx.gradient_accumulation_fusion:
         grad_input, _, *others = _without_claim(weight, original, ctx, grad_output)
         return grad_input, placeholder_grad(weight), *others
@@ -67,11 +84,13 @@ def _linear_backward(original: Original, ctx: Any, grad_output: Tensor) -> tuple
 
 def _embedding_backward(original: Original, ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     weight = ctx.weight
-    if main_grad_of(weight, True) is not None:
+    if main_grad_of(weight, accumulate=True) is not None:
         _without_claim(weight, original, ctx, grad_output)
         return None, placeholder_grad(weight)
     [ids] = ctx.saved_tensors
-    return None, torch.ops.aten.embedding_dense_backward(grad_output, ids, len(weight), -1, False)
+    return None, torch.ops.aten.embedding_dense_backward(
+        grad_output, ids, len(weight), padding_idx=-1, scale_grad_by_freq=False
+    )
 
 
 def _without_claim(weight: Any, backward: Original, *args: Any) -> Any:
@@ -85,7 +104,9 @@ def _without_claim(weight: Any, backward: Original, *args: Any) -> Any:
             state["grad_added_to_main_grad"] = claim
 
 
-def _fuses_if_tied_too(original: Callable[..., bool], embedding: Any, weight: Any) -> bool:
+def _fuses_if_tied_too(
+    original: Callable[..., bool], embedding: VocabParallelEmbedding, weight: Any
+) -> bool:
     """Megatron fuses only untied embeddings, because DDP adds a tied weight's placeholder."""
     if not getattr(weight, "zero_out_wgrad", False):
         return original(embedding, weight)
@@ -96,43 +117,56 @@ def _fuses_if_tied_too(original: Callable[..., bool], embedding: Any, weight: An
         weight.zero_out_wgrad = True
 
 
+def _add_weight_grad(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+    gemm(as_rows(grad_output).t(), as_rows(x).t(), main_grad.dtype, out=main_grad, accumulate=True)
+
+
+_APEX_MODULE = SimpleNamespace(
+    wgrad_gemm_accum_fp32=_add_weight_grad, wgrad_gemm_accum_fp16=_add_weight_grad
+)
 _LAYERS = "core.tensor_parallel.layers"
 _LINEAR = f"{_LAYERS}:LinearWithGradAccumulationAndAsyncCommunication"
 _APEX = "the output layer's fused gradient accumulation comes from Apex"
 _BYPASS = "hooks, penalties and `torch.autograd.grad` would miss a gradient that bypasses autograd"
 
-HOOKS = (
-    Hook(
-        "core.distributed.distributed_data_parallel:"
-        "DistributedDataParallel._make_backward_post_hook",
-        around(_make_ddp_hook),
-        "it would spend a pass over `main_grad` on adding a placeholder's zeros",
-    ),
-    Hook(
-        f"{_LAYERS}:ColumnParallelLinear._forward_impl",
-        around(_accumulate_only_under_ddp),
-        "without DDP there is no `main_grad`, and the output layer must fill `.grad`",
-    ),
-    Hook(f"{_LINEAR}.forward", around(_linear_forward), _BYPASS),
-    Hook(f"{_LINEAR}.backward", around(_linear_backward), _BYPASS),
-    Hook(
-        f"{_LAYERS}:EmbeddingWithGradAccumulationFusion.backward",
-        around(_embedding_backward),
-        _BYPASS,
-    ),
-    Hook(
-        f"{_LAYERS}:VocabParallelEmbedding._fuse_wgrad_accumulation",
-        around(_fuses_if_tied_too),
-        "a tied embedding would make a dense gradient in every microbatch",
-    ),
-    Hook(f"{_LAYERS}:_grad_accum_fusion_available", by(True), _APEX),
-    *(
-        Hook(
-            f"{module}:fused_weight_gradient_mlp_cuda",
-            by(optimizer.weight_gradient_module),
-            _APEX,
-            absent=True,
-        )
-        for module in (_LAYERS, "core.utils")
-    ),
+FEATURE = Feature(
+    "gradient_accumulation_fusion",
+    [
+        Patch(
+            "core.distributed.distributed_data_parallel:"
+            "DistributedDataParallel._make_backward_post_hook",
+            wrap(_make_ddp_hook),
+            "it would spend a pass over `main_grad` on adding a placeholder's zeros",
+        ),
+        Patch(
+            f"{_LAYERS}:ColumnParallelLinear._forward_impl",
+            wrap(_accumulate_only_under_ddp),
+            "without DDP there is no `main_grad`, and the output layer must fill `.grad`",
+        ),
+        Patch(f"{_LINEAR}.forward", wrap(_linear_forward), _BYPASS),
+        Patch(f"{_LINEAR}.backward", wrap(_linear_backward), _BYPASS),
+        Patch(
+            f"{_LAYERS}:EmbeddingWithGradAccumulationFusion.backward",
+            wrap(_embedding_backward),
+            _BYPASS,
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            f"{_LAYERS}:VocabParallelEmbedding._fuse_wgrad_accumulation",
+            wrap(_fuses_if_tied_too),
+            "a tied embedding would make a dense gradient in every microbatch",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(f"{_LAYERS}:_grad_accum_fusion_available", replace_with(value=True), _APEX),
+        *(
+            Patch(
+                f"{module}:fused_weight_gradient_mlp_cuda",
+                replace_with(_APEX_MODULE),
+                _APEX,
+                if_missing=IfMissing.DEFINE,
+            )
+            for module in (_LAYERS, "core.utils")
+        ),
+    ],
+    is_configured=lambda config: config.gradient_accumulation_fusion,
 )

@@ -1,72 +1,33 @@
-"""The few lines that rank 0 prints about what is active, and what fell back."""
+"""The few lines that rank 0 logs about what is active, and what fell back."""
 
 import functools
+import logging
 import os
-from typing import Any
+import sys
 
-import torch
 import torch.distributed as dist
 
-from megatron_plugin.config import options
-from te_backend.ops.extension import runs_hopper_kernels, why_no_extension, why_reference
-from te_backend.ops.gemm import EMULATION
-from te_backend.ops.moe.grouped_gemm import LOOP
+logger = logging.getLogger("te_backend")
+
+
+class _StdoutHandler(logging.Handler):
+    """Looks `sys.stdout` up for each line, since launchers and notebooks replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        sys.stdout.write(f"te-backend: {record.getMessage()}\n")
+        sys.stdout.flush()
+
+
+# A program that has set this logger up keeps its own handlers and level.
+if not logger.handlers:
+    logger.addHandler(_StdoutHandler())
+    logger.propagate = False
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
 
 
 @functools.cache
 def notice(text: str) -> None:
+    """Logs each text once, on rank 0."""
     if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)) == 0:
-        print(f"te-backend: {text}", flush=True)
-
-
-def announce(config: Any) -> None:
-    """Says how layers built from this config compute. A missing extension is an error here."""
-    device = torch.cuda.current_device() if torch.cuda.is_available() else -1
-    if reason := why_reference(device):
-        notice(f"running the plain-torch reference path, because {reason}")
-        if problem := why_no_extension():
-            notice(f"this install cannot run on a GPU with FP8 units: {problem}")
-    elif fallbacks := _fallbacks(config, device):
-        notice(f"running on {torch.cuda.get_device_name(device)}, where some GEMMs fall back")
-        for fallback in fallbacks:
-            notice(fallback)
-    else:
-        notice(f"running the compiled kernels on {torch.cuda.get_device_name(device)}")
-
-    dtype = str(config.params_dtype).removeprefix("torch.")
-    precision = f"{dtype}, without FP8"
-    if config.fp8:
-        recipe = getattr(config.fp8_recipe, "value", config.fp8_recipe)
-        precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
-        precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
-    notice(f"linear layers compute in {precision}")
-    _announce_options(config)
-
-
-def _fallbacks(config: Any, device: int) -> list[str]:
-    is_hopper = runs_hopper_kernels(device)
-    emulates = config.fp8 and config.fp8_recipe == "blockwise" and not is_hopper
-    in_fp32 = config.params_dtype == torch.float32 and not config.fp8
-    loops = config.num_moe_experts and config.moe_grouped_gemm and (in_fp32 or not is_hopper)
-    return [text for text, applies in ((EMULATION, emulates), (LOOP, loops)) if applies]
-
-
-def _announce_options(config: Any) -> None:
-    chosen = vars(options.selected())
-    changed = {name: value for name, value in chosen.items() if value != options.DEFAULTS[name]}
-    if listed := [
-        f"{name}={len(value)} rule(s)" if isinstance(value, tuple) else f"{name}={value}"
-        for name, value in changed.items()
-    ]:
-        notice(f"options: {', '.join(listed)}")
-    recipe = config.fp8 and config.fp8_recipe
-    needs = {
-        "fast_forward": ("per-tensor FP8", recipe in ("delayed", "tensorwise")),
-        "fast_backward": ("per-tensor FP8", recipe in ("delayed", "tensorwise")),
-        "async_amax_reduction": ("delayed scaling", recipe == "delayed"),
-        "overlap_auto": ("tp_comm_overlap", config.tp_comm_overlap),
-        "tp_comm_overlap_cfg": ("tp_comm_overlap", config.tp_comm_overlap),
-    }
-    for name, (need, is_met) in needs.items():
-        if name in changed and not is_met:
-            notice(f"{name} has no effect without {need}")
+        logger.info(text)

@@ -17,9 +17,6 @@ class OffloadPlan(NamedTuple):
     stay: frozenset[Slot] = frozenset()
 
 
-Plan = OffloadPlan
-
-
 def fixed_plan(layers: int, count: int) -> OffloadPlan:
     """Offloads the first `layers` of `count`, as late as the memory that this saves allows."""
     return OffloadPlan(layers, max(count - layers, 1))

@@ -1,153 +1,149 @@
-"""What differs between the releases of megatron-core. Every test here runs on both."""
+"""A short pass through every feature. CI runs it on each supported release of megatron-core."""
 
 import importlib
-import sys
-import warnings
-from types import ModuleType
 
 import pytest
 import torch
-from support.jobs import python
-from support.models import FP8, LLAMA, Trainer, assert_same_training, make_model
-from support.releases import IS_OLD
+from support.checkpoints import check_resume
+from support.models import (
+    FP8,
+    FP32,
+    LLAMA,
+    MLA,
+    PRECISIONS,
+    STOCK,
+    Trainer,
+    assert_same_training,
+    fused_blocks_run,
+    load,
+    local_spec,
+    make_model,
+    save,
+    start_megatron,
+    train,
+)
+from support.numerics import error
+from support.ranks import run_ranks
+from support.releases import has_field
+from support.sequences import packed_losses, shared_losses
 
 import megatron_plugin
 
-pytestmark = pytest.mark.usefixtures("megatron")
-only_old = pytest.mark.skipif(not IS_OLD, reason="it is about megatron-core 0.16")
+pytestmark = [pytest.mark.usefixtures("megatron"), pytest.mark.every_release]
+
+# One dense layer, and one of experts.
+MIXED = dict(LLAMA, num_moe_experts=4, moe_layer_freq=[0, 1], moe_permute_fusion=True)
+FULL = dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
 
 
-def test_every_hook_on_the_core_has_its_target():
-    from megatron_plugin import hooks
-    from megatron_plugin.patches import cpu_emulation
+def test_every_feature_finds_its_targets():
+    from megatron_plugin.config import known_fields
+    from megatron_plugin.runtime import compat, patching
 
-    for hook in (*hooks.HOOKS, *cpu_emulation.HOOKS):
-        if hook.target.startswith("core."):
-            module = importlib.import_module(hook.module)
-            _, name = hook.locate(module)
-            with open(module.__file__) as source:
-                assert name in source.read(), hook.target
-
-
-@pytest.mark.parametrize("target", ["core.moved.away:name", "core.utils:gone", "core.utils:A.b"])
-def test_a_hook_whose_target_has_moved_is_named(target, monkeypatch):
-    from megatron_plugin import startup
-    from megatron_plugin.runtime import patching
-
-    monkeypatch.setattr(startup, "_listeners", [*startup._listeners])
-    with pytest.raises(ImportError, match=f"hooks megatron.{target}, .*install megatron-core 0.21"):
-        patching.install([patching.Hook(target, patching.by(None), "a test")])
+    for feature in patching.FEATURES.values():
+        for module in filter(compat.has_module, {patch.module for patch in feature.patches}):
+            importlib.import_module(f"megatron.{module}")
+    assert not [one.obstacle for one in patching.FEATURES.values() if one.obstacle]
+    assert compat.IS_TESTED and not known_fields.NEW_FIELDS
 
 
-def test_only_an_untested_release_gets_a_warning(monkeypatch):
-    from megatron.core import package_info
-
-    from megatron_plugin.runtime import compat
-
-    def import_anew(version):
-        monkeypatch.setattr(package_info, "__version__", version)
-        compat.__spec__.loader.exec_module(ModuleType(compat.__name__))
-
-    with warnings.catch_warnings(action="error"):
-        import_anew(f"{compat.INSTALLED}+1a2b3c4")
-    with pytest.warns(UserWarning, match=r"untested on megatron-core 0\.99\.0; install"):
-        import_anew("0.99.0")
+def test_it_trains_as_megatrons_own_layers_do(tmp_path):
+    fields = dict(LLAMA, **FP32, qk_layernorm=True, init_method_std=0.05)
+    stock = save(make_model(local_spec, **fields | STOCK), tmp_path)
+    ours = load(make_model(**fields), tmp_path)
+    for found, expected in zip(train(ours), train(stock), strict=True):
+        assert error(found, expected) < 1e-5
 
 
-def test_a_block_spec_is_fused_and_a_late_setting_is_refused():
-    from megatron_plugin.modules.fused_mlp import MLP
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_dense_and_expert_layers_are_fused_and_follow_bf16(precision):
+    fused, hooked = (Trainer(make_model(**MIXED, **PRECISIONS[precision]), 1) for _ in range(2))
+    for module in hooked.model.modules():
+        module.register_forward_hook(lambda *_: None)
+    with fused_blocks_run() as blocks:
+        assert_same_training(fused, hooked, steps=2)
+    assert blocks == ["project_qkv", "mlp", "project_qkv", "fused_mlp"] * 2
+    assert fused.model.fused_head is not None
+    difference = error(fused.step(), Trainer(make_model(**MIXED), 1).train(3)[-1])
+    assert difference < 5e-3 and (difference > 0) == (precision != "bf16")
 
-    model = make_model(**LLAMA)
-    layer = model.decoder.layers[0]
-    assert type(layer.mlp) is MLP and layer._ordinary_heads() and model.fused_head
-    model.config.qk_clip = True
-    with pytest.raises(ValueError, match="qk_clip"):
-        megatron_plugin.get_gpt_layer_spec(model.config)
+
+@pytest.mark.parametrize(
+    "saver",
+    [
+        FULL,
+        dict(recompute_granularity="selective", recompute_modules=["core_attn", "mlp", "moe"]),
+        dict(cpu_offloading=True, cpu_offloading_num_layers=1),
+        dict(fine_grained_activation_offloading=True, offload_modules=["core_attn", "moe_act"]),
+    ],
+    ids=["full", "selective", "offload", "fine-grained"],
+)
+def test_recompute_and_offload_change_no_bit(saver):
+    fields = dict(MIXED, **FP8["tensorwise"], min_offloaded_tensor_size=1)
+    saving = Trainer(make_model(**fields, **saver), 1)
+    assert_same_training(Trainer(make_model(**fields), 1), saving)
+    if offload := saving.model.decoder.activation_offload:
+        assert offload.summary().bytes_moved
+    assert bool(offload) == ("recompute_granularity" not in saver)
 
 
 def test_recomputed_multi_token_prediction_gets_its_gradients_under_fp8():
-    fields = dict(LLAMA, **FP8["tensorwise"], mtp_num_layers=1)
-    full = dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
-    assert_same_training(Trainer(make_model(**fields)), Trainer(make_model(**fields, **full)), 1)
+    fields = dict(MLA, **FP8["tensorwise"], mtp_num_layers=1)
+    assert_same_training(Trainer(make_model(**fields)), Trainer(make_model(**fields, **FULL)), 1)
 
 
-@only_old
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        (dict(cuda_graph_impl="local"), "CUDA graphs on megatron-core 0.16"),
-        (dict(enable_cuda_graph=True), "CUDA graphs on megatron-core 0.16"),
-        (dict(context_parallel_size=2, cp_comm_type=["p2p"] * 2), "reads it one layer off"),
-        (dict(hybrid_context_parallel=True), "hybrid_context_parallel=True"),
-        (dict(num_moe_experts=2, moe_use_legacy_grouped_gemm=True), "moe_use_legacy_grouped_gemm"),
-    ],
-)
-def test_what_the_old_release_cannot_do_is_refused(fields, message):
-    with pytest.raises(ValueError, match=message):
-        make_model(**fields)
-
-
-@only_old
-def test_what_the_old_release_lacks_is_refused_with_the_reason(monkeypatch):
-    from megatron.core.models.mamba import MambaModel
-
-    from megatron_plugin import cli
-
-    with pytest.raises(ValueError, match="it has no HybridModel"):
-        _ = megatron_plugin.hybrid_stack_spec
-    with pytest.raises(ValueError, match="MambaModel does not work"):
-        MambaModel(make_model().config, None, 256, 32)
-    monkeypatch.setattr(sys, "argv", ["te-backend", "pretrain"])
-    with pytest.raises(SystemExit, match=r"error: te-backend pretrain .* no megatron\.training"):
-        cli.main()
-    megatron_plugin.enable(megatron_plugin.Options(loss_chunk_tokens=8))
-    with pytest.raises(ValueError, match="do not work with MTP on megatron-core"):
-        make_model(mtp_num_layers=1)
-
-
-@only_old
 def test_the_spec_flags_function_may_arrive_uncalled():
     uncalled = make_model(lambda config: megatron_plugin.get_gpt_layer_spec, mtp_num_layers=1)
     assert torch.equal(Trainer(uncalled).step(), Trainer(make_model(mtp_num_layers=1)).step())
 
 
-# The names and signatures of a Megatron-LM checkout of that time, which no wheel has.
-CHECKOUT = {
-    "__init__": "def get_args(): return ARGS",
-    "arguments": "is_te_min_version = None\ndef validate_args(args, defaults={}): return args",
-    "checkpointing": "def save_checkpoint(iteration, model): pass",
-    "initialize": "_warmup_jit_function = None\ndef _initialize_tp_communicators(): raise OSError",
-    "training": "def train_step(*args, iteration=None): pass",
-    "utils": "multi_tensor_l2norm = None",
+def test_a_resumed_job_with_fp8_parameters_has_the_same_bits(tmp_path):
+    fields = dict(MIXED, **FP8["delayed"], fp8_amax_history_len=4, fp8_param=True)
+    check_resume(tmp_path, fields, use_distributed_optimizer=True, fp8_param_gather=True)
+
+
+@pytest.mark.parametrize("name", ["hybrid_context_parallel", "moe_use_legacy_grouped_gemm"])
+def test_a_mode_that_later_releases_dropped_is_refused(name):
+    if not has_field(name):
+        pytest.skip(f"this Megatron lacks {name}")
+    with pytest.raises(ValueError, match=f"{name}=True"):
+        make_model(**MIXED, **{name: True})
+
+
+def test_the_chunked_head_serves_mtp_or_says_why_not():
+    from megatron_plugin.modules.head import HAS_HEAD_SLOT
+
+    plain = Trainer(make_model(**FP32, mtp_num_layers=1)).train(2)
+    start_megatron(loss_chunk_tokens=16)
+    if HAS_HEAD_SLOT:
+        assert error(Trainer(make_model(**FP32, mtp_num_layers=1)).train(2), plain) < 1e-5
+    else:
+        with pytest.raises(ValueError, match="do not work with MTP on megatron-core"):
+            make_model(mtp_num_layers=1)
+
+
+LAYOUTS = {  # The sizes of the groups, the config's fields, and DDP's settings.
+    "tp-overlap": (dict(tp=2), dict(sequence_parallel=True, tp_comm_overlap=True), {}),
+    "pp": (dict(pp=2), {}, {}),
+    "ep": (dict(ep=2), {}, dict(use_distributed_optimizer=True, overlap_grad_reduce=True)),
+    "cp": (dict(cp=2), dict(cp_comm_type=["a2a", "p2p"]), {}),
+    "cp-packed": (dict(cp=2), {}, {}),
 }
-SCRIPT = """
-import argparse, sys, megatron
-megatron.__path__ = [*megatron.__path__, sys.argv[1]]
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
-from megatron import training
-from megatron.training import arguments, checkpointing, initialize, training as loop, utils
-print("layer:", get_gpt_layer_with_transformer_engine_spec().module.__module__)
-off = "reset_attention_mask use_megatron_fsdp use_torch_fsdp2 fine_grained_activation_offloading"
-args = training.ARGS = argparse.Namespace(
-    **dict.fromkeys(off.split(), False), transformer_impl="transformer_engine",
-    fp8_param_gather=True, use_legacy_models=False, tp_comm_overlap_cfg="absent.yaml",
-)
-print("valid:", arguments.validate_args(args) is args)
-args.use_legacy_models = True
-for step in (lambda: arguments.validate_args(args), initialize._initialize_tp_communicators):
-    try:
-        step()
-    except ValueError as error:
-        print("refused:", error)
-"""
 
 
-@only_old
-def test_the_variable_selects_it_in_a_checkout(tmp_path):
-    (tmp_path / "training").mkdir()
-    for name, source in CHECKOUT.items():
-        (tmp_path / "training" / f"{name}.py").write_text(source)
-    log = python("-c", SCRIPT, tmp_path, TE_BACKEND="1")
-    assert "layer: megatron_plugin.modules.fused_layer" in log and "valid: True" in log
-    assert "refused: te-backend does not support --use-legacy-models" in log
-    assert "absent.yaml" in log.rpartition("refused:")[2]
+def gradient_norms(folder, is_parallel):
+    found = {}
+    for name, (sizes, fields, ddp) in LAYOUTS.items():
+        start_megatron(**sizes if is_parallel else {})
+        model = make_model(**MIXED, **FP32, **fields if is_parallel else {})
+        (load if is_parallel else save)(model, folder / name)
+        forward = {"cp": shared_losses, "cp-packed": packed_losses}.get(name)
+        found[name] = train(model, **ddp, **dict(forward=forward) if forward else {})[1]
+    return found
+
+
+def test_two_ranks_train_as_one_does(tmp_path):
+    alone = gradient_norms(tmp_path, False)
+    for found in run_ranks(2, gradient_norms, tmp_path, True):
+        for name, expected in alone.items():
+            assert error(found[name], expected) < 1e-4, name

@@ -7,12 +7,17 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
+from support import forked
+
 ROOT = Path(__file__).resolve().parents[2]
+DATA = ROOT / "tests" / "data"
 TINY = """
     --num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32
     --max-position-embeddings 32 --micro-batch-size 2 --global-batch-size 8 --train-iters 6
@@ -58,19 +63,51 @@ def _launch(launcher, ranks):
     return [sys.executable, "-m", "torch.distributed.run", *flags.split()]
 
 
-def python(*arguments, ranks=None, launcher="torchrun", check=True, **environment):
+def environment_with(**variables):
+    """None takes a variable out."""
+    merged = {**os.environ, "CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "1", **variables}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def python(*arguments, ranks=None, launcher="torchrun", check=True, **variables):
     """All that the program printed. With `ranks`, it runs under "torchrun" or "mpirun"."""
     command = [sys.executable, *map(str, arguments)]
     if ranks:
         share = ["sh", "-c", SHARE_THE_GPU, "sh"] if torch.cuda.is_available() else []
         command = [*_launch(launcher, ranks), *share, *command]
-    environment = {
-        **os.environ,
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-        "OMP_NUM_THREADS": "1",
-        **environment,
-    }
-    return run(command, environment, ROOT, check)
+    return run(command, environment_with(**variables), ROOT, check)
+
+
+def start_ranks(arguments, ranks, log, **variables):
+    """The processes of a program, with the variables that a launcher would give them."""
+    places = [{}]
+    if ranks:
+        job = dict(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        places = [
+            dict(job, RANK=str(rank), LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}")
+            for rank in range(ranks)
+        ]
+    arguments = list(map(str, arguments))
+    return [forked.start(arguments, environment_with(**p | variables), ROOT, log) for p in places]
+
+
+def preloaded_python(*arguments, ranks=None, check=True, **variables):
+    """As `python`, but far faster, for a program that does not mind Megatron being imported."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        processes = start_ranks(arguments, ranks, log.name, **variables)
+        deadline = time.monotonic() + 600
+        try:
+            while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+                if any(process.exitcode for process in processes):  # The others may wait for it.
+                    deadline = min(deadline, time.monotonic() + 20)
+                time.sleep(0.02)
+            codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        output = log.read()
+    assert all(code == 0 for code in codes) == check, output[-6000:]
+    return output
 
 
 def run(command, environment, folder, check=True):
@@ -90,7 +127,8 @@ def run(command, environment, folder, check=True):
 
 
 def pretrain(flags, **settings):
-    return python("-m", "megatron_plugin", "pretrain", *f"{TINY} {flags}".split(), **settings)
+    start = python if "launcher" in settings else preloaded_python
+    return start("-m", "megatron_plugin", "pretrain", *f"{TINY} {flags}".split(), **settings)
 
 
 def losses(log):

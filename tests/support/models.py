@@ -1,9 +1,13 @@
 """Small Megatron models, trained through Megatron's own schedules, DDP and optimizers."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
 import megatron_plugin
+from support.releases import has_field, has_module, require
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY, SEQUENCE = 256, 32
@@ -107,6 +111,8 @@ def make_config(**fields):
     )
     yarn = {name: fields.pop(name) for name in list(fields) if name.startswith("yarn_")}
     kind = MLATransformerConfig if fields.get("multi_latent_attention") else TransformerConfig
+    for name in fields:
+        require(has_field(name), name)
     config = kind(**{**defaults, **fields})
     vars(config).update(yarn)  # Megatron reads these, but has no fields for them
     return config
@@ -136,10 +142,7 @@ def make_model(spec=None, tied=False, pattern=None, keywords=None, **fields):
         position_embedding_type="rope" if config.gated_linear_unit else "learned_absolute",
     ) | (keywords or {})
     if pattern:
-        from megatron.core.models.hybrid.hybrid_model import HybridModel
-
-        spec = spec or megatron_plugin.hybrid_stack_spec
-        model = HybridModel(config, spec, VOCABULARY, SEQUENCE, pattern, **keywords)
+        model = hybrid_model(config, spec or megatron_plugin.hybrid_stack_spec, pattern, keywords)
     else:
         spec = (spec or megatron_plugin.get_gpt_layer_spec)(config)
         if config.mtp_num_layers:
@@ -149,10 +152,43 @@ def make_model(spec=None, tied=False, pattern=None, keywords=None, **fields):
     return model.to(DEVICE, config.params_dtype)
 
 
+def hybrid_model(config, spec, pattern, keywords):
+    if has_module("core.models.hybrid"):
+        from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+        return HybridModel(config, spec, VOCABULARY, SEQUENCE, pattern, **keywords)
+    from megatron.core.models.mamba import MambaModel
+
+    require({*pattern} <= {*"*-E"}, f"a layer of the pattern {pattern}")
+    return MambaModel(
+        config, spec, VOCABULARY, SEQUENCE, hybrid_override_pattern=pattern, **keywords
+    )
+
+
 def local_spec(config):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
     return get_gpt_decoder_block_spec(config, use_transformer_engine=False)
+
+
+@contextlib.contextmanager
+def fused_blocks_run():
+    """The names of the fused blocks that run inside, in order."""
+    from te_backend.layers.dense import fused_blocks
+    from te_backend.layers.moe import grouped_linear
+
+    names = []
+
+    def spy(owner, name):
+        real = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args: names.append(name) or real(*args))
+
+    with (
+        spy(fused_blocks, "project_qkv"),
+        spy(fused_blocks, "mlp"),
+        spy(grouped_linear, "fused_mlp"),
+    ):
+        yield names
 
 
 def save(model, folder):

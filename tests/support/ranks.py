@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from support import forked
+
 
 def run_ranks(count, function, *args):
     """Each rank's result of `function(*args)`."""
-    # Forking from a server that has imported Megatron saves most of a test's time.
-    method = "spawn" if torch.cuda.is_available() else "forkserver"
-    multiprocessing.set_forkserver_preload(["megatron.core.models.gpt", "megatron.core.optimizer"])
+    method = forked.context().get_start_method()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
             _main, (count, folder, function, args), count, start_method=method

@@ -45,7 +45,7 @@ def main(folder):
     }
     (folder / "theirs").mkdir()
     dist_checkpointing.save(model.sharded_state_dict(), str(folder / "theirs"))
-    assert "megatron_plugin.hooks" not in sys.modules
+    assert "megatron_plugin.patches" not in sys.modules
     torch.save(results, folder / "results.pt")
     dist.destroy_process_group()
 

@@ -4,7 +4,6 @@ import torch
 
 from support.attention import sums
 from support.models import DEVICE
-from support.releases import IS_OLD
 
 LENGTHS, SLOTS = [9, 1, 0, 8, 30], [12, 4, 4, 12, 32]  # the 64 tokens of a batch
 
@@ -13,7 +12,7 @@ def own_part(batch):
     from megatron.core import parallel_state, utils
 
     group = parallel_state.get_context_parallel_group()
-    if not IS_OLD:
+    if not hasattr(utils, "get_thd_batch_on_this_cp_rank"):
         return utils.get_batch_on_this_cp_rank(batch, False, group)
     if "cu_seqlens" not in batch:
         return utils.get_batch_on_this_cp_rank(batch, group)

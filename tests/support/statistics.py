@@ -51,15 +51,16 @@ def capture(model):
             keep(name, "activation", x)
             keep(name, "output", y)
             y.register_hook(backward)
+            # A hook on the weight itself would send its gradient through autograd, in BF16.
+            y.grad_fn.register_hook(
+                lambda *_: keep(name, "wgrad", layer.weight.main_grad - before[0])
+            )
 
         def backward(grad):
             keep(name, "gradient", grad)
             before[:] = [layer.weight.main_grad.double()]
 
         layer.register_forward_hook(forward)
-        layer.weight.register_hook(
-            lambda _: keep(name, "wgrad", layer.weight.main_grad - before[0])
-        )
 
     for block in model.decoder.layers:
         for name, layer in block.named_modules(prefix=f"decoder.layers.{block.layer_number - 1}"):

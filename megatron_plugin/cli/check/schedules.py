@@ -16,9 +16,9 @@ from te_backend.parallel.tensor.schedule import Schedule, Schedules
 from te_backend.parallel.tensor.userbuffers import unavailable
 from te_backend.parallel.tensor.userbuffers_comm import (
     UserbuffersKey,
-    exchange_for,
     fallbacks,
     userbuffers_comms,
+    userbuffers_for,
 )
 
 RING, PAIRS, PIPELINE = Schedule(aggregate=False), Schedule(aggregate=True), Schedule("pipeline")
@@ -42,7 +42,7 @@ LEAST_FEATURES = 256  # or the pipeline would have a single split
 
 def check_transport(link: UserbuffersKey, device: torch.device) -> Outcome:
     try:
-        exchange_for(link, device)
+        userbuffers_for(link, device)
     except unavailable() as error:
         backend = dist.get_backend(link.group)
         return Outcome("fallback", f"{backend}, because {error}", {"transport": str(backend)})

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from megatron.training.losses import build_loss_func
 from torch import Tensor
 
 from megatron_plugin.cli.pretrain import batches
+from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.runtime.refusal import refuse, together
 
 
 def configure() -> Any:
@@ -30,16 +33,16 @@ def configure() -> Any:
     # Without these, Megatron takes one process in an sbatch script for all of the job's tasks.
     if os.environ.setdefault("WORLD_SIZE", "1") == "1":
         os.environ.setdefault("RANK", "0")
-    args = parse_and_validate_args()
-    _check_flags(args)
-    _check_positions(args)
-    if args.transformer_impl == "transformer_engine" and not args.reset_attention_mask:
-        args.create_attention_mask_in_dataloader = False  # it would hold only the causal rule
-    if not torch.cuda.is_available():
-        args.pin_memory = False
-    data = gpt_data_config_from_args(args)
-    _check_data(args, data.dataset)
-    job = pretrain_cfg_container_from_args(args, data_cfg=data)
+    with together():
+        args = parse_and_validate_args()
+        refuse([*_flag_problems(args), *_position_problems(args)])
+        if uses_backend(args) and not args.reset_attention_mask:
+            args.create_attention_mask_in_dataloader = False  # It would hold only the causal rule.
+        if not torch.cuda.is_available():
+            args.pin_memory = False
+        data = gpt_data_config_from_args(args)
+        refuse(_data_problems(args, data.dataset))
+        job = pretrain_cfg_container_from_args(args, data_cfg=data)
     if args.dataloader_inter_document_masking and args.micro_batch_size > 1:
         job.model.transformer.variable_seq_lengths = True  # stages pass a microbatch as one row
     set_run_config(job)
@@ -66,7 +69,7 @@ def run(job: Any, on_microbatch: Callable[[], None]) -> None:
     dist.destroy_process_group()
 
 
-def _check_flags(args: Any) -> None:
+def _flag_problems(args: Namespace) -> Iterator[str]:
     """These would fail later, and far from their cause."""
     for flag, is_set in {
         "--sft": args.sft,
@@ -75,48 +78,49 @@ def _check_flags(args: Any) -> None:
         "--lazy-mpu-init": args.lazy_mpu_init,
     }.items():
         if is_set:
-            raise ValueError(f"this command does not take {flag}; run a script with TE_BACKEND=1")
+            yield (f"this command does not take {flag}; run a script with TE_BACKEND=1")
     for flag, is_set in {
         "--log-straggler": args.log_straggler,
         "--record-memory-history": args.record_memory_history,
         "--profile without --use-pytorch-profiler": args.profile and not args.use_pytorch_profiler,
     }.items():
         if is_set and not torch.cuda.is_available():
-            raise ValueError(f"{flag} needs a GPU; leave it out")
+            yield (f"{flag} needs a GPU; leave it out")
     if args.log_straggler and not importlib.util.find_spec("pynvml"):
-        raise ValueError("--log-straggler needs NVML's bindings; pip install nvidia-ml-py")
+        yield ("--log-straggler needs NVML's bindings; pip install nvidia-ml-py")
     if args.full_validation and not args.multiple_validation_sets:
-        raise ValueError("Megatron's --full-validation works only with --multiple-validation-sets")
+        yield ("Megatron's --full-validation works only with --multiple-validation-sets")
     if (args.spec or [""])[-1] == "hybrid_stack_spec" and args.hybrid_layer_pattern is None:
-        raise ValueError("hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'")
+        yield ("hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'")
 
 
-def _check_positions(args: Any) -> None:
+def _position_problems(args: Namespace) -> Iterator[str]:
     """Given a kind that it does not know, a model silently goes without positions."""
     kind = args.position_embedding_type
     if kind == "relative" or (kind == "mrope" and args.hybrid_layer_pattern is not None):
         model = "GPT" if args.hybrid_layer_pattern is None else "hybrid"
-        raise ValueError(f"a {model} model has no --position-embedding-type {kind}; choose rope")
+        yield (f"a {model} model has no --position-embedding-type {kind}; choose rope")
     if kind != "mrope" or args.multi_latent_attention:
         return
     if args.rotary_interleaved:
-        raise ValueError("Megatron's mrope does not work with --rotary-interleaved; leave that out")
+        yield ("Megatron's mrope does not work with --rotary-interleaved; leave that out")
     pairs = (int(args.kv_channels * min(args.rotary_percent, 1)) + 1) // 2
     if sum(args.mrope_section) != pairs:
-        raise ValueError(f"--mrope-section must add up to {pairs}, half of a head's rotary width")
+        yield (f"--mrope-section must add up to {pairs}, half of a head's rotary width")
 
 
-def _check_data(args: Any, dataset: Any) -> None:
+def _data_problems(args: Namespace, dataset: Any) -> Iterator[str]:
     blends = [blend for blend in (dataset.blend, *(dataset.blend_per_split or ())) if blend]
     if not blends and not args.mock_data:
-        raise ValueError("there is no data; pass --data-path PREFIX, or --mock-data")
+        yield ("there is no data; pass --data-path PREFIX, or --mock-data")
     for prefix in (prefix for prefixes, _ in blends for prefix in prefixes if "://" not in prefix):
         for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
             if not path.is_file() or path.stat().st_size == 0:
-                raise ValueError(
+                yield (
                     f"the data file {path} is {'empty' if path.is_file() else 'missing'}; "
                     "--data-path takes the prefix of a Megatron dataset's .bin and .idx files"
                 )
+                break
 
 
 def _forward_step(

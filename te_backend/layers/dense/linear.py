@@ -1,7 +1,7 @@
 """The linear layers: plain, column-parallel, row-parallel, and column-parallel after a norm."""
 
 import math
-from typing import ClassVar, Literal, TypedDict, Unpack
+from typing import Literal, TypedDict, Unpack
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from te_backend.fp8.recipes import Recipe
 from te_backend.layers.core import LinearCall, LinearCore
 from te_backend.layers.dense import traced
-from te_backend.layers.dense.functions import LinearFunction, NormLinearCall, NormLinearFunction
+from te_backend.layers.dense.functions import (
+    LinearFunction,
+    NormFunction,
+    NormLinearCall,
+    NormLinearFunction,
+)
 from te_backend.layers.dense.norm import checked_eps, norm_parameters, reset_norm
 from te_backend.layers.owner import CoreOwner
 from te_backend.layers.shapes import autocast, check_input
@@ -39,7 +44,7 @@ class Linear(CoreOwner):
         deterministic: Keeps to fixed GEMM algorithms. torch's own flag has the same effect.
     """
 
-    _split: ClassVar[Literal["column", "row"] | None] = None
+    _split: Literal["column", "row"] | None = None
     _shards, _rank = 1, 0
     bias: nn.Parameter | None
 
@@ -120,7 +125,9 @@ class Linear(CoreOwner):
             nn.init.zeros_(self.bias)
 
 
-class _ParallelLinear(Linear):
+class ParallelLinear(Linear):
+    """A `Linear` that is split over the ranks of `group` as `_split` says."""
+
     def __init__(
         self,
         in_features: int,
@@ -148,7 +155,7 @@ class _ParallelLinear(Linear):
         return rows, cols // self._shards
 
 
-class ColumnParallelLinear(_ParallelLinear):
+class ColumnParallelLinear(ParallelLinear):
     """A `Linear` whose output features are split over the ranks of `group`.
 
     With `sequence_parallel`, each rank passes its share of the input's first dimension. The other
@@ -158,7 +165,7 @@ class ColumnParallelLinear(_ParallelLinear):
     _split = "column"
 
 
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """A `Linear` whose input features are split over the ranks of `group`.
 
     With `sequence_parallel`, each rank gets its share of the output's first dimension, and the
@@ -234,3 +241,15 @@ class NormLinear(ColumnParallelLinear):
             return traced.linear(self.core, self.training, x, weight, bias, norm)
         call = NormLinearCall(norm, self.core.make_call(self.core, weight, bias, self.training))
         return NormLinearFunction.apply(call, x, *call.parameters)
+
+    def _compute_unfused(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The same output, and the norm's output too."""
+        x, weight, norm_bias = autocast(x, self.layer_norm_weight, self.layer_norm_bias)
+        check_input(x, weight)
+        norm = Norm(weight, norm_bias, self.eps, self.zero_centered)
+        if torch.compiler.is_compiling():
+            normalized = traced.norm(x, norm)
+        else:
+            accumulate = self.core.accumulate_main_grad
+            normalized = NormFunction.apply(norm, accumulate, x, weight, norm_bias)
+        return super()._compute(normalized, bias), normalized

@@ -2,7 +2,6 @@
 
 import math
 from numbers import Real
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +38,8 @@ def reset_norm(norm: Norm) -> None:
         nn.init.zeros_(norm.bias)
 
 
-class _Norm(nn.Module):
-    _normalization: ClassVar[str]
+class NormModule(nn.Module):
+    _normalization: str
     bias: nn.Parameter | None
 
     def __init__(
@@ -80,7 +79,7 @@ class _Norm(nn.Module):
         return Norm(self.weight, self.bias, self.eps, self.zero_centered)
 
 
-class LayerNorm(_Norm):
+class LayerNorm(NormModule):
     """Layer normalization over the last dimension, computed in FP32.
 
     Args:
@@ -92,7 +91,7 @@ class LayerNorm(_Norm):
     _normalization = "LayerNorm"
 
 
-class RMSNorm(_Norm):
+class RMSNorm(NormModule):
     """Root-mean-square normalization over the last dimension. Its arguments are `LayerNorm`'s."""
 
     _normalization = "RMSNorm"

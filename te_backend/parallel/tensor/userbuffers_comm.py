@@ -45,9 +45,6 @@ def userbuffers_for(key: UserbuffersKey, device: torch.device) -> Userbuffers:
     return found
 
 
-exchange_for = userbuffers_for
-
-
 def _connect(key: UserbuffersKey, device: torch.device) -> Userbuffers | str:
     if missing := missing_ranks(key.group, key.timeout_seconds):
         raise (RuntimeError if why_no_extension() else kernels().userbuffers.PeerError)(

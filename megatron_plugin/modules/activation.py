@@ -1,0 +1,69 @@
+"""Which kernel stands for the activation of one of Megatron's MLPs."""
+
+import inspect
+import operator
+
+import torch
+import torch.nn.functional as F
+from megatron.core.activations import squared_relu
+from megatron.core.transformer import TransformerConfig
+from torch import nn
+
+from megatron_plugin.config import options
+from megatron_plugin.modules.fusion import has_unknown_settings
+from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.refusal import Refusal
+from te_backend.ops.activation import Activation, Function
+
+CLAMPS = [
+    name
+    for name in ("activation_func_clamp_value", "activation_func_tanh_clamp_scale")
+    if hasattr(TransformerConfig, name)
+]
+_FIELDS = ("activation_func", "gated_linear_unit", "bias_activation_fusion", "glu_linear_offset")
+_settings_of = operator.attrgetter(
+    "activation_func", *(f"config.{name}" for name in (*_FIELDS, *CLAMPS))
+)
+
+
+class KernelActivation:
+    """The kernel for a module's activation, until somebody changes that activation."""
+
+    def __init__(self, module: nn.Module, config: TransformerConfig) -> None:
+        self._activation, self._settings = _activation_of(config), _settings_of(module)
+
+    def of(self, module: nn.Module) -> Activation | None:
+        is_unchanged = torch.compiler.is_compiling() or _settings_of(module) == self._settings
+        return self._activation if is_unchanged else None
+
+
+def kernel_activation(module: nn.Module) -> Activation | None:
+    """None where Megatron's own `forward` must run."""
+    kernel = getattr(module, "_kernel_activation", None)
+    return kernel.of(module) if kernel else None
+
+
+def stores_input_in_fp8(config: TransformerConfig) -> bool:
+    return options.selected().fp8_fc1_output or config.activation_func_fp8_input_store
+
+
+def _activation_of(config: TransformerConfig) -> Activation | None:
+    # Megatron's fused GELU is the tanh form, and its unfused one is exact.
+    gelu = Function.GELU_TANH if config.bias_activation_fusion else Function.GELU
+    functions = {F.silu: Function.SILU, F.gelu: gelu, squared_relu: Function.SQUARED_RELU}
+    # Without a GPU, Megatron's name for it is bound to the function that is not compiled.
+    functions[inspect.unwrap(squared_relu)] = Function.SQUARED_RELU
+    if (
+        config.activation_func not in functions
+        or any(getattr(config, name) is not None for name in CLAMPS)
+        or config.glu_linear_offset
+        or has_unknown_settings(config)
+    ):
+        if options.selected().fp8_fc1_output:
+            raise Refusal(
+                "fp8_fc1_output needs SiLU, GELU or squared ReLU without clamps; turn it off"
+            )
+        notice("the MLP's activation fell back to Megatron's, because no kernel has it")
+        return None
+    function = functions[config.activation_func]
+    return Activation(function, config.gated_linear_unit, stores_input_in_fp8(config))

@@ -1,0 +1,69 @@
+"""When a fused block may stand in for Megatron's modules, and what it then owes them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from megatron_plugin.config.known_fields import NEW_FIELDS, unknown_settings
+from megatron_plugin.runtime import compat
+from te_backend.layers import unmodified
+
+STOCK_PACKAGES = (*unmodified.OWN_PACKAGE, "megatron_plugin.", "megatron.core.")
+
+_ensure_params_ready = compat.find("core.utils:ensure_params_ready")
+
+
+def can_fuse_now(config: TransformerConfig) -> bool:
+    """The blocks keep to one dtype, and torch.compile traces the single layers instead."""
+    return not (
+        config.fp32_residual_connection
+        or torch.is_autocast_enabled("cuda")
+        or torch.is_autocast_enabled("cpu")
+        or torch.compiler.is_compiling()
+        or has_unknown_settings(config)
+    )
+
+
+def has_unknown_settings(config: TransformerConfig) -> bool:
+    return bool(NEW_FIELDS and unknown_settings(config))
+
+
+def is_unmodified(module: nn.Module | None, kind: type) -> bool:
+    """Whether a fused block may do this module's work without calling it: nobody has replaced,
+    wrapped, patched or hooked it. The block then owes its parameters a `wait_for_parameters`."""
+    return unmodified.is_unmodified(module, kind, _only_waits_for_parameters, STOCK_PACKAGES)
+
+
+def is_patched(module: nn.Module) -> bool:
+    return unmodified.is_patched(module, STOCK_PACKAGES)
+
+
+@torch.compiler.assume_constant_result
+def is_stock(owner: object, name: str) -> bool:
+    """Whether this method or function is still Megatron's, or our own replacement for it."""
+    return unmodified.is_from(getattr(owner, name), STOCK_PACKAGES)
+
+
+def wait_for_parameters(*modules: nn.Module) -> None:
+    """For a block that skips these modules' `forward`, and so DDP's wait for their all-gather."""
+    if _ensure_params_ready:
+        _ensure_params_ready([p for module in modules for p in module._parameters.values()])
+        return
+    for module in modules:
+        for hook in module._forward_pre_hooks.values():  # `is_unmodified` found them to be DDP's.
+            hook(module)
+
+
+def wait_for_output_weight(output_layer: nn.Module, weight: Tensor) -> None:
+    if _ensure_params_ready:
+        _ensure_params_ready([weight])
+    else:  # The embedding has already waited for a tied weight.
+        wait_for_parameters(output_layer)
+
+
+def _only_waits_for_parameters(hook: Callable[..., Any]) -> bool:
+    name = getattr(hook, "__qualname__", "")
+    return name.startswith("DistributedDataParallel._make_forward_pre_hook.")

@@ -1,0 +1,64 @@
+"""Tells the layers their recipe, and where a step begins and ends. There is no global FP8 state."""
+
+from typing import Any
+
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlock
+
+from megatron_plugin.config import options, recipe
+from megatron_plugin.modules import config_recipe
+from megatron_plugin.patches.targets import BLOCKS
+from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
+from te_backend.layers.owner import announce_step, share_amax
+
+
+def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
+    original(model)
+    announce_step(model, options.selected().async_amax_reduction)
+
+
+def _finalize_model_grads(
+    original: Original, model: list[MegatronModule], *args: Any, **kwargs: Any
+) -> None:
+    share_amax(model)
+    original(model, *args, **kwargs)
+
+
+def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> None:
+    original(block, *args, **kwargs)
+    for layer in block.layers:
+        number = getattr(layer, "layer_number", None)
+        config_recipe.follow(layer, block.config, None if number is None else number - 1)
+
+
+FEATURE = Feature(
+    "FP8",
+    [
+        Patch(
+            "core.fp8_utils:get_fp8_context",
+            replace_with(recipe.fp8_context),
+            "it carries `first_last_layers_bf16` to the layers",
+            everywhere=True,
+        ),
+        Patch(
+            "core.transformer.module:MegatronModule.set_is_first_microbatch",
+            wrap(_set_is_first_microbatch),
+            "it is the one point in a step that every rank passes",
+        ),
+        Patch(
+            "core.distributed.finalize_model_grads:finalize_model_grads",
+            wrap(_finalize_model_grads),
+            "a rank that scores between two steps needs the next scales, without a collective",
+            everywhere=True,
+        ),
+        *(
+            Patch(
+                f"{block}.__init__",
+                wrap(_block_init),
+                "its config decides the recipe of all its layers, on every pass",
+            )
+            for block in BLOCKS
+        ),
+    ],
+    is_configured=lambda config: config.fp8,
+)

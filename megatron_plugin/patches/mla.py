@@ -1,0 +1,74 @@
+"""Multi-latent attention."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from torch import Tensor, nn
+
+from megatron_plugin.modules.attention import TEDotProductAttention
+from megatron_plugin.modules.linear import TELinear
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
+
+
+def _init(original: Original, layer: MLASelfAttention, *args: Any, **kwargs: Any) -> None:
+    original(layer, *args, **kwargs)
+    config, down = layer.config, layer.linear_kv_down_proj
+    is_split = layer.tp_group.size() > 1 and not config.sequence_parallel
+    if is_split and isinstance(down, TELinear) and down.parallel_mode is None:
+        down.register_forward_hook(partial(_share_rotary, config.kv_lora_rank, layer.tp_group))
+
+
+def _share_rotary(
+    start: int, group: dist.ProcessGroup, module: nn.Module, inputs: object, outputs: Any
+) -> None:
+    """Every rank's heads read the keys' rotary part, so its gradient is the sum of theirs."""
+
+    def summed(grad: Tensor) -> Tensor:
+        rotary = grad[..., start:].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(rotary, group=group)
+        return torch.cat([grad[..., :start], rotary], -1)
+
+    if outputs[0].requires_grad:
+        outputs[0].register_hook(summed)
+
+
+def _prepare_value(
+    original: Original,
+    parallel_attention: MLASelfAttention,
+    query: Tensor,
+    value: Tensor,
+    packed_seq_params: PackedSeqParams | None,
+) -> Any:
+    is_ours = type(parallel_attention.core_attention) is TEDotProductAttention
+    return original(parallel_attention, query, value, None if is_ours else packed_seq_params)
+
+
+_MLA = "core.transformer.multi_latent_attention"
+
+FEATURE = Feature(
+    "multi_latent_attention",
+    [
+        Patch(
+            f"{_MLA}:MLASelfAttention.__init__",
+            wrap(_init),
+            "without sequence parallelism, nothing sums the gradient of the keys' rotary part",
+        ),
+        Patch(
+            f"{_MLA}:QuantizedTensor",
+            lambda kind: kind or (),
+            "without TE, `isinstance` gets None",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            f"{_MLA}:_prepare_mla_core_attention_value",
+            wrap(_prepare_value),
+            "for packed sequences it would pad the values, which our kernels take as they are",
+            if_missing=IfMissing.SKIP,
+        ),
+    ],
+    is_configured=lambda config: config.multi_latent_attention,
+)

@@ -1,0 +1,53 @@
+"""Activation recomputation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from megatron_plugin.modules import masks
+from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
+
+
+def _checkpoint(
+    original: Original, function: Original, distribute_saved_activations: bool, *args: Any
+) -> Any:
+    kept = {place: arg for place, arg in enumerate(args) if _cannot_be_saved(arg)}
+
+    def with_kept(*inputs: Any) -> Any:
+        return function(*(kept.get(place, arg) for place, arg in enumerate(inputs)))
+
+    others = (None if place in kept else arg for place, arg in enumerate(args))
+    return original(with_kept if kept else function, distribute_saved_activations, *others)
+
+
+def _cannot_be_saved(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return masks.labelled_kind(value) is not None
+    # A tensor inside a tuple would get no gradient, so Megatron is left to refuse that.
+    parts = value if isinstance(value, tuple | list) else ()
+    return value is not None and not any(getattr(part, "requires_grad", False) for part in parts)
+
+
+def _without_te_state(
+    original: Original, checkpoint: object, fp8: object = None, *args: Any, **kwargs: Any
+) -> None:
+    original(checkpoint, None, *args, **kwargs)
+
+
+FEATURE = Feature(
+    "activation recomputation",
+    [
+        Patch(
+            "core.tensor_parallel:checkpoint",
+            wrap(_checkpoint),
+            "it refuses whatever is no tensor, such as a pair of masks, and drops a mask's label",
+            everywhere=True,
+        ),
+        Patch(
+            "core.tensor_parallel:CheckpointWithoutOutput.__init__",
+            wrap(_without_te_state),
+            "it takes even False for FP8, and then reaches for TE's global state",
+        ),
+    ],
+    is_configured=lambda config: config.recompute_granularity,
+)

@@ -1,0 +1,95 @@
+"""Reports each Megatron module as soon as it has been imported.
+
+Every interpreter loads this file at start-up, so it imports nothing that Python has not already.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
+
+_listeners: list[Callable[[ModuleType], None]] = []
+_running: set[str] = set()  # Modules whose code has not yet run to its end.
+
+
+def for_each_megatron_module(listener: Callable[[ModuleType], None]) -> None:
+    """Calls `listener` with every Megatron module, now or as soon as it has been imported."""
+    _finder()
+    _listeners.append(listener)
+    for module in imported_megatron_modules():
+        listener(module)
+
+
+def imported_megatron_modules() -> list[ModuleType]:
+    """In the order in which their imports ended, so each comes after those that it needs."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith("megatron.")
+        and getattr(getattr(module, "__spec__", None), "name", None) == name
+        and name not in _running
+    ]
+
+
+def enable_with_megatron(is_selected: Callable[[], bool], enable: Callable[[], None]) -> None:
+    """Calls `enable` once `megatron.core` has been imported, if the backend is selected then."""
+    finder = _finder()
+    finder.is_selected, finder.enable = is_selected, enable
+
+
+def _finder() -> _Finder:
+    for finder in sys.meta_path:
+        if isinstance(finder, _Finder):
+            return finder
+    sys.meta_path.insert(0, new := _Finder())
+    return new
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.is_selected: Callable[[], bool] = lambda: False
+        self.enable: Callable[[], None] = lambda: None
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if not name.startswith("megatron."):
+            return None
+        if not (_listeners or self.is_selected()):
+            if "megatron.core" in sys.modules:  # Only `enable` can select it now.
+                # A new list, since the import system is going through this one.
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            return None
+        for finder in sys.meta_path:
+            if finder is self or not hasattr(finder, "find_spec"):  # 3.11 allows older finders.
+                continue
+            spec: Any = finder.find_spec(name, path, target)
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _ReportingLoader(spec.loader, self)
+                return spec
+        return None
+
+
+class _ReportingLoader:
+    def __init__(self, loader: Any, finder: _Finder) -> None:
+        self._loader, self._finder = loader, finder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__name__
+        module.__loader__ = module.__spec__.loader = self._loader
+        _running.add(name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _running.discard(name)
+        for listener in _listeners:
+            listener(module)
+        if name == "megatron.core" and self._finder.is_selected():
+            self._finder.enable()

@@ -1,0 +1,106 @@
+"""`te-backend pretrain`, through Megatron's own training loop."""
+
+import os
+import signal
+import time
+
+import pytest
+from support.jobs import TINY, losses, pretrain, start_ranks
+
+FP8 = "--mock-data --bf16 --fp8-format hybrid"
+
+
+def test_default_flags_need_no_additions():
+    log = pretrain(f"{FP8} --position-embedding-type rope --num-experts 2 --moe-layer-freq 2")
+    assert "te-backend: linear layers compute in FP8 (delayed scaling, hybrid)" in log
+    assert losses(log)[6] < losses(log)[1]
+
+
+def test_fp16_with_tensor_sequence_and_interleaved_pipeline_parallelism():
+    log = pretrain(
+        "--mock-data --fp16 --initial-loss-scale 1024 --fp8-format hybrid --swiglu "
+        "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 "
+        "--num-layers-per-virtual-pipeline-stage 1 --spec megatron_plugin get_gpt_layer_spec",
+        ranks=4,
+    )
+    assert log.count("te-backend: linear layers compute in FP8") == 1
+    assert losses(log)[6] < losses(log)[1]
+
+
+def run_until(flags, folder, is_time=lambda log: False):
+    """The losses and exit codes of a job of two ranks, which get SIGKILL once `is_time`."""
+    log, deadline = folder / "log", time.monotonic() + 600
+    log.write_text("")
+    ranks = start_ranks(f"-m megatron_plugin pretrain {TINY} {flags}".split(), 2, log)
+    try:
+        while (codes := [rank.exitcode for rank in ranks]) != [0, 0]:
+            text = log.read_text()
+            assert not any(codes) and time.monotonic() < deadline, text[-6000:]
+            if is_time(text):
+                break
+            time.sleep(0.02)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+    return losses(log.read_text()), [rank.exitcode for rank in ranks]
+
+
+def test_killed_jobs_resume_from_the_last_whole_checkpoint(tmp_path):
+    flags = (
+        f"{FP8} --fp8-amax-history-len 3 --fp8-amax-compute-algo max --deterministic-mode "
+        "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --train-iters 9 "
+        f"--save {tmp_path} --load {tmp_path} --save-interval 5"
+    )
+    # The last save writes its data, and then waits for ever to open this pipe.
+    last = tmp_path / "iter_0000009"
+    last.mkdir()
+    os.mkfifo(last / ".metadata.tmp")
+    killed = [-signal.SIGKILL] * 2
+
+    whole, codes = run_until(flags, tmp_path, lambda _: any(last.glob("*.distcp")))
+    assert codes == killed and list(whole) == list(range(1, 10))
+    assert not (last / ".metadata").exists()
+
+    cut_short, codes = run_until(flags, tmp_path, lambda log: 6 in losses(log))
+    assert codes == killed and min(cut_short) == 6 and cut_short.items() <= whole.items()
+
+    (last / ".metadata.tmp").unlink()
+    resumed, codes = run_until(flags, tmp_path)
+    assert codes == [0, 0] and resumed == {step: whole[step] for step in range(6, 10)}
+    assert (last / "metadata.json").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "graphs", ["local", "full_iteration --no-check-for-nan-in-loss-and-grad"], ids=["local", "full"]
+)
+def test_cuda_graphs_give_the_eager_losses(graphs):
+    flags = f"{FP8} --deterministic-mode --hidden-dropout 0 --attention-dropout 0"
+    assert losses(pretrain(f"{flags} --cuda-graph-impl {graphs}")) == losses(pretrain(flags))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "there is no data; pass --data-path"),
+        ("--data-path {folder}/absent", "absent.idx is missing"),
+        ("--data-path {folder}/empty", "empty.idx is empty"),
+        (
+            "--mock-data --reset-attention-mask --no-create-attention-mask-in-dataloader",
+            "--reset-attention-mask needs the mask",
+        ),
+        ("--mock-data --position-embedding-type relative", "has no --position-embedding-type"),
+        ("--mock-data --position-embedding-type mrope --mrope-section 2 3 4", "add up to 8"),
+        ("--mock-data --full-validation", "works only with --multiple-validation-sets"),
+        ("--mock-data --num-attention-heads 3", "hidden_size % args.num_attention_heads == 0"),
+        ("--mock-data --pretrained-checkpoint {folder}", "error: No checkpoint found"),
+        ("--mock-data --spec megatron_plugin hybrid_stack_spec", "needs --hybrid-layer-pattern"),
+        (f"{FP8} --fp8-param-gather --stream-ckpt-dequant", "with --stream-ckpt-dequant"),
+        (f"{FP8} --fp8-recipe mxfp8", "fp8_recipe='mxfp8' (choose one of delayed"),
+    ],
+)
+def test_a_bad_job_ends_with_one_line(tmp_path, flags, message):
+    (tmp_path / "empty.idx").touch()
+    log = pretrain(f"--split 9,1,0 {flags.format(folder=tmp_path)}", check=False)
+    assert message in log.splitlines()[-1] and "Traceback" not in log

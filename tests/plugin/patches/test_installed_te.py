@@ -1,0 +1,42 @@
+"""With real Transformer Engine installed beside te-backend."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.jobs import ROOT, losses, pretrain, python, search_path
+
+pytestmark = pytest.mark.skipif(
+    "TE_PATH" not in os.environ, reason="TE_PATH names the folder that holds TE"
+)
+
+
+def train(folder, with_te, *arguments):
+    program = ROOT / "tests" / "support" / "beside_te.py"
+    python(program, folder / "found", *arguments, PYTHONPATH=search_path(with_te))
+    return torch.load(folder / "found")
+
+
+def test_enabled_it_runs_none_of_tes_code_and_gives_the_same_bits(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        alone, beside = pool.map(train, (tmp_path / "alone", tmp_path / "beside"), (False, True))
+    assert beside["calls"] == []
+    for name, expected in alone["losses"].items():
+        assert torch.equal(beside["losses"][name], expected), name
+
+
+def test_a_whole_job_logs_the_same_losses():
+    flags = "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --log-params-norm"
+    flags += " --cuda-graph-impl local" * torch.cuda.is_available()
+    with ThreadPoolExecutor() as pool:
+        alone, beside = pool.map(lambda te: pretrain(flags, PYTHONPATH=search_path(te)), (0, 1))
+    assert len(losses(alone)) == 6 and losses(beside) == losses(alone)
+
+
+@pytest.mark.gpu
+def test_not_enabled_it_leaves_the_job_to_te(tmp_path):
+    found = train(tmp_path / "stock", True, "stock")
+    assert found["losses"].isfinite().all()
+    for function in ("general_gemm", "DotProductAttention.forward", "FusedAdam.step"):
+        assert any(call.startswith(function) for call in found["calls"]), function

@@ -1,0 +1,59 @@
+"""Runs Python programs in processes that are forked from a server which has imported Megatron.
+
+That import takes longer than most tests. CUDA does not survive a fork, so a GPU gets new processes.
+"""
+
+import atexit
+import multiprocessing
+import os
+import runpy
+import sys
+
+import torch
+
+
+def context():
+    multiprocessing.set_forkserver_preload(["support.preload"])
+    # The server is started with this process's environment, but not with its `sys.path`.
+    paths = [path for path in sys.path if os.path.isdir(os.path.join(path, "support"))]
+    known = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys([*known, *paths])))
+    return multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+
+
+def start(arguments, environment, folder, log):
+    """A process that runs `python *arguments`, and appends all that it prints to `log`."""
+    process = context().Process(target=_main, args=(arguments, environment, folder, log))
+    process.start()
+    return process
+
+
+def _main(arguments, environment, folder, log):
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+        stream.reconfigure(line_buffering=True)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        _execute(*arguments)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+    finally:
+        atexit._run_exitfuncs()
+
+
+def _execute(first, *rest):
+    if first == "-m":
+        sys.argv = list(rest)
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif first == "-c":
+        sys.argv = ["-c", *rest[1:]]
+        exec(rest[0], {"__name__": "__main__"})
+    else:
+        sys.argv = [first, *rest]
+        runpy.run_path(first, run_name="__main__")
