@@ -8,6 +8,7 @@ from support.shell import shell
 
 from megatron_plugin.config import options, overlap_settings
 
+SMALLER = "--train-iters 10 --micro-batch-size 1 --seq-length 16"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -41,7 +42,9 @@ def test_a_yaml_example_is_read(tmp_path, text):
 
 @pytest.mark.parametrize("script", blocks("sh", r"\bpretrain\b"))
 def test_a_training_example_runs(tmp_path, script):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "examples").mkdir()
+    for flags in (ROOT / "examples").glob("*.flags"):  # test_examples.py trains them further.
+        (tmp_path / "examples" / flags.name).write_text(f"{flags.read_text()} {SMALLER}")
     (tmp_path / "options.yaml").write_text(blocks("yaml", "statistics_folder")[0].values[0])
     assert len(losses(shell(script, tmp_path))) >= 10
     assert ("report" in script) == any(tmp_path.glob("**/report.html"))

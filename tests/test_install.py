@@ -40,6 +40,7 @@ torch.cuda.get_device_capability, torch.cuda.get_device_name = lambda _: (9, 0),
 why_reference(0)
 """
 PYBIND11 = "def get_include(): return '.'"
+DATA_FILES = ("*/py.typed", "megatron_plugin/**/*.txt")
 
 
 def write_script(path, text="#!/bin/sh\n"):
@@ -167,7 +168,7 @@ def test_the_sdist_holds_what_a_build_needs_and_no_more(checkout, sdist):
     with tarfile.open(sdist) as archive:
         held = {entry.name.partition("/")[2] for entry in archive if entry.isfile()}
     needed = files_of(checkout, "csrc/**/*.*", "te_backend/**/*.py", "megatron_plugin/**/*.py")
-    needed |= files_of(checkout, "*/py.typed", "*.pth", "tools/*.py", "setup.py", "pyproject.toml")
+    needed |= files_of(checkout, *DATA_FILES, "*.pth", "tools/*.py", "setup.py", "pyproject.toml")
     rest = {"LICENSE", "README.md", "MANIFEST.in", "PKG-INFO", "setup.cfg"}
     assert {name for name in held if ".egg-info/" not in name} == needed | rest
 
@@ -175,7 +176,7 @@ def test_the_sdist_holds_what_a_build_needs_and_no_more(checkout, sdist):
 def test_an_install_holds_the_packages_and_the_hook_and_no_more(checkout, installed):
     [own] = importlib.metadata.distributions(name="te-backend", path=[str(installed.site)])
     held = {str(path) for path in own.files if ".dist-info/" not in str(path)}
-    needed = files_of(checkout, "te_backend/**/*.py", "megatron_plugin/**/*.py", "*/py.typed")
+    needed = files_of(checkout, "te_backend/**/*.py", "megatron_plugin/**/*.py", *DATA_FILES)
     rest = {"te_backend_startup.pth", "te_backend/_kernels.missing", "../../../bin/te-backend"}
     assert held == needed | rest
 

@@ -16,7 +16,7 @@ _building_bf16_layer: ContextVar[bool] = ContextVar("building_bf16_layer", defau
 
 
 def recipe_name(config: TransformerConfig) -> str:
-    return getattr(config.fp8_recipe, "value", config.fp8_recipe)
+    return str(getattr(config.fp8_recipe, "value", config.fp8_recipe))
 
 
 def recipe_of(config: TransformerConfig) -> Recipe | None:

@@ -68,15 +68,15 @@ class TEDotProductAttention(te_backend.Attention):
             group = (
                 pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
             )
-        slides = is_layer_window_attention(
-            config.window_size, config.window_attn_skip_freq, layer_number
-        )
+        skipped: Any = config.window_attn_skip_freq  # Megatron's annotation leaves None out.
+        slides = is_layer_window_attention(config.window_size, skipped, layer_number)
+        left, right = config.window_size if slides and config.window_size else (-1, -1)
         super().__init__(
             causal="causal" in attn_mask_type.name,
             dropout=config.attention_dropout if attention_dropout is None else attention_dropout,
             scale=softmax_scale,
             deterministic=config.deterministic_mode,
-            window=tuple(config.window_size) if slides else (-1, -1),
+            window=(left, right),
             group=group,
             exchange=cp_comm_type if group and cp_comm_type else "p2p",
         )

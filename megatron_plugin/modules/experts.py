@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import TEGroupedMLP
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_plugin.modules.activation import KernelActivation, kernel_activation
 from megatron_plugin.modules.fusion import is_stock, is_unmodified, wait_for_parameters
@@ -52,15 +52,19 @@ def config_without_te(config: TransformerConfig) -> TransformerConfig:
 def prepare(experts: TEGroupedMLP) -> None:
     """The last step of their construction."""
     config = experts.config
-    if not all(isinstance(x, TEGroupedLinear) for x in (experts.linear_fc1, experts.linear_fc2)):
+    if not all(isinstance(x, TEGroupedLinear) for x in _layers_of(experts)):
         return
     if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
         raise Refusal("moe_apply_probs_on_input needs moe_router_topk=1")
-    experts._kernel_activation = KernelActivation(experts, config)
-    experts.linear_fc2.save_original_input = experts.activation_recompute
+    vars(experts)["_kernel_activation"] = KernelActivation(experts, config)
+    _layers_of(experts)[1].save_original_input = experts.activation_recompute
 
 
-def are_ours(experts: nn.Module) -> bool:
+def _layers_of(experts: TEGroupedMLP) -> tuple[TEGroupedLinear, TEGroupedLinear]:
+    return experts.linear_fc1, experts.linear_fc2  # type: ignore[return-value]
+
+
+def are_ours(experts: object) -> bool:
     return hasattr(experts, "_kernel_activation")
 
 
@@ -73,9 +77,10 @@ def forward(
         rows, weights = grouped_linear.weigh(rows, groups, weights), torch.ones_like(weights)
     if can_fuse(experts):
         return fused(experts, rows, groups, weights)
-    hidden, _ = experts.linear_fc1(rows, groups)
+    first, second = _layers_of(experts)
+    hidden, _ = first(rows, groups)
     activated = grouped_functions.activate(hidden, activation, weights, groups)
-    output, biases = experts.linear_fc2(activated, groups)
+    output, biases = second(activated, groups)
     return _apply_bias(experts, output, biases, groups, weights)
 
 
@@ -96,7 +101,7 @@ def fused(
     order: TokenPermutation | None = None,
 ) -> Tensor:
     """With an `order`, `x` and the result are tokens, and the block permutes them itself."""
-    activation, first, second = kernel_activation(experts), experts.linear_fc1, experts.linear_fc2
+    activation, (first, second) = kernel_activation(experts), _layers_of(experts)
     assert activation is not None
     wait_for_parameters(first, second)
     biases = second.skipped_biases()

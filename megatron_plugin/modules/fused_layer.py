@@ -3,7 +3,7 @@
 Anything out of the ordinary goes Megatron's own way, through the same layers and to the same bits.
 """
 
-from typing import Any
+from typing import Any, cast
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import attention as megatron_attention
@@ -11,7 +11,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_plugin.modules import fused_mlp
 from megatron_plugin.modules.attention import TEDotProductAttention
@@ -45,7 +45,7 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
         can_fuse_now(config)
         and type(layer) is TransformerLayer
         and is_unmodified(attention, SelfAttention)
-        and _can_fuse_attention(attention, hidden_states)
+        and _can_fuse_attention(cast(SelfAttention, attention), hidden_states)
         and all(value is None or key in KNOWN_KEYWORDS for key, value in kwargs.items())
         and (angles is None or (config.apply_rope_fusion and isinstance(angles, Tensor)))
         and not is_patched(layer)
@@ -56,19 +56,24 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
     )
 
 
-def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, None]:
+def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple[object, None]:
     config, attention = layer.config, layer.self_attention
+    qkv_layer: TELayerNormColumnParallelLinear = attention.linear_qkv
     angles, packed = kwargs.get("rotary_pos_emb"), kwargs.get("packed_seq_params")
-    if config.no_rope_freq and config.no_rope_freq[layer.layer_number - 1]:
+    if (
+        isinstance(config.no_rope_freq, list | tuple)
+        and config.no_rope_freq[layer.layer_number - 1]
+    ):
         angles = None
-    rotation = None if angles is None else layer_rotation(attention, x, angles, packed)
+    tokens = len(x) * qkv_layer.core.gathered_shards
+    rotation = None if angles is None else layer_rotation(attention, tokens, angles, packed)
     groups = attention.num_query_groups_per_partition
     queries = attention.num_attention_heads_per_partition // groups
     heads = fused_blocks.Heads(groups, queries, attention.hidden_size_per_attention_head)
     qk_norms = _qk_norms(attention)
 
-    wait_for_parameters(attention.linear_qkv, *qk_norms)
-    *qkv, residual = fused_blocks.project_qkv(attention.linear_qkv, x, heads, rotation, qk_norms)
+    wait_for_parameters(qkv_layer, *qk_norms)
+    *qkv, residual = fused_blocks.project_qkv(qkv_layer, x, heads, rotation, qk_norms)
     context = attention.core_attention(
         *qkv,
         kwargs.get("attention_mask"),
@@ -78,7 +83,7 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
     branch, bias = attention.linear_proj(context)
 
     if bias is None and _can_fuse_mlp(layer):
-        return fused_mlp.fused(layer.mlp, residual, branch), None
+        return fused_mlp.fused(cast(MLP, layer.mlp), residual, branch), None
     add = layer.self_attn_bda(layer.training, config.bias_dropout_fusion)
     x = add((branch, bias), residual, layer.hidden_dropout)
     return layer._forward_mlp(x, **{name: kwargs.get(name) for name in _MLP_KEYWORDS}), None
@@ -86,7 +91,7 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
 
 def _can_fuse_attention(attention: SelfAttention, x: Tensor) -> bool:
     """Whether it is plain self-attention on our layers."""
-    config, qkv = attention.config, attention.linear_qkv
+    config, qkv = attention.config, cast(TELayerNormColumnParallelLinear, attention.linear_qkv)
     return (
         is_unmodified(qkv, TELayerNormColumnParallelLinear)
         and type(attention.core_attention) is TEDotProductAttention
@@ -110,7 +115,7 @@ def _can_fuse_attention(attention: SelfAttention, x: Tensor) -> bool:
 
 def _can_fuse_mlp(layer: TransformerLayer) -> bool:
     """Whether both residual adds can join the MLP's block."""
-    mlp = layer.mlp
+    mlp = cast(MLP, layer.mlp)
     return (
         not (layer.training and layer.hidden_dropout)
         and not layer.recompute_mlp
@@ -119,7 +124,7 @@ def _can_fuse_mlp(layer: TransformerLayer) -> bool:
         and is_unmodified(layer.pre_mlp_layernorm, IdentityOp)
         and is_unmodified(mlp, MLP)
         and fused_mlp.can_fuse(mlp)
-        and not mlp.linear_fc2.te_return_bias
+        and not fused_mlp.layers_of(mlp)[1].te_return_bias
     )
 
 
@@ -128,5 +133,5 @@ def _qk_norms(attention: SelfAttention) -> tuple[Any, ...]:
     return () if all(map(_is_absent, norms)) else norms
 
 
-def _is_absent(norm: nn.Module | None) -> bool:
+def _is_absent(norm: object) -> bool:
     return norm is None or is_unmodified(norm, IdentityOp)

@@ -20,14 +20,19 @@ def prepare(mlp: MLP) -> None:
     """The last step of its construction. Subclasses and single experts keep Megatron's path."""
     second = mlp.linear_fc2
     if type(mlp) is MLP and isinstance(second, MegatronLinear) and not second.is_expert:
-        mlp._kernel_activation = KernelActivation(mlp, mlp.config)
+        vars(mlp)["_kernel_activation"] = KernelActivation(mlp, mlp.config)
+
+
+def layers_of(mlp: MLP) -> tuple[TELayerNormColumnParallelLinear, TERowParallelLinear]:
+    """Under these types only once `is_unmodified` has confirmed them."""
+    return mlp.linear_fc1, mlp.linear_fc2  # type: ignore[return-value]
 
 
 def forward(mlp: MLP, activation: Activation, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    second = mlp.linear_fc2
+    first, second = layers_of(mlp)
     if can_fuse(mlp):
         return fused(mlp, x), returned_bias(second.bias) if second.skip_bias_add else None
-    hidden, bias = mlp.linear_fc1(x)
+    hidden, bias = first(x)
     if bias is not None and (bias.shape, bias.dtype) != (hidden.shape[-1:], hidden.dtype):
         hidden, bias = hidden + bias, None
     accumulate = mlp.config.gradient_accumulation_fusion
@@ -35,7 +40,7 @@ def forward(mlp: MLP, activation: Activation, x: Tensor) -> tuple[Tensor, Tensor
 
 
 def can_fuse(mlp: MLP) -> bool:
-    first, second = mlp.linear_fc1, mlp.linear_fc2
+    first, second = layers_of(mlp)
     return (
         can_fuse_now(mlp.config)
         and kernel_activation(mlp) is not None
@@ -48,7 +53,7 @@ def can_fuse(mlp: MLP) -> bool:
 
 def fused(mlp: MLP, x: Tensor, branch: Tensor | None = None) -> Tensor:
     """With a `branch`, both residual adds join the block."""
-    activation, first, second = kernel_activation(mlp), mlp.linear_fc1, mlp.linear_fc2
+    activation, (first, second) = kernel_activation(mlp), layers_of(mlp)
     assert activation is not None
     wait_for_parameters(first, second)
     x = x.to(first.weight.dtype) if x.is_floating_point() else x

@@ -1,6 +1,6 @@
 """The output layer and the loss of a `GPTModel` or `HybridModel`, as one autograd node."""
 
-from typing import Any
+from typing import Any, cast
 
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
@@ -96,7 +96,7 @@ def attach_head(model: LanguageModule) -> None:
     if not model.post_process or not uses_backend(model.config):
         return
     weight, loss = model.shared_embedding_or_output_weight(), _loss_of(model)
-    head = Head(model.config, weight, model.output_layer.tp_group, loss)
+    head = Head(model.config, weight, _output_layer(model).tp_group, loss)
     obstacle = _obstacle(model)
     if head.was_asked_for and obstacle:
         raise _does_not_work_with(obstacle)
@@ -122,7 +122,7 @@ def head_of(model: LanguageModule, labels: Tensor | None) -> Head | None:
     if (
         can_fuse_now(model.config)
         and is_unmodified(model.output_layer, tensor_parallel.ColumnParallelLinear)
-        and model.output_layer.bias is None
+        and _output_layer(model).bias is None
         and _has_stock_loss(model)
         and _loss_of(model) is head.replaced_loss
         and not (_is_observing and _is_observing("output_logits"))
@@ -135,6 +135,10 @@ def head_of(model: LanguageModule, labels: Tensor | None) -> Head | None:
 
 def asks_for_te_loss(config: TransformerConfig) -> bool:
     return config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "te"
+
+
+def _output_layer(model: LanguageModule) -> tensor_parallel.ColumnParallelLinear:
+    return cast(tensor_parallel.ColumnParallelLinear, model.output_layer)
 
 
 def _loss_of(model: LanguageModule) -> object:

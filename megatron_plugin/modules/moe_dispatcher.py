@@ -1,7 +1,8 @@
 """Takes tokens to their experts and back, in place of TE's permutation and router kernels."""
 
-from types import SimpleNamespace
+from typing import NoReturn
 
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -20,7 +21,9 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
     buffer has a row for every choice, and those of dropped tokens stay spare."""
 
     def __init__(self, stock: token_dispatcher.MoETokenDispatcher) -> None:
-        groups = SimpleNamespace(ep=stock.ep_group, expt_tp=stock.tp_group, tp_ep=stock.tp_ep_group)
+        groups = ProcessGroupCollection(
+            ep=stock.ep_group, expt_tp=stock.tp_group, tp_ep=stock.tp_ep_group
+        )
         super().__init__(stock.config, groups)
         self.shared_experts = stock.shared_experts
 
@@ -41,8 +44,9 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
     def compute(self, experts: TEGroupedMLP, tokens: Tensor, probs: Tensor) -> Tensor:
         config, (_, count) = self.config, self.routing_map.shape
         rows = len(tokens) * config.moe_router_topk
-        if config.moe_pad_expert_input_to_capacity:  # generation turns this on as it runs
-            rows = count * get_capacity(rows, count, config.moe_expert_capacity_factor)
+        factor = config.moe_expert_capacity_factor
+        if config.moe_pad_expert_input_to_capacity and factor:  # Generation sets these as it runs.
+            rows = count * get_capacity(rows, count, factor)
         permutation = TokenPermutation.of_choices(self.routing_map, rows)
         counts, weights = permutation.counts, row_weights(probs, permutation)
         if (
@@ -56,6 +60,12 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
         output, _ = experts(permute_tokens(tokens, permutation), counts, weights)
         return unpermute_rows(output, permutation)
 
+    def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> NoReturn:
+        raise RuntimeError("the local dispatcher permutes inside `routed_experts_compute`")
+
+    def combine_preprocess(self, hidden_states: Tensor) -> NoReturn:
+        raise RuntimeError("the local dispatcher unpermutes inside `routed_experts_compute`")
+
     def token_combine(self, output: Tensor) -> Tensor:
         return output
 
@@ -67,7 +77,8 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
 def choose_dispatcher(layer: MoELayer) -> None:
     config, stock = layer.config, layer.token_dispatcher
     if (
-        grouped_experts.are_ours(layer.experts)
+        stock is not None
+        and grouped_experts.are_ours(layer.experts)
         and not has_unknown_settings(config)
         and config.moe_token_dispatcher_type in ("alltoall", "allgather")
         and stock.ep_size == stock.tp_size == 1

@@ -42,7 +42,7 @@ class BlockOffload(ActivationOffload):
             alone = config.pipeline_model_parallel_size == 1
             self._plan = OffloadPlan(min(layers, max(count - 1, 0)) if alone else layers, window)
             for layer in block.layers:
-                self._hook_modules(layer, {*config.offload_modules}, config.hidden_size)
+                self._hook_modules(layer, {*(config.offload_modules or ())}, config.hidden_size)
         elif layers := config.cpu_offloading and config.cpu_offloading_num_layers:
             self._plan = fixed_plan(min(layers, self._plan.layers), count)
         self._steps_to_report = 2
@@ -82,11 +82,13 @@ class BlockOffload(ActivationOffload):
             attention.linear_proj.register_forward_pre_hook(begin("attn_proj"))
             # A dense MLP saves its norm's input together with its wider activations.
             attention.linear_proj.register_forward_hook(begin("mlp_norm", width=hidden_size))
-        if layer.is_moe_layer:
-            layer.mlp.register_forward_pre_hook(begin())
-        if layer.is_moe_layer and not names.isdisjoint(("expert_fc1", "moe_act")):
+        if not layer.is_moe_layer:
+            return
+        moe = layer.get_submodule("mlp")
+        moe.register_forward_pre_hook(begin())
+        if not names.isdisjoint(("expert_fc1", "moe_act")):
             # These alone make a fused block step aside, for the same bits.
-            for expert in getattr(layer.mlp.experts, "local_experts", [layer.mlp.experts]):
+            for expert in getattr(moe.experts, "local_experts", [moe.experts]):
                 expert.linear_fc1.register_forward_pre_hook(begin("expert_fc1"))
                 expert.linear_fc1.register_forward_hook(begin("moe_act"))
                 expert.linear_fc2.register_forward_pre_hook(begin())

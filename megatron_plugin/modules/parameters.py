@@ -51,10 +51,13 @@ def draw_weight(
         rank, ranks = (
             (0, 1) if dim is None else (get_pg_rank(layer.tp_group), get_pg_size(layer.tp_group))
         )
-        whole = [size * (ranks if axis == dim else 1) for axis, size in enumerate(weight.shape)]
+        rows, columns = [
+            size * (ranks if axis == dim else 1) for axis, size in enumerate(weight.shape)
+        ]
         _initialize_affine_weight_cpu(
             weight.detach(),
-            *whole,
+            rows,
+            columns,
             per_partition_size=weight.shape[dim or 0],
             partition_dim=dim or 0,
             init_method=method,

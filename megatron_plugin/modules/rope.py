@@ -26,9 +26,9 @@ def has_kernel(angles: object) -> bool:
 
 
 def layer_rotation(
-    attention: SelfAttention, x: Tensor, angles: Tensor, packed: PackedSeqParams | None
+    attention: SelfAttention, tokens: int, angles: Tensor, packed: PackedSeqParams | None
 ) -> Rotation:
-    """What Megatron's attention would apply, for the fused block whose input is `x`."""
+    """What Megatron's attention would apply, for a fused block that has so many positions."""
     config = attention.config
     if packed is not None and packed.qkv_format == "thd":
         slots = (
@@ -36,7 +36,6 @@ def layer_rotation(
             if packed.cu_seqlens_q_padded is None
             else packed.cu_seqlens_q_padded
         )
-        tokens = len(x) * attention.linear_qkv.core.gathered_shards
         angles = packed_angles(
             angles, tokens, slots, packed.max_seqlen_q, attention.pg_collection.cp
         )

@@ -105,7 +105,7 @@ def _layer_init(
     original: Original, layer: TransformerLayer, config: TransformerConfig, *args: Any, **kw: Any
 ) -> None:
     kinds = config.cp_comm_type
-    config.cp_comm_type = [None, *kinds] if isinstance(kinds, list) else kinds
+    config.cp_comm_type = [kinds[0], *kinds] if isinstance(kinds, list) else kinds
     try:
         original(layer, config, *args, **kw)
     finally:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import get_all_rng_states
 from megatron.core.transformer import cuda_graphs
 
@@ -39,20 +40,25 @@ def _runner_init(
 ) -> None:
     original(runner, *args, **kwargs)
     runner.fp8_enabled = False  # This guards Megatron's handling of TE's state, and nothing else.
-    runner.fp8_layers = [
+    vars(runner)["fp8_layers"] = [
         module
         for module in runner.base_module.modules()
         if isinstance(module, Linear | GroupedLinear) and module.core.weight_cast
     ]
 
 
+def _fp8_layers(runner: cuda_graphs._CudaGraphRunner) -> list[Linear | GroupedLinear]:
+    return vars(runner)["fp8_layers"]
+
+
 def _replay(
     original: Original, runner: cuda_graphs._CudaGraphRunner, *args: Any, **kwargs: Any
 ) -> Any:
     trains = is_training_pass(runner.base_module.training)
-    for layer in runner.fp8_layers:
+    for layer in _fp8_layers(runner):
         core = layer.core
         core.refresh_recipe()
+        assert core.weight_cast is not None
         if not trains:
             core.weight_cast.invalidate()
         if core.caches_weight:
@@ -67,7 +73,9 @@ def _replay(
     if torch.is_grad_enabled() and trains:
         return original(runner, *args, **kwargs)
     # Evaluation replays the training graph, whose kernels record amax.
-    recorded = [history.recorded for layer in runner.fp8_layers for history in layer.core.histories]
+    recorded = [
+        history.recorded for layer in _fp8_layers(runner) for history in layer.core.histories
+    ]
     before = torch.cat(recorded) if recorded else None
     result = original(runner, *args, **kwargs)
     if before is not None:
@@ -78,7 +86,7 @@ def _replay(
 def _create_cudagraphs(original: Original) -> Any:
     """Megatron captures after the first step, and warms up on made-up data."""
     records = cuda_graphs._CudagraphGlobalRecord
-    layers = [layer for runner, *_ in records.cudagraph_record for layer in runner.fp8_layers]
+    layers = [layer for runner, *_ in records.cudagraph_record for layer in _fp8_layers(runner)]
     pools = {h.pool: None for layer in layers for h in layer.core.histories if h.pool is not None}
     # Taking in the step's amax now, not at the next one, keeps the measuring pass out of the graph.
     for pool in pools:
@@ -111,6 +119,16 @@ def _create_bwd_graph(original: Original, runner: cuda_graphs._CudaGraphRunner) 
     runner.static_grad_inputs = tuple(grads)
 
 
+def _ddp_init(original: Original, ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+    """Autograd ties a backward pass to the stream on which DDP was built. Where every gradient goes
+    into `main_grad`, nothing draws that stream into a capture, so the capture must run on it."""
+    original(ddp, *args, **kwargs)
+    if compat.cuda_graph_impl(ddp.config) == "local":
+        stream = torch.cuda.current_stream()
+        if stream != torch.cuda.default_stream():
+            torch.cuda.graph.default_capture_stream = stream
+
+
 _GRAPHS = "core.transformer.cuda_graphs"
 _TE_STATE = "under FP8, per-layer CUDA graphs reach for TE's global state"
 
@@ -140,6 +158,14 @@ FEATURE = Feature(
             wrap(_create_bwd_graph),
             "it expects a gradient for every weight",
             when=compat.source_has(f"{_GRAPHS}:_CudagraphReplayNode.backward", "g.clone() for g"),
+        ),
+        Patch(
+            "core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
+            wrap(_ddp_init),
+            "graphs would be captured on another stream than DDP's",
+            when=not compat.source_has(
+                f"{_GRAPHS}:_CudaGraphRunner.create_bwd_graph", "global_capture_stream"
+            ),
         ),
         Patch(
             f"{_GRAPHS}:create_cudagraphs",

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -130,7 +130,8 @@ def _routed_experts_compute(
     original: Original, layer: MoELayer, hidden_states: Tensor, probs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher):
-        return layer.token_dispatcher.compute(layer.experts, hidden_states, probs), None
+        grouped = cast(TEGroupedMLP, layer.experts)
+        return layer.token_dispatcher.compute(grouped, hidden_states, probs), None
     return original(layer, hidden_states, probs)
 
 

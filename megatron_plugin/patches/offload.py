@@ -36,7 +36,7 @@ def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
 
 def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> None:
     original(block, *args, **kwargs)
-    config, block.activation_offload = block.config, None
+    config, vars(block)["activation_offload"] = block.config, None
     config._cpu_offloading_context = None  # Megatron's own linear layers would look into it.
     if not offloads(config) or getattr(block, "is_mtp_layer", False):
         return
@@ -44,7 +44,7 @@ def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwarg
     if config.cpu_offloading and (asks_for_none or not config.cpu_offloading_activations):
         notice("cpu_offloading moves nothing: set cpu_offloading_num_layers and _activations")
     elif len(block.layers):
-        block.activation_offload = BlockOffload(block)
+        vars(block)["activation_offload"] = BlockOffload(block)
 
 
 def _block_forward(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from megatron_plugin.modules import masks
-from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
+from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
+from megatron_plugin.runtime.refusal import Refusal
 
 
 def _checkpoint(
@@ -34,6 +36,22 @@ def _without_te_state(
     original(checkpoint, None, *args, **kwargs)
 
 
+def _without_padding_mask(
+    original: Original, *args: Any, padding_mask: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    if padding_mask is not None:
+        raise Refusal(
+            f"megatron-core {compat.VERSION} cannot recompute MTP's layers with a padding_mask; "
+            "leave one of the three out"
+        )
+    return original(*args, **kwargs)
+
+
+def _checkpointed_mtp(original: Original) -> Original:
+    takes_it = any(compat.accepts(original, name) for name in ("padding_mask", "kwargs"))
+    return original if takes_it else wrap(_without_padding_mask)(original)
+
+
 FEATURE = Feature(
     "activation recomputation",
     [
@@ -47,6 +65,13 @@ FEATURE = Feature(
             "core.tensor_parallel:CheckpointWithoutOutput.__init__",
             wrap(_without_te_state),
             "it takes even False for FP8, and then reaches for TE's global state",
+        ),
+        Patch(
+            "core.transformer.multi_token_prediction:"
+            "MultiTokenPredictionLayer._checkpointed_forward",
+            _checkpointed_mtp,
+            "it may be called with a `padding_mask` that it does not take",
+            if_missing=IfMissing.SKIP,
         ),
     ],
     is_configured=lambda config: config.recompute_granularity,

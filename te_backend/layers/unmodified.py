@@ -26,13 +26,13 @@ _surveys: dict[tuple[type, Packages], _Survey] = {}
 
 
 def is_unmodified(
-    module: nn.Module | None,
+    module: Any,
     kind: type,
     is_harmless: Callable[[Any], bool] = lambda hook: False,
     packages: Packages = OWN_PACKAGE,
 ) -> bool:
     """Nobody has replaced, wrapped, patched or hooked it, but for harmless forward pre-hooks."""
-    if module is None or type(module) is not kind:
+    if type(module) is not kind:
         return False
     state = module.__dict__
     if (

@@ -3,14 +3,14 @@
 import os
 import signal
 import stat
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from support import forked
+from support.jobs import ROOT, environment_with, search_path
 
 TIMEOUT = 5
 
@@ -57,28 +57,26 @@ def rank_main(rank, size, folder, fault):
         (2, "fewer tokens", "different exchanges"),
     ],
 )
-def test_the_others_name_the_rank_and_compute_nothing(tmp_path, size, fault, message):
+def test_the_others_name_the_rank_and_compute_nothing(
+    tmp_path, tmp_path_factory, size, fault, message
+):
     left_before = set(os.listdir("/dev/shm"))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(tmp_path)}
+    logs = [tmp_path_factory.mktemp("log") / "log" for _ in range(size)]
+    environment = environment_with(TMPDIR=str(tmp_path), PYTHONPATH=search_path(with_te=False))
     ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, str(rank), str(size), tmp_path, fault],
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(size)
+        forked.start([__file__, str(rank), str(size), str(tmp_path), fault], environment, ROOT, log)
+        for rank, log in enumerate(logs)
     ]
     try:
-        deadline = time.monotonic() + 120
-        logs = [rank.communicate(timeout=deadline - time.monotonic())[0] for rank in ranks[:-1]]
+        for rank in ranks[:-1]:
+            rank.join(120)
+        codes = [rank.exitcode for rank in ranks[:-1]]
     finally:
         for rank in ranks:
             rank.kill()
-            rank.communicate()
-    for rank, log in zip(ranks, logs, strict=False):
-        assert rank.returncode == 1 and "\nfinished with" not in f"\n{log}", log
+            rank.join()
+    for code, log in zip(codes, map(Path.read_text, logs), strict=False):
+        assert code == 1 and "\nfinished with" not in f"\n{log}", log
         assert any("PeerError" in line and message in line for line in log.splitlines()), log
     # Other tests' NCCL and MPI have files there too.
     marks = [mark for rank in ranks for mark in (f".{rank.pid}", f".{rank.pid:x}", "te-backend")]

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 
 import torch
 
@@ -35,7 +36,10 @@ def _main(arguments, environment, folder, log):
         stream.reconfigure(line_buffering=True)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None
     os.chdir(folder)
+    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:0] = [path for path in paths if path and path not in sys.path]
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
     try:

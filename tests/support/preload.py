@@ -1,14 +1,19 @@
 """What the fork server imports once, in a real job's order, for all processes that it forks."""
 
+import gc
+
 import megatron_plugin
 from megatron_plugin.config import options
 
-megatron_plugin.enable()
-options._selected = None  # Each process reads its own TE_BACKEND_CONFIG.
 
-import megatron.core.models.gpt  # noqa: E402, F401
-import torch._dynamo  # noqa: E402, F401
+def preload():
+    megatron_plugin.enable()
+    options._selected = None  # Each process reads its own TE_BACKEND_CONFIG.
+    from megatron_plugin.runtime import compat
 
-from megatron_plugin.runtime import compat  # noqa: E402
+    for module in ("training.training", "core.tokenizers.text", "core.datasets.gpt_dataset"):
+        compat.find(f"{module}:__name__")
+    gc.freeze()  # A collection would copy all of these pages in every process.
 
-compat.find("training.training:pretrain")
+
+preload()

@@ -94,6 +94,8 @@ def on_four_ranks(folder):
 
     # Megatron's `torch` format keeps the plain state dicts of the first data-parallel rank.
     model = trained(1, **dense)
+    model.set_is_first_microbatch()  # A loop of one's own may leave a step's amax unreduced.
+    token_losses(model, batch(torch.distributed.get_rank() // 2)).mean().backward()
     found["unshared"] = histories(model)
     found["shared"] = save_checkpoint(lambda _, chunks: histories(chunks[0]), 1, [model])
 

@@ -141,7 +141,9 @@ def test_tes_pickle_is_read_but_never_run(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif("TE_PATH" not in os.environ, reason="TE_PATH names the folder that holds TE")
+@pytest.mark.skipif(
+    "TE_PATH" not in os.environ, reason="needs Transformer Engine, in the folder TE_PATH"
+)
 @pytest.mark.parametrize("experts", [None, 4])
 def test_checkpoints_pass_to_and_from_real_te(tmp_path, experts):
     from megatron.core import dist_checkpointing

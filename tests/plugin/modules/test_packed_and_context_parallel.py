@@ -17,6 +17,7 @@ from support.models import (
     Trainer,
     assert_same_training,
     batch,
+    fused_blocks_run,
     load,
     make_config,
     make_model,
@@ -71,12 +72,12 @@ def test_the_fused_block_takes_packed_sequences(megatron):
     from megatron.core.transformer.attention import SelfAttention
 
     fused, stepwise = (make_model(**LLAMA, **YARN, **FP8["delayed"]) for _ in range(2))
-    for layer in fused.decoder.layers:
-        layer.self_attention.get_query_key_value_tensors = None  # a call would fail
     for module in stepwise.modules():
         if isinstance(module, SelfAttention):
             module.register_forward_hook(lambda *_: None)
-    assert_same_training(*(Trainer(model, forward=packed_losses) for model in (fused, stepwise)))
+    with fused_blocks_run() as blocks:
+        assert_same_training(*(Trainer(m, forward=packed_losses) for m in (fused, stepwise)))
+    assert blocks.count("project_qkv") == 3 * 2 * 2  # steps, microbatches, layers
 
 
 def test_lengths_changed_in_place_are_seen(megatron):
@@ -164,7 +165,7 @@ def test_context_parallelism_matches_one_rank(alone, sizes):
 
 LLAMA_FLAGS = (
     "--mock-data --swiglu --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0 "
-    "--disable-bias-linear --lr 1e-3"
+    "--disable-bias-linear --lr 1e-3 --global-batch-size 4 --eval-iters 0"
 )
 
 

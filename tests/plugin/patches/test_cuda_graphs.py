@@ -1,7 +1,10 @@
+import gc
+
 import pytest
 import torch
 from support.models import GPT, LLAMA, PRECISIONS, Trainer, make_model, start_megatron
 from support.ranks import run_ranks
+from support.releases import has_field
 
 pytestmark = pytest.mark.gpu
 
@@ -12,8 +15,17 @@ SHARED = dict(num_moe_experts=8, moe_shared_expert_intermediate_size=32, add_bia
 QWEN = dict(EXPERTS, qk_layernorm=True, moe_router_dtype="fp32")
 
 
+def graphs(impl, modules=None):
+    """The config's fields, as this release spells them."""
+    if has_field("cuda_graph_modules"):
+        return dict(cuda_graph_impl=impl, **dict(cuda_graph_modules=modules) if modules else {})
+    scope = [impl] if impl == "full_iteration" else modules
+    return dict(cuda_graph_impl="local", **dict(cuda_graph_scope=scope) if scope else {})
+
+
 def eager_and_graphed(impl, extra):
-    from megatron.core.full_cuda_graph import FullCudaGraphWrapper, get_shared_capture_stream
+    from megatron.core import full_cuda_graph
+    from megatron.core.full_cuda_graph import FullCudaGraphWrapper
     from megatron.core.transformer import cuda_graphs
 
     start_megatron(graphs=True)
@@ -24,13 +36,17 @@ def eager_and_graphed(impl, extra):
         fields.update(fp8_amax_compute_algo="max", use_cpu_initialization=False)
         eager = Trainer(make_model(**fields)).train(5)
         torch.cuda.synchronize()
-        torch.cuda.set_stream(get_shared_capture_stream())  # as `pretrain` does to build DDP
-        trainer = Trainer(make_model(**fields, cuda_graph_impl=impl))
+        stream = getattr(full_cuda_graph, "get_shared_capture_stream", torch.cuda.Stream)()
+        torch.cuda.set_stream(stream)  # as `pretrain` does to build DDP
+        trainer = Trainer(make_model(**fields, **graphs(impl)))
         if impl == "full_iteration":
             trainer.schedule = FullCudaGraphWrapper(trainer.schedule, cuda_graph_warmup_steps=1)
         replays.clear()
         results[name] = (eager, trainer.train(5), len(replays))
-        FullCudaGraphWrapper.reset_cuda_graph()
+        FullCudaGraphWrapper.cuda_graph["training"] = FullCudaGraphWrapper.result["training"] = None
+        FullCudaGraphWrapper.curr_iteration["training"] = 0
+        del trainer
+        gc.collect()
         cuda_graphs.delete_cuda_graphs()
     return results
 
@@ -49,12 +65,12 @@ def test_graphs_equal_eager_over_several_steps(impl, extra):
 def refusals():
     start_megatron(graphs=True)
     for fields, message in (
-        (dict(cuda_graph_modules=["moe_router"]), r"cuda_graph_modules with .*moe_router"),
+        (graphs("local", ["moe_router"]), r"cuda_graph_modules with .*moe_router"),
         (dict(recompute_granularity="selective", recompute_modules=["moe"]), "moe in recompute_"),
         (dict(moe_grouped_gemm=False), "whose counts are read back"),
     ):
         with pytest.raises(ValueError, match=message):
-            make_model(**LLAMA, **EXPERTS, **fields, cuda_graph_impl="local")
+            make_model(**LLAMA, **EXPERTS, **graphs("local") | fields)
 
 
 def test_what_a_graph_would_ignore_or_cannot_hold_is_refused():

@@ -8,7 +8,7 @@ import torch
 from support.jobs import ROOT, losses, pretrain, python, search_path
 
 pytestmark = pytest.mark.skipif(
-    "TE_PATH" not in os.environ, reason="TE_PATH names the folder that holds TE"
+    "TE_PATH" not in os.environ, reason="needs Transformer Engine, in the folder TE_PATH"
 )
 
 

@@ -131,7 +131,7 @@ def test_pretrain_under_mpirun_matches_the_run_without_overlap(tmp_path):
     )
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --tensor-model-parallel-size 2 --sequence-parallel "
-        "--deterministic-mode --hidden-size 256"
+        "--deterministic-mode --hidden-size 256 --num-layers 1 --global-batch-size 4"
     )
     log = pretrain(
         f"{flags} --tp-comm-overlap --tp-comm-overlap-cfg {tmp_path}/overlap.yaml "
