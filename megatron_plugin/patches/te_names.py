@@ -4,10 +4,13 @@ Without TE, such a name is a mock, None or undefined. So Megatron's own TE specs
 that names them, build our layers.
 """
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import re
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 from unittest.mock import Mock
@@ -58,6 +61,7 @@ NAMES_LAYERS_ONLY = re.compile(
 )
 # It defines its subclasses of TE's layers only if TE is there when it is imported.
 DEFINES_SUBCLASSES = "megatron.core.transformer.heterogeneous.linear_replacements"
+SUBCLASS = "TELayerNormColumnParallelLinearGathered"
 
 _stale: dict[int, tuple[Any, Any]] = {}  # By the `id` of what a name meant: that, and ours.
 
@@ -85,8 +89,25 @@ def install() -> None:
 
 def _on_import(module: ModuleType) -> None:
     if module.__name__ == DEFINES_SUBCLASSES:
-        _run_again(module)
+        with _pretending_te():
+            _run_again(module)
+    elif SUBCLASS in vars(module):  # An import that is guarded by `HAVE_TE` has left it None.
+        vars(module)[SUBCLASS] = getattr(importlib.import_module(DEFINES_SUBCLASSES), SUBCLASS)
     _bind(module)
+
+
+@contextlib.contextmanager
+def _pretending_te() -> Iterator[None]:
+    """Some releases ask Megatron's flag whether TE is there, and others try to import it."""
+    had_te, package = extension.HAVE_TE, "transformer_engine"
+    hidden = {package: sys.modules[package]} if package in sys.modules else {}
+    extension.HAVE_TE, sys.modules[package] = True, ModuleType(package)
+    try:
+        yield
+    finally:
+        extension.HAVE_TE = had_te
+        del sys.modules[package]
+        sys.modules.update(hidden)
 
 
 def _bind(module: ModuleType) -> None:
@@ -105,12 +126,8 @@ def _specs_of(module: ModuleType) -> dict[str, ModuleSpec]:
 
 def _run_again(module: Any) -> None:
     """For a module that builds specs or classes as it is imported. Specs are updated in place."""
-    before, had_te = _specs_of(module), extension.HAVE_TE
-    extension.HAVE_TE = had_te or module.__name__ == DEFINES_SUBCLASSES
-    try:
-        exec(module.__loader__.get_code(module.__name__), vars(module))
-    finally:
-        extension.HAVE_TE = had_te
+    before = _specs_of(module)
+    exec(module.__loader__.get_code(module.__name__), vars(module))
     for name, spec in before.items():
         vars(spec).update(vars(getattr(module, name)))
         setattr(module, name, spec)
@@ -158,8 +175,11 @@ def _refreshed(value: Any) -> Any:
     return _stale[id(value)][1] if id(value) in _stale else value
 
 
-def _block_init(original: Original, block: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    original(block, *map(_refreshed, args), **{name: _refreshed(x) for name, x in kwargs.items()})
+def init_with_our_classes(
+    original: Original, module: torch.nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    """For the constructor of a module that takes specs, which may be older than `enable`."""
+    original(module, *map(_refreshed, args), **{name: _refreshed(x) for name, x in kwargs.items()})
 
 
 def any_version(*args: Any, **kwargs: Any) -> bool:
@@ -197,7 +217,11 @@ FEATURE = Feature(
             if_missing=IfMissing.SKIP,
         ),
         *(
-            Patch(f"{block}.__init__", wrap(_block_init), "its spec may be older than `enable`")
+            Patch(
+                f"{block}.__init__",
+                wrap(init_with_our_classes),
+                "its spec may be older than `enable`",
+            )
             for block in BLOCKS
         ),
         *(
