@@ -14,18 +14,16 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.checkpoint import FileSystemReader
 
+from megatron_plugin.runtime.refusal import Refusal
+
 WAY_OUT = "copy it again, or load another checkpoint"
 
 
-class DamagedFile(ValueError):
-    def __init__(self, path: Path, what: str, way_out: str = WAY_OUT) -> None:
-        super().__init__(path, what, way_out)
-
-    def __str__(self) -> str:
-        return "the checkpoint file {} {}; {}".format(*self.args)
+def damaged_file(path: Path, what: str, way_out: str = WAY_OUT) -> Refusal:
+    return Refusal(f"the checkpoint file {path} {what}; {way_out}")
 
 
-def on_all_ranks(check: Callable[[], Any], group: Any = None) -> Any:
+def on_all_ranks(check: Callable[[], Any], group: dist.ProcessGroup | None = None) -> Any:
     """A collective, if there are ranks. All of them raise if `check` refuses on any."""
     result, refusal = None, None
     try:
@@ -35,13 +33,13 @@ def on_all_ranks(check: Callable[[], Any], group: Any = None) -> Any:
     if dist.is_initialized():
         reasons: list[str | None] = [None] * dist.get_world_size(group)
         dist.all_gather_object(reasons, refusal and str(refusal), group)
-        refusal = refusal or next(map(ValueError, filter(None, reasons)), None)
+        refusal = refusal or next(map(Refusal, filter(None, reasons)), None)
     if refusal:
         raise refusal
     return result
 
 
-def own_share(group: Any = None) -> slice:
+def own_share(group: dist.ProcessGroup | None = None) -> slice:
     """Of the shards. Thousands of ranks must not each ask the file system about all of them."""
     if not dist.is_initialized():
         return slice(None)
@@ -60,7 +58,7 @@ def check_distributed(folder: Path, share: slice = slice(None)) -> None:
         check_archive(folder / "common.pt")
     for name, needed in sizes[share]:
         if (size := read(folder / name, os.path.getsize)) < needed:
-            raise DamagedFile(folder / name, f"is cut short, at {size:,} of {needed:,} bytes")
+            raise damaged_file(folder / name, f"is cut short, at {size:,} of {needed:,} bytes")
 
 
 def contents(folder: Path) -> tuple[list[tuple[str, int]], bool]:
@@ -112,4 +110,4 @@ def read(path: Path, reader: Callable[[Path], Any], way_out: str = WAY_OUT) -> A
         raise
     except Exception:  # stray bytes can fail in any way
         what = "is cut short or damaged"
-    raise DamagedFile(path, what, way_out)
+    raise damaged_file(path, what, way_out)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
@@ -13,7 +14,9 @@ from megatron_plugin.checkpoints.saving import source_of
 from te_backend.fp8 import saved_state
 
 
-def read_histories(shards: list[Any], stored: dict[str, Any], folder: str) -> list[Tensor | None]:
+def read_histories(
+    shards: list[ShardedTensor], stored: ShardedStateDict, folder: str
+) -> list[Tensor | None]:
     """The checked state for each of `saving.shard_histories`' shards. `stored` is the checkpoint's
     table of contents. No other rank takes part, and no layer is touched."""
     layers = {shard.key.removesuffix(saved_state.KEY) for shard in shards}
@@ -25,7 +28,9 @@ def read_histories(shards: list[Any], stored: dict[str, Any], folder: str) -> li
     return [_merge(request, found.get(name)) for name, request in requests.items()]
 
 
-def _request(shard: Any, stored: dict[str, Any]) -> Any:
+def _request(
+    shard: ShardedTensor, stored: ShardedStateDict
+) -> ShardedTensor | ShardedObject | None:
     *outer, copies, _, _ = shard.global_shape
     *position, copy, _, _ = shard.global_offset
     if shard.key not in stored:
@@ -49,7 +54,7 @@ def _request(shard: Any, stored: dict[str, Any]) -> Any:
     return ShardedTensor.from_rank_offsets(shard.key, data, *offsets, prepend_axis_num=len(outer))
 
 
-def _read(requests: dict[str, Any], folder: str) -> dict[str, Any]:
+def _read(requests: ShardedStateDict, folder: str) -> dict[str, Any]:
     try:
         return TorchDistLoadShardedStrategy().load(requests, folder) if requests else {}
     except CheckpointException as error:
@@ -64,7 +69,7 @@ def _read(requests: dict[str, Any], folder: str) -> dict[str, Any]:
         raise saved_state.damaged(keys[0], f"it cannot be read ({cause!r})") from cause
 
 
-def _merge(request: Any, found: Any) -> Tensor | None:
+def _merge(request: ShardedTensor | ShardedObject | None, found: Any) -> Tensor | None:
     if request is None:
         return None
     if isinstance(request, ShardedObject):

@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,18 +19,21 @@ from megatron.core.dist_checkpointing.dict_utils import (
     extract_matching_values,
     nested_values,
 )
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_plugin.checkpoints import damage, local_spec
 from megatron_plugin.checkpoints.history_reader import read_histories
+from megatron_plugin.runtime.patching import Original
 from te_backend.fp8 import saved_state
 from te_backend.layers.owner import CoreOwner
 
 _ABSENT = object()
 
 
-def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def load(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Megatron's load writes into the live parameters, so files and histories are checked first."""
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
@@ -50,7 +52,7 @@ def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-def load_part(original: Callable[..., Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
+def load_part(original: Original, checkpoint_dir: str | Path, *args: Any, **kwargs: Any) -> Any:
     """These reads change nothing and need few of the files, so only a failure is looked into."""
     try:
         return original(checkpoint_dir, *args, **kwargs)
@@ -59,7 +61,7 @@ def load_part(original: Callable[..., Any], checkpoint_dir: Any, *args: Any, **k
         raise
 
 
-def _fit(request: Any, folder: str, strategy: Any) -> Any:
+def _fit(request: ShardedStateDict, folder: str, strategy: Any) -> ShardedStateDict:
     shards = list(filter(_is_history, nested_values(request)))
     has_our_layers = bool(shards) or any(map(_is_empty_extra_state, nested_values(request)))
     local_spec.check_optimizer(request, folder, has_our_layers)
@@ -94,13 +96,13 @@ def _is_empty_extra_state(value: Any) -> bool:
     return is_extra_state and isinstance(value.data, Tensor) and value.data.numel() == 0
 
 
-def mismatched_keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def mismatched_keys(original: Original, *args: Any, **kwargs: Any) -> Any:
     unread, lacking = original(*args, **kwargs)
     return {key for key in unread if saved_state.version_of(key) is None}, lacking
 
 
 def load_state_dict(
-    original: Callable[..., Any], model: Any, state_dict: Any, *args: Any, **kwargs: Any
+    original: Original, model: MegatronModule, state_dict: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """torch loads layer by layer, so all of them are checked first."""
     layers = {

@@ -1,12 +1,13 @@
 """Where checkpoints of Megatron's local spec differ from those of TE's spec, and so from ours."""
 
 import sys
-from typing import Any
 
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 
 from megatron_plugin.config.validation import BACKEND_IMPL
+from megatron_plugin.runtime.refusal import Refusal
 
 
 def key_of(key: str) -> str:
@@ -14,7 +15,7 @@ def key_of(key: str) -> str:
     return key.replace(".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_")
 
 
-def check_optimizer(request: Any, folder: str, has_our_layers: bool) -> None:
+def check_optimizer(request: ShardedStateDict, folder: str, has_our_layers: bool) -> None:
     """Flat buffers go by the order of parameters, so Megatron would load them to the wrong ones."""
     if not any(".gbuf_idx_" in getattr(value, "key", "") for value in nested_values(request)):
         return
@@ -23,7 +24,7 @@ def check_optimizer(request: Any, folder: str, has_our_layers: bool) -> None:
     own = BACKEND_IMPL if has_our_layers else getattr(flags, "transformer_impl", None)
     if {saved, own} == {"local", BACKEND_IMPL}:
         spec = "the local spec's" if saved == "local" else "the TE spec's"
-        raise ValueError(
+        raise Refusal(
             f"the optimizer state in {folder} is in {spec} order of parameters; save it "
             "with --dist-ckpt-optim-fully-reshardable, or load with --no-load-optim"
         )

@@ -8,20 +8,27 @@ import inspect
 import os
 import re
 import sys
+import zipfile
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from megatron.core import parallel_state
+from megatron.core.optimizer import MegatronOptimizer
 
 from megatron_plugin.checkpoints import damage
-from megatron_plugin.checkpoints.damage import DamagedFile, check_archive, on_all_ranks
+from megatron_plugin.checkpoints.damage import check_archive, damaged_file, on_all_ranks
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Original
+from megatron_plugin.runtime.refusal import Refusal
+
+if TYPE_CHECKING:
+    from megatron.training.config import CheckpointConfig
 
 LATEST_STATE, LATEST_STEP = "latest_train_state.pt", "latest_checkpointed_iteration.txt"
 _CHECKPOINTING = "megatron.training.checkpointing"
+_loading: ContextVar[MegatronOptimizer | None] = ContextVar("loading_optimizer", default=None)
 
 
 def resolve_iteration(original: Original, load_dir: str | None, **kwargs: Any) -> Any:
@@ -31,10 +38,8 @@ def resolve_iteration(original: Original, load_dir: str | None, **kwargs: Any) -
     state, step = Path(load_dir, LATEST_STATE), Path(load_dir, LATEST_STEP)
     if state.exists():
         check_archive(state, "copy train_state.pt from the checkpoint to load over it")
-    elif step.exists():
-        damage.read(step, _check_step, "write the number of the step to load into it")
-    elif not kwargs.get("ckpt_step"):
-        _refuse_fresh_start(Path(load_dir))
+    else:
+        _check_latest_step(Path(load_dir), kwargs.get("ckpt_step"))
     iteration, release, _ = found = original(load_dir, **kwargs)
     if state.exists() and not kwargs.get("ckpt_step"):
         latest = "release" if release else str(iteration)
@@ -43,11 +48,30 @@ def resolve_iteration(original: Original, load_dir: str | None, **kwargs: Any) -
     return found
 
 
-def resolve_folder(original: Original, checkpoint: Any, **kwargs: Any) -> Any:
+def load_base(original: Original, load_dir: str | None, *args: Any, **kwargs: Any) -> Any:
+    """An older trainer finds the latest step in this function, and has only one record of it."""
+    if not _goes_by_state() and load_dir is not None and os.path.isdir(load_dir):
+        flags = inspect.signature(original).bind(load_dir, *args, **kwargs).arguments.get("args")
+        _check_latest_step(Path(load_dir), getattr(flags, "ckpt_step", None))
+    return original(load_dir, *args, **kwargs)
+
+
+def _goes_by_state() -> bool:
+    return hasattr(sys.modules[_CHECKPOINTING], "_resolve_load_iteration")
+
+
+def resolve_folder(original: Original, checkpoint: "CheckpointConfig", **kwargs: Any) -> Any:
     _, starts_from_pretrained = found = original(checkpoint, **kwargs)
     if starts_from_pretrained and (load_dir := kwargs.get("load_dir", checkpoint.load)):
         _refuse_fresh_start(Path(load_dir))
     return found
+
+
+def _check_latest_step(root: Path, chosen_step: int | None) -> None:
+    if (root / LATEST_STEP).exists():
+        damage.read(root / LATEST_STEP, _check_step, "write the number of the step to load into it")
+    elif not chosen_step:
+        _refuse_fresh_start(root)
 
 
 def _check_step(path: Path) -> None:
@@ -58,22 +82,27 @@ def _check_step(path: Path) -> None:
 def _refuse_fresh_start(root: Path) -> None:
     """A first save that was cut off leaves nothing to resume from, and none of these files."""
     names = ("metadata.json", "run_config.yaml")
-    whole = [path.parent.name for name in names for path in root.glob(f"iter_*/{name}")]
+    whole = {path.parent.name for name in names for path in root.glob(f"iter_*/{name}")}
+    # An older trainer's `torch` format has neither, so it counts if its first part is whole.
+    parts = root.glob("iter_*/mp_rank_*/model_optim_rng.pt") if not _goes_by_state() else ()
+    firsts = (path for path in parts if not re.search("[1-9]", path.parent.name))
+    whole |= {path.parents[1].name for path in firsts if zipfile.is_zipfile(path)}
     if steps := [int(name[5:]) for name in whole if name[5:].isdecimal()]:
         way_out = f"write {max(steps)} into it to resume from that step, or name another folder"
-        raise DamagedFile(root / LATEST_STEP, "is missing", way_out)
+        raise damaged_file(root / LATEST_STEP, "is missing", way_out)
 
 
-def get_format(original: Original, checkpoint_name: str, **kwargs: Any) -> Any:
+def get_format(original: Original, checkpoint_name: str, *args: Any, **kwargs: Any) -> Any:
     if "://" not in str(checkpoint_name):
         on_all_ranks(lambda: _check_folder(Path(checkpoint_name)))
-    return original(checkpoint_name, **kwargs)
+    return original(checkpoint_name, *args, **kwargs)
 
 
 def load_non_persistent(original: Original, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     root, step = given["non_persistent_global_dir"], given["non_persistent_iteration"]
-    if given["checkpoint"].non_persistent_ckpt_type == "global" and "://" not in str(root):
+    settings = given.get("checkpoint") or given["args"]
+    if settings.non_persistent_ckpt_type == "global" and "://" not in str(root):
         folder = sys.modules[_CHECKPOINTING].get_checkpoint_name(root, step, return_base_dir=True)
         on_all_ranks(lambda: _check_folder(Path(folder)))
     return original(*args, **kwargs)
@@ -81,8 +110,9 @@ def load_non_persistent(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _check_folder(folder: Path) -> None:
     if not folder.is_dir():
-        record = LATEST_STATE if (folder.parent / LATEST_STATE).exists() else LATEST_STEP
-        raise ValueError(
+        has_state = _goes_by_state() and (folder.parent / LATEST_STATE).exists()
+        record = LATEST_STATE if has_state else LATEST_STEP
+        raise Refusal(
             f"the checkpoint {folder} is missing, though {folder.parent / record} or --ckpt-step "
             "names it; pass --ckpt-step with a step that was saved"
         )
@@ -91,7 +121,7 @@ def _check_folder(folder: Path) -> None:
     elif part := next(folder.glob("mp_rank_*"), None):
         _check_torch_format(folder, part)
     elif damage.contents(folder)[1] or (folder / "common.pt").exists():  # else it is torch's own
-        raise DamagedFile(folder / "metadata.json", "is missing")
+        raise damaged_file(folder / "metadata.json", "is missing")
     if (folder / "train_state.pt").exists():  # older checkpoints lack these two
         check_archive(folder / "train_state.pt")
     if (folder / "run_config.yaml").exists():
@@ -117,23 +147,31 @@ def _check_run_config(path: Path) -> None:
         raise EOFError
 
 
-def load_checkpoint(
-    original: Original, ddp_model: Any, optimizer: Any, *args: Any, **kwargs: Any
-) -> Any:
+def load_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    module = sys.modules[_CHECKPOINTING]
+    if not hasattr(module, "resolve_checkpoint_load_dir"):  # The folder is then chosen in here.
+        flags = module.get_args()
+        load_dir = getattr(flags, given.get("load_arg", "load"))
+        has_fallback = getattr(flags, "pretrained_checkpoint", None)
+        if has_fallback and load_dir and not module.checkpoint_exists(load_dir):
+            _refuse_fresh_start(Path(load_dir))
+    token = _loading.set(given["optimizer"])
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _loading.reset(token)
+
+
+def name_optimizer_file(original: Original, model_checkpoint_name: str) -> str:
     """In the `torch` format, only the course of the load tells if it needs `distrib_optim.pt`."""
-    module, name = sys.modules[_CHECKPOINTING], "get_distributed_optimizer_checkpoint_name"
-    name_file = getattr(module, name)
-
-    def name_checked_file(model_file: str) -> str:
-        path = name_file(model_file)
+    path = original(model_checkpoint_name)
+    if (optimizer := _loading.get()) is not None:
         on_all_ranks(lambda: check_archive(Path(path)) if _reads_shards(optimizer) else None)
-        return path
-
-    with mock.patch.object(module, name, name_checked_file):
-        return original(ddp_model, optimizer, *args, **kwargs)
+    return path
 
 
-def _reads_shards(optimizer: Any) -> bool:
+def _reads_shards(optimizer: MegatronOptimizer) -> bool:
     return any(
         hasattr(part, "load_parameter_state_from_dp_zero")
         and not part.is_stub_optimizer

@@ -1,6 +1,6 @@
 """Where a layer's amax histories go in a checkpoint, and what must be done before a save."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +8,16 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_plugin.config.recipe import recipe_of
 from megatron_plugin.runtime import patching
+from megatron_plugin.runtime.patching import Original
 from te_backend import DelayedScaling
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import AmaxHistory, share_recorded
@@ -27,11 +31,11 @@ _sources = WeakIdKeyDictionary()
 def shard_histories(
     layer: Any,
     prefix: str,
-    offsets: Sequence[Any],
-    metadata: Any,
+    offsets: Sequence[tuple[int, int, int]],
+    metadata: dict[str, Any] | None,
     is_expert: bool = False,
     slot: int | None = None,
-) -> dict[str, Any]:
+) -> ShardedStateDict:
     """The layer's part of a sharded state dict. After Megatron's axes for layers and experts comes
     one for copies: a single one, unless the ranks that hold the layer keep different histories.
     `slot` picks an expert of a grouped layer."""
@@ -65,7 +69,7 @@ def shard_histories(
 
 
 def save_preprocess(
-    original: Callable[..., Any], sharded_state_dict: Any, *args: Any, **kwargs: Any
+    original: Original, sharded_state_dict: ShardedStateDict, *args: Any, **kwargs: Any
 ) -> Any:
     """Every rank comes here in a save, whereas one rank alone may ask for a state dict."""
     values = nested_values(sharded_state_dict)
@@ -74,14 +78,16 @@ def save_preprocess(
 
 
 def save_checkpoint(
-    original: Callable[..., Any], iteration: int, model: Any, *args: Any, **kwargs: Any
+    original: Original, iteration: int, model: Sequence[MegatronModule], *args: Any, **kwargs: Any
 ) -> Any:
     layers = (m for chunk in model for m in chunk.modules() if isinstance(m, CoreOwner))
     share_recorded(history for layer in layers for history in layer.core.histories)
     return original(iteration, model, *args, **kwargs)
 
 
-def shard_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def shard_optimizer(
+    original: Original, wrapper: MegatronOptimizer, *args: Any, **kwargs: Any
+) -> Any:
     """Makes the zeros that Adam's first step would."""
     if isinstance(wrapper.optimizer, FusedAdam) and wrapper.init_state_fn:
         wrapper.init_state_fn(wrapper.optimizer, wrapper.config)

@@ -62,19 +62,30 @@ FEATURE = Feature(
             for part in ("common_state_dict", "tensors_metadata", "sharded_metadata")
         ),
         *(
+            Patch(f"training.checkpointing:{name}", check, _DAMAGE, everywhere=True)
+            for name, check in {
+                "load_checkpoint": wrap(resuming.load_checkpoint, reads=["optimizer"]),
+                "_load_base_checkpoint": wrap(resuming.load_base),
+                "_load_non_persistent_base_checkpoint": wrap(
+                    resuming.load_non_persistent,
+                    reads=["non_persistent_global_dir", "non_persistent_iteration"],
+                ),
+                "_get_checkpoint_format": wrap(resuming.get_format),
+                "get_distributed_optimizer_checkpoint_name": wrap(resuming.name_optimizer_file),
+            }.items()
+        ),
+        # Where these two are missing, the first two above make their checks.
+        *(
             Patch(
                 f"training.checkpointing:{name}",
                 wrap(check),
-                _DAMAGE,
+                "a lost record of the latest step would start the job afresh",
                 everywhere=True,
                 if_missing=IfMissing.SKIP,
             )
             for name, check in (
                 ("resolve_checkpoint_load_dir", resuming.resolve_folder),
                 ("_resolve_load_iteration", resuming.resolve_iteration),
-                ("_get_checkpoint_format", resuming.get_format),
-                ("_load_non_persistent_base_checkpoint", resuming.load_non_persistent),
-                ("load_checkpoint", resuming.load_checkpoint),
             )
         ),
         Patch(
