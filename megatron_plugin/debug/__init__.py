@@ -1,1 +1,1 @@
-"""Statistics and interventions under Megatron: their settings, hooks and log."""
+"""Statistics and interventions under Megatron: their steps, writers and log."""

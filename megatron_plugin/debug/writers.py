@@ -1,15 +1,16 @@
 """Megatron's TensorBoard and W&B writers, kept from ending the job when they cannot write."""
 
+import contextlib
 import importlib
 import itertools
 import os
 import socket
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from megatron_plugin.debug.failures import FailureNotice
 from megatron_plugin.debug.record_file import RecordFile
@@ -41,7 +42,7 @@ def _writer(name: str) -> Any:
 def set_tensorboard_writer(original: Original, *args: Any, **kwargs: Any) -> None:
     """After one failed write TensorBoard's thread ends, and every later call raises its error. So
     the thread is given a file that never raises."""
-    folder = sys.modules[_GLOBALS].get_run_config().logger.tensorboard_dir
+    folder = _tensorboard_dir()
     if not folder or "://" in folder:
         return original(*args, **kwargs)
     try:
@@ -50,10 +51,27 @@ def set_tensorboard_writer(original: Original, *args: Any, **kwargs: Any) -> Non
         return original(*args, **kwargs)
     records = event_file_writer.RecordWriter(_EventFile(Path(folder).absolute()))
     with (
-        mock.patch.object(event_file_writer, "RecordWriter", lambda _: records),
-        mock.patch.object(event_file_writer.tf.io.gfile, "makedirs", do_nothing),
+        _replaced(event_file_writer, "RecordWriter", lambda _: records),
+        _replaced(event_file_writer.tf.io.gfile, "makedirs", do_nothing),
     ):
         return original(*args, **kwargs)
+
+
+def _tensorboard_dir() -> str | None:
+    """A trainer that has a run config reads that, and not the flags."""
+    module = sys.modules[_GLOBALS]
+    has_config = hasattr(module, "get_run_config")
+    return (module.get_run_config().logger if has_config else module.get_args()).tensorboard_dir
+
+
+@contextlib.contextmanager
+def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    real = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, real)
 
 
 class _EventFile:
@@ -86,7 +104,7 @@ def set_wandb_writer(original: Original, *args: Any, **kwargs: Any) -> None:
 class _Wandb:
     """Stands for the `wandb` module."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:

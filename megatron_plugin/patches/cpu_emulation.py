@@ -25,6 +25,7 @@ from megatron_plugin.runtime.driver import why_gpu_is_unusable
 from megatron_plugin.runtime.import_hook import for_each_megatron_module
 from megatron_plugin.runtime.patching import (
     Feature,
+    IfMissing,
     Patch,
     do_nothing,
     replace_with,
@@ -194,6 +195,14 @@ def _without_triton(
     original(layer, config, *args, **kwargs)
 
 
+def _build_loader(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    loader = original(*args, **kwargs)
+    if isinstance(loader, torch.utils.data.DataLoader):
+        loader.pin_memory = False
+        loader.generator = loader.generator or torch.Generator().manual_seed(torch.initial_seed())
+    return loader
+
+
 _CLIP = "core.optimizer.clip_grads:clip_grad_by_total_norm_fp32"
 _TYPE_NAMES = "it sorts parameters by names such as 'torch.cuda.FloatTensor'"
 
@@ -215,6 +224,13 @@ FEATURE = Feature(
             "core.tensor_parallel.random:_set_cuda_rng_state",
             replace_with(_set_rng_state),
             "the CPU's generator stands in for the GPU's",
+        ),
+        Patch(
+            "training.datasets.data_samplers:build_pretraining_data_loader",
+            wrap(_build_loader),
+            "a loader would draw from the generator of dropout, and so change a resumed job",
+            everywhere=True,
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             "core.optimizer.optimizer:Float16OptimizerWithFloat16Params.__init__",

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from megatron_plugin.config.validation import needs_document_masks
 from megatron_plugin.modules.masks import MaskKind
 from megatron_plugin.patches.attention import attention_layers
 from megatron_plugin.patches.targets import GPT, HYBRID
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
     Feature,
@@ -56,7 +59,7 @@ def _require_mask(original: Original, model: LanguageModule, *args: Any, **kwarg
                 "--reset-attention-mask is set, but this pipeline stage was given no mask, so its "
                 "layers would attend across documents. Megatron's scripts give one only to the "
                 "first and last stages; use `te-backend pretrain`, or "
-                "--dataloader-inter-document-masking"
+                "--dataloader-inter-document-masking if your Megatron has it"
             )
     return original(model, *args, **kwargs)
 
@@ -83,10 +86,28 @@ def _expect_documents(original: Original, *args: Any, **kwargs: Any) -> Any:
     return built
 
 
+def _call_spec(original: Original, model: LanguageModule, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    given = call.arguments
+    spec = given["transformer_layer_spec"]
+    if inspect.isfunction(spec) and compat.accepts(spec, "vp_stage"):
+        given["transformer_layer_spec"] = spec(given["config"], vp_stage=given.get("vp_stage"))
+    original(*call.args, **call.kwargs)
+
+
+def _import_spec(original: Original, module_path: Sequence[str]) -> Any:
+    package, name = module_path
+    if package == "megatron_plugin":
+        return getattr(sys.modules[package], name)
+    return original(module_path)
+
+
 def _compile_helpers(original: Original) -> None:
     if Path(original.__code__.co_filename).with_name("Makefile").exists():
         original()
 
+
+_IMPORT_SPEC = "core.transformer.spec_utils:import_module"
 
 FEATURE = Feature(
     "Megatron's trainer",
@@ -107,7 +128,7 @@ FEATURE = Feature(
         ),
         Patch(
             "training.models.dist_utils:prepare_existing_model_chunks_for_distributed_training",
-            wrap(_move_to_gpu),
+            wrap(_move_to_gpu, reads=["model_list", "transformer_config", "wrap_with_ddp"]),
             "it would leave a model that was initialized on the CPU there",
             everywhere=True,
             if_missing=IfMissing.SKIP,
@@ -116,6 +137,24 @@ FEATURE = Feature(
             "training.training:setup_model_and_optimizer",
             wrap(_expect_documents),
             "a graph must serve documents' masks, even if the steps before its capture had none",
+        ),
+        Patch(
+            f"{GPT}.__init__",
+            wrap(_call_spec, reads=["config", "transformer_layer_spec", "vp_stage"]),
+            "older scripts pass on the function that --spec names, without calling it",
+        ),
+        Patch(
+            _IMPORT_SPEC,
+            wrap(_import_spec),
+            "it does not find `hybrid_stack_spec`, which is made when it is asked for",
+            everywhere=True,
+            when=not compat.source_has(_IMPORT_SPEC, "getattr("),
+        ),
+        Patch(
+            "legacy.fused_kernels:load",
+            replace_with(do_nothing),
+            "it compiles nothing, but fails without nvcc",
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             "core.datasets.utils:compile_helpers",
@@ -128,11 +167,12 @@ FEATURE = Feature(
                 target,
                 replace_with(do_nothing),
                 "it compiles activations that our kernels replace",
+                everywhere=True,
                 if_missing=IfMissing.SKIP,
             )
             for target in (
                 "training.initialize:_warmup_jit_function",
-                "training.kernel_warmup:_warmup_training_kernels",
+                "training.kernel_warmup:warmup_training_kernels",
             )
         ),
     ],

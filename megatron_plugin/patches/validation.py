@@ -10,6 +10,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
 from megatron_plugin.config import validation
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
 from megatron_plugin.runtime.refusal import refuse, together
 
@@ -47,9 +48,8 @@ def _validate_args(original: Original, args: Namespace, *others: Any, **kwargs: 
         refuse(validation.flag_problems(args))
         result = original(args, *others, **kwargs)
         if problems:  # The job ends here, so its config's problems must be found now.
-            from megatron.training.arguments import core_transformer_config_from_args
-
-            refuse(validation.model_problems(core_transformer_config_from_args(args)))
+            config = compat.find("training.arguments:core_transformer_config_from_args")(args)
+            refuse(validation.model_problems(config))
         return result
 
 
