@@ -6,6 +6,7 @@ import threading
 
 import megatron_plugin
 from megatron_plugin.cli.errors import reason_of
+from megatron_plugin.runtime.refusal import Refusal
 
 
 def main() -> None:
@@ -34,6 +35,13 @@ def _pretrain() -> None:
     has_begun = threading.Event()
     try:
         megatron_plugin.enable()
+        from megatron_plugin.runtime import compat
+
+        if not compat.has_module("training"):
+            raise Refusal(
+                f"megatron-core {compat.VERSION} comes without megatron.training; run a "
+                "Megatron-LM checkout's pretrain_gpt.py with TE_BACKEND=1"
+            )
         from megatron_plugin.cli.pretrain import command
 
         command.run(command.configure(), has_begun.set)

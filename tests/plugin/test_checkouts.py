@@ -12,7 +12,7 @@ import pytest
 from support.jobs import TINY, losses, python, search_path
 
 CHECKOUTS = [
-    Path(path).absolute() for path in os.environ.get("MEGATRON_LM", "").split(os.pathsep) if path
+    Path(path).resolve() for path in os.environ.get("MEGATRON_LM", "").split(os.pathsep) if path
 ]
 JOB = f"""
     {TINY} --num-layers 2 --global-batch-size 4 --mock-data --bf16 --fp8-format hybrid
@@ -44,6 +44,7 @@ def environment(tmp_path_factory):
     return dict(
         PATH=os.pathsep.join([str(folder), os.environ["PATH"]]),
         PYTHONPATH=os.pathsep.join([str(folder), search_path(with_te=False)]),
+        MAKEFLAGS=None,
         NCCL_ALGO="Ring",  # --deterministic-mode asks for these two.
         NVTE_ALLOW_NONDETERMINISTIC_ALGO="0",
     )

@@ -76,7 +76,9 @@ def check_schedule(
 
     def build(kind: Callable[..., Linear]) -> Linear:
         return kind(
-            *(features, features, False),
+            features,
+            features,
+            bias=False,
             group=group,
             sequence_parallel=True,
             recipe=RECIPES[recipe],

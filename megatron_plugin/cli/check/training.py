@@ -6,7 +6,9 @@ import math
 import statistics
 import time
 import warnings
-from typing import Any
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,9 @@ from megatron_plugin.config.overlap_settings import schedules_for
 from te_backend.layers.dense.comm_autotuning import time_sites
 from te_backend.parallel.tensor.userbuffers_comm import UserbuffersComm, UserbuffersKey
 
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+
 LAYERS, VOCABULARY, MICROBATCHES = 2, 1024, 2
 STEPS, WARM_UP = 6, 3
 BOUNDS = {"loss": 1e-2, "gradient_norm": 5e-2}  # relative, in every step
@@ -32,7 +37,7 @@ SITES = {
 
 
 class Training:
-    def __init__(self, flags: Any, device: torch.device, timeout: int) -> None:
+    def __init__(self, flags: Namespace, device: torch.device, timeout: int) -> None:
         self._flags, self._device, self._timeout = flags, device, timeout
         self._runs: dict[bool, dict[str, Any]] = {}
         self._model: Any = None
@@ -102,7 +107,7 @@ class Training:
     def _layer(self, site: str) -> Any:
         return self._model.decoder.layers[0].get_submodule(SITES[site])
 
-    def _build(self, overlap: bool) -> Any:
+    def _build(self, overlap: bool) -> "GPTModel":
         """Llama's proportions, rounded up to fit the ranks."""
         from megatron.core.distributed import finalize_model_grads
         from megatron.core.models.gpt import GPTModel
@@ -161,7 +166,7 @@ class Training:
         data = torch.randint(VOCABULARY, (STEPS, MICROBATCHES, 1, tokens + 1), generator=generator)
         positions = torch.arange(tokens, device=device)[None]
 
-        def forward(batches: Any, model: Any) -> Any:
+        def forward(batches: Iterator[torch.Tensor], model: DistributedDataParallel) -> Any:
             text = next(batches)
             output = model(text[:, :-1], positions, None, labels=text[:, 1:].contiguous())
             return output, lambda each: (each.mean(), {"loss": each.detach().mean()})

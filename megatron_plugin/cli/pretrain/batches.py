@@ -1,35 +1,64 @@
 """How a microbatch of `te-backend pretrain` reaches every rank that needs it."""
 
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from megatron.core import parallel_state, utils
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
 from megatron.training import get_args
-from megatron.training.datasets.providers import is_dataset_built_on_rank
+from megatron.training import utils as training_utils
 from torch import Tensor
+
+from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.runtime import compat
 
 KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask", "cu_seqlens")
 
 
-def reads_data(vp_stage: int | None, is_packed_sequence: bool) -> bool:
-    return is_dataset_built_on_rank(vp_stage, is_packed_sequence or _every_stage_reads())
+def drop_causal_mask(args: Namespace) -> None:
+    """Our attention needs no mask that would hold only the causal rule."""
+    if uses_backend(args) and not args.reset_attention_mask:
+        args.create_attention_mask_in_dataloader = False
+
+
+def packs_documents(args: Namespace) -> bool:
+    return getattr(args, "dataloader_inter_document_masking", False)
+
+
+def allow_packed_rows(args: Namespace, config: TransformerConfig) -> None:
+    """Pipeline stages pass a packed microbatch as one row."""
+    if packs_documents(args) and args.micro_batch_size > 1:
+        config.variable_seq_lengths = True
+
+
+def reads_data(vp_stage: int | None, is_packed_sequence: bool = False) -> bool:
+    args, stage = get_args(), dict(ignore_virtual=vp_stage is None, vp_stage=vp_stage)
+    is_first = parallel_state.is_pipeline_first_stage(**stage)
+    is_last = parallel_state.is_pipeline_last_stage(**stage)
+    # A layout may put multi-token prediction on any stage.
+    may_predict = bool(args.mtp_num_layers and args.pipeline_model_parallel_layout)
+    needs_data = is_first or is_last or may_predict or is_packed_sequence or _every_stage_reads()
+    return needs_data and parallel_state.get_tensor_model_parallel_rank() == 0
 
 
 def _every_stage_reads() -> bool:
     """Whether attention needs something of the batch: where documents end, or the positions."""
     args = get_args()
-    hides_documents = args.dataloader_inter_document_masking or args.reset_attention_mask
+    hides_documents = packs_documents(args) or args.reset_attention_mask
     return hides_documents or args.position_embedding_type == "mrope"
 
 
 def next_batch(
-    data: Iterator[dict[str, Tensor]] | None, model: Any
+    data: Iterator[dict[str, Tensor]] | None, model: MegatronModule
 ) -> tuple[dict[str, Any], PackedSeqParams | None]:
     """This rank's part of each sequence. One tensor-parallel rank reads for its whole group."""
     args = get_args()
     first, last, predicts = (
-        utils.get_attr_wrapped_model(model, name)
+        getattr(utils.unwrap_model(model), name, False)
         for name in ("pre_process", "post_process", "mtp_process")
     )
     batch: dict[str, Any] = dict.fromkeys(KEYS)
@@ -40,11 +69,11 @@ def next_batch(
     if group.rank() == 0:
         assert data is not None
         batch.update({key: value.cuda(non_blocking=True) for key, value in next(data).items()})
-    if group.size() > 1:
-        batch = utils.get_batch_on_this_tp_rank(
+    # With `mtp_on_this_rank`, Megatron sends every key, whatever the stage.
+    if group.size() > 1 and hasattr(utils, "get_batch_on_this_tp_rank"):
+        batch = _with_static_cp(utils.get_batch_on_this_tp_rank)(
             batch,
-            has_cu_seqlens=args.dataloader_inter_document_masking,
-            dynamic_cp=False,
+            packs_documents(args),
             create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
             broadcast_src_rank=parallel_state.get_tensor_model_parallel_src_rank(),
             broadcast_group=group,
@@ -52,10 +81,15 @@ def next_batch(
             tp_rank=group.rank(),
             micro_batch_size=args.micro_batch_size,
             seq_length=args.seq_length,
-            mtp_on_this_rank=needs_all,  # it then sends every key, whatever the stage
+            mtp_on_this_rank=needs_all,
             pipeline_model_parallel_size=args.pipeline_model_parallel_size,
             is_pipeline_first_stage=first,
             is_pipeline_last_stage=last,
+        )
+    elif group.size() > 1:
+        present = {key: value for key, value in batch.items() if value is not None}
+        batch = training_utils.get_batch_on_this_tp_rank(
+            iter([present]), mtp_on_this_rank=needs_all
         )
     packed = None
     if batch["cu_seqlens"] is not None:
@@ -64,11 +98,17 @@ def next_batch(
     positions = batch["position_ids"]
     if args.context_parallel_size > 1:
         shared = parallel_state.get_context_parallel_group()
-        batch = utils.get_batch_on_this_cp_rank(batch, dynamic_cp=False, cp_group=shared)
+        batch = _with_static_cp(utils.get_batch_on_this_cp_rank)(batch, cp_group=shared)
     if args.position_embedding_type == "mrope":
         # Text has one position for time, height and width. The model takes this rank's part itself.
         batch["position_ids"] = positions.expand(3, -1, -1)
     return batch, packed
+
+
+def _with_static_cp(function: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """The switch for dynamic context parallelism has had two names, and at first was not there."""
+    names = (name for name in ("dynamic_cp", "is_hybrid_cp") if compat.accepts(function, name))
+    return partial(function, **dict.fromkeys(names, False))
 
 
 def _packing(sums: Tensor, longest: int) -> PackedSeqParams:

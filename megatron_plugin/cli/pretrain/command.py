@@ -6,63 +6,46 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.enums import ModelType
-from megatron.training import get_args, get_timers, pretrain
-from megatron.training.argument_utils import (
-    gpt_data_config_from_args,
-    pretrain_cfg_container_from_args,
-)
-from megatron.training.arguments import parse_and_validate_args
-from megatron.training.datasets.providers import build_gpt_datasets
-from megatron.training.global_vars import set_run_config
-from megatron.training.losses import build_loss_func
+from megatron.core.transformer.module import MegatronModule
+from megatron.training import get_timers
+from megatron.training.utils import get_blend_and_blend_per_split
 from torch import Tensor
 
 from megatron_plugin.cli.pretrain import batches
-from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.cli.pretrain.job import Job, Loss, LossFunction, is_hybrid
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import refuse, together
 
+# Only a newer trainer has the datasets and the loss that Megatron's scripts once defined.
+if compat.has_module("training.datasets.providers"):
+    from megatron_plugin.cli.pretrain.trainer import job_from, parse_flags
+else:
+    from megatron_plugin.cli.pretrain.older_trainers import job_from, parse_flags
 
-def configure() -> Any:
-    """Megatron's run config, from the command line."""
+
+def configure() -> Job:
+    """From the command line."""
     # Without these, Megatron takes one process in an sbatch script for all of the job's tasks.
     if os.environ.setdefault("WORLD_SIZE", "1") == "1":
         os.environ.setdefault("RANK", "0")
     with together():
-        args = parse_and_validate_args()
+        args = parse_flags()
         refuse([*_flag_problems(args), *_position_problems(args)])
-        if uses_backend(args) and not args.reset_attention_mask:
-            args.create_attention_mask_in_dataloader = False  # It would hold only the causal rule.
-        if not torch.cuda.is_available():
-            args.pin_memory = False
-        data = gpt_data_config_from_args(args)
-        refuse(_data_problems(args, data.dataset))
-        job = pretrain_cfg_container_from_args(args, data_cfg=data)
-    if args.dataloader_inter_document_masking and args.micro_batch_size > 1:
-        job.model.transformer.variable_seq_lengths = True  # stages pass a microbatch as one row
-    set_run_config(job)
-    return job
+        refuse(_data_problems(args))
+        batches.drop_causal_mask(args)
+        return job_from(args)
 
 
-def run(job: Any, on_microbatch: Callable[[], None]) -> None:
+def run(job: Job, on_microbatch: Callable[[], None]) -> None:
     """Once `on_microbatch` has been called, the job's set-up is over."""
-
-    def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
-        return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=batches.reads_data)
-
-    datasets.is_distributed = True  # type: ignore[attr-defined]
     # Started without a launcher, the job is one rank, which needs no socket to meet itself.
-    alone = "MASTER_ADDR" not in os.environ and get_args().world_size == 1
-    pretrain(
-        job,
-        datasets,
-        ModelType.encoder_or_decoder,
-        partial(_forward_step, build_loss_func(job), on_microbatch),
+    alone = "MASTER_ADDR" not in os.environ and os.environ["WORLD_SIZE"] == "1"
+    job.pretrain(
+        forward_step_func=partial(_forward_step, job.loss_function, on_microbatch),
         store=dist.HashStore() if alone else None,
     )
     parallel_state.destroy_model_parallel()  # NCCL would wait for ever for the CUDA graphs to go
@@ -73,46 +56,47 @@ def _flag_problems(args: Namespace) -> Iterator[str]:
     """These would fail later, and far from their cause."""
     for flag, is_set in {
         "--sft": args.sft,
-        "--use-varlen-dataset": args.use_varlen_dataset,
+        "--use-varlen-dataset": getattr(args, "use_varlen_dataset", False),
         "--dataloader-type external": args.dataloader_type == "external",
         "--lazy-mpu-init": args.lazy_mpu_init,
     }.items():
         if is_set:
-            yield (f"this command does not take {flag}; run a script with TE_BACKEND=1")
+            yield f"this command does not take {flag}; run a script with TE_BACKEND=1"
     for flag, is_set in {
         "--log-straggler": args.log_straggler,
         "--record-memory-history": args.record_memory_history,
         "--profile without --use-pytorch-profiler": args.profile and not args.use_pytorch_profiler,
     }.items():
         if is_set and not torch.cuda.is_available():
-            yield (f"{flag} needs a GPU; leave it out")
+            yield f"{flag} needs a GPU; leave it out"
     if args.log_straggler and not importlib.util.find_spec("pynvml"):
-        yield ("--log-straggler needs NVML's bindings; pip install nvidia-ml-py")
+        yield "--log-straggler needs NVML's bindings; pip install nvidia-ml-py"
     if args.full_validation and not args.multiple_validation_sets:
-        yield ("Megatron's --full-validation works only with --multiple-validation-sets")
-    if (args.spec or [""])[-1] == "hybrid_stack_spec" and args.hybrid_layer_pattern is None:
-        yield ("hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'")
+        yield "Megatron's --full-validation works only with --multiple-validation-sets"
+    if (args.spec or [""])[-1] == "hybrid_stack_spec" and not is_hybrid(args):
+        yield "hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'"
 
 
 def _position_problems(args: Namespace) -> Iterator[str]:
     """Given a kind that it does not know, a model silently goes without positions."""
     kind = args.position_embedding_type
-    if kind == "relative" or (kind == "mrope" and args.hybrid_layer_pattern is not None):
-        model = "GPT" if args.hybrid_layer_pattern is None else "hybrid"
-        yield (f"a {model} model has no --position-embedding-type {kind}; choose rope")
+    if kind == "relative" or (kind == "mrope" and is_hybrid(args)):
+        model = "hybrid" if is_hybrid(args) else "GPT"
+        yield f"a {model} model has no --position-embedding-type {kind}; choose rope"
     if kind != "mrope" or args.multi_latent_attention:
         return
     if args.rotary_interleaved:
-        yield ("Megatron's mrope does not work with --rotary-interleaved; leave that out")
+        yield "Megatron's mrope does not work with --rotary-interleaved; leave that out"
     pairs = (int(args.kv_channels * min(args.rotary_percent, 1)) + 1) // 2
     if sum(args.mrope_section) != pairs:
-        yield (f"--mrope-section must add up to {pairs}, half of a head's rotary width")
+        yield f"--mrope-section must add up to {pairs}, half of a head's rotary width"
 
 
-def _data_problems(args: Namespace, dataset: Any) -> Iterator[str]:
-    blends = [blend for blend in (dataset.blend, *(dataset.blend_per_split or ())) if blend]
+def _data_problems(args: Namespace) -> Iterator[str]:
+    whole, per_split = get_blend_and_blend_per_split(args)
+    blends = [blend for blend in (whole, *(per_split or ())) if blend]
     if not blends and not args.mock_data:
-        yield ("there is no data; pass --data-path PREFIX, or --mock-data")
+        yield "there is no data; pass --data-path PREFIX, or --mock-data"
     for prefix in (prefix for prefixes, _ in blends for prefix in prefixes if "://" not in prefix):
         for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
             if not path.is_file() or path.stat().st_size == 0:
@@ -124,11 +108,11 @@ def _data_problems(args: Namespace, dataset: Any) -> Iterator[str]:
 
 
 def _forward_step(
-    loss_function: Callable[..., Any],
+    loss_function: LossFunction,
     on_microbatch: Callable[[], None],
     data: Iterator[dict[str, Tensor]] | None,
-    model: Any,
-) -> tuple[Tensor, Callable[..., Any]]:
+    model: MegatronModule,
+) -> tuple[Tensor, Callable[[Tensor], Loss]]:
     on_microbatch()
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()

@@ -94,7 +94,8 @@ def assert_resuming_names_each_file(root, load_it):
         assert_named(path, load_it, [*CUTS][is_optional:])
     with damaged(state, None):
         assert_named(step, load_it, ["missing", "empty"])
-    print("checked:", *{path.name for path in files})
+    names = " ".join({path.name for path in files})
+    print(f"checked: {names}\n", end="")  # One write, so that the ranks' lines do not mix.
     with damaged(step, 0.0):  # the other record serves
         return load_it()
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -76,6 +77,12 @@ def test_two_ranks_pass_under_mpirun(tmp_path):
     assert len(suite.findall("*/skipped")) == len(names(checks, "skipped"))
 
 
+@pytest.mark.every_release
+def test_one_rank_trains():
+    log = preloaded_python("-m", "megatron_plugin", "check", *SMALL)
+    assert re.search(r"passed.*loss [\d.]+ to [\d.]+", log) and "FAILED" not in log
+
+
 def test_a_wrong_sum_and_then_an_exception_name_their_rank(tmp_path):
     fault = """
 def loses_a_row(own, others, output, real=overlap.sum_parts):
@@ -84,7 +91,7 @@ def loses_a_row(own, others, output, real=overlap.sum_parts):
 def refuses(*args):
     raise RuntimeError("planted")
 if is_faulty:
-    overlap.sum_parts, overlap._sum_in_pipeline = loses_a_row, refuses
+    overlap.sum_parts, overlap._reduce_scatter_in_pipeline = loses_a_row, refuses
 """
     log, report, checks, suite = run(tmp_path, fault=fault)
     sums = {f"ring sum{how} {recipe}" for how in ("", " aggregated") for recipe in kernels.RECIPES}
@@ -99,11 +106,11 @@ if is_faulty:
 def test_a_fallback_is_no_pass_and_a_dead_rank_is_named(tmp_path):
     fault = """
 userbuffers_comm._connect = lambda *_: "planted"
-def dies(self, *args, real=userbuffers_comm.UserbuffersComm.sum):
+def dies(self, *args, real=userbuffers_comm.UserbuffersComm.matmul_reduce):
     if is_faulty:
         os.kill(os.getpid(), signal.SIGKILL)
     return real(self, *args)
-userbuffers_comm.UserbuffersComm.sum = dies
+userbuffers_comm.UserbuffersComm.matmul_reduce = dies
 """
     log, _, checks, _ = run(tmp_path, fault=fault)
     gathers = {

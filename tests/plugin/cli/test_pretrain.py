@@ -1,11 +1,13 @@
 """`te-backend pretrain`, through Megatron's own training loop."""
 
+import functools
 import os
 import signal
 import time
 
 import pytest
 from support.jobs import TINY, losses, pretrain, start_ranks
+from support.releases import has_module
 
 FP8 = "--mock-data --bf16 --fp8-format hybrid"
 
@@ -16,11 +18,36 @@ def test_default_flags_need_no_additions():
     assert losses(log)[6] < losses(log)[1]
 
 
+@pytest.mark.every_release
+def test_it_trains_saves_and_resumes(tmp_path):
+    flags = (
+        f"{FP8} --num-layers 2 --global-batch-size 2 --position-embedding-type rope "
+        "--num-experts 2 --moe-layer-freq [0,1] --mtp-num-layers 1 --use-distributed-optimizer "
+        "--deterministic-mode"
+    )
+    if not has_module("training"):
+        last_line = pretrain(flags, check=False).splitlines()[-1]
+        assert last_line.endswith("run a Megatron-LM checkout's pretrain_gpt.py with TE_BACKEND=1")
+        return
+    run = functools.partial(pretrain, NCCL_ALGO="Ring")  # Older releases ask for it.
+    whole = losses(run(f"{flags} --save {tmp_path} --save-interval 3"))
+    resumed = losses(run(f"{flags} --load {tmp_path} --ckpt-step 3"))
+    assert whole[6] < whole[1] and list(resumed) == [4, 5, 6]
+    # For a launch's second step, older trainers log the mean of its first two.
+    assert (resumed[4], resumed[6]) == (whole[4], whole[6])
+
+    for record in tmp_path.glob("latest_*"):
+        record.unlink()
+    last_line = run(f"{flags} --load {tmp_path}", check=False).splitlines()[-1]
+    assert "latest_checkpointed_iteration.txt is missing; write 6 into it" in last_line
+
+
 def test_fp16_with_tensor_sequence_and_interleaved_pipeline_parallelism():
     log = pretrain(
         "--mock-data --fp16 --initial-loss-scale 1024 --fp8-format hybrid --swiglu "
         "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 "
-        "--num-layers-per-virtual-pipeline-stage 1 --spec megatron_plugin get_gpt_layer_spec",
+        "--num-layers-per-virtual-pipeline-stage 1 --spec megatron_plugin get_gpt_layer_spec "
+        "--global-batch-size 4 --eval-interval 6",
         ranks=4,
     )
     assert log.count("te-backend: linear layers compute in FP8") == 1
@@ -50,7 +77,8 @@ def test_killed_jobs_resume_from_the_last_whole_checkpoint(tmp_path):
     flags = (
         f"{FP8} --fp8-amax-history-len 3 --fp8-amax-compute-algo max --deterministic-mode "
         "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --train-iters 9 "
-        f"--save {tmp_path} --load {tmp_path} --save-interval 5"
+        f"--save {tmp_path} --load {tmp_path} --save-interval 5 --num-layers 2 "
+        "--global-batch-size 4"
     )
     # The last save writes its data, and then waits for ever to open this pipe.
     last = tmp_path / "iter_0000009"

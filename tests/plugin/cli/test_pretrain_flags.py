@@ -11,7 +11,8 @@ from support.jobs import TINY, losses, preloaded_python, pretrain
 # In FP32, and with weights large enough that what a token attends to moves the loss.
 SHARP = (
     "--swiglu --disable-bias-linear --hidden-dropout 0 --attention-dropout 0 --lr 1e-3 "
-    "--init-method-std 0.2 --untie-embeddings-and-output-weights --position-embedding-type rope"
+    "--init-method-std 0.2 --untie-embeddings-and-output-weights --position-embedding-type rope "
+    "--global-batch-size 4 --eval-interval 6"
 )
 LOCAL = (
     "--transformer-impl local --no-rope-fusion --no-persist-layer-norm --no-masked-softmax-fusion "
@@ -101,7 +102,6 @@ def forward_step(data, model):
 
 torch.nn.Module.cuda = move
 args = arguments.parse_and_validate_args()
-args.pin_memory = False
 data = argument_utils.gpt_data_config_from_args(args)
 job = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=data)
 global_vars.set_run_config(job)
