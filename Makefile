@@ -7,18 +7,46 @@ PYTHON_VERSION =
 BIN = $(VENV)/bin
 BUILT = $(VENV)/.te-backend-built
 
-.PHONY: demo test lint
+# The newest release is in VENV. The oldest gets a venv of its own, with the oldest Python.
+OLDEST = 0.16.1
+BETWEEN = 0.17.1 0.18.2 0.19.2 0.20.1
+RELEASE_TESTS = -m pytest -p no:cacheprovider tests/plugin -m every_release $(FLAGS)
+
+# Tests start many interpreters, which would otherwise each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint releases test-releases
 demo: $(BUILT)
 	@$(BIN)/python examples/demo.py $(DATA) $(FLAGS)
 
 test: $(BUILT)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 $(FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(FLAGS)
+
+releases: $(addprefix build/megatron-,$(OLDEST) $(BETWEEN))
+
+test-releases: $(addprefix test-on-,$(OLDEST) $(BETWEEN))
+
+test-on-$(OLDEST): build/megatron-$(OLDEST)
+	$</bin/python $(RELEASE_TESTS)
+
+test-on-%: build/megatron-% $(BUILT)
+	PYTHONPATH=$(abspath $<) $(BIN)/python $(RELEASE_TESTS)
 
 lint: $(BUILT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc -type f)
+
+build/megatron-$(OLDEST): | $(BUILT)
+	python=$$(PYTHON= sh tools/find-python 3.11) && "$$python" -m venv $@
+	TE_BACKEND_ARCHITECTURES=none $@/bin/python -m pip install --quiet \
+	    --constraint tools/tested-versions.txt . pytest megatron-core==$(OLDEST)
+
+# As a regular package, it hides the release in VENV whole.
+build/megatron-%: | $(BUILT)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ megatron-core==$*
+	touch $@/megatron/__init__.py
 
 $(BIN)/python:
 	python=$$(sh tools/find-python $(PYTHON_VERSION)) && "$$python" -m venv $(VENV)

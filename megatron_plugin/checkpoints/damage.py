@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.checkpoint import FileSystemReader
 
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import Refusal
 
 WAY_OUT = "copy it again, or load another checkpoint"
@@ -56,6 +57,11 @@ def check_distributed(folder: Path, share: slice = slice(None)) -> None:
     sizes, has_common_state = contents(folder)
     if not has_common_state or (folder / "common.pt").exists():
         check_archive(folder / "common.pt")
+    elif not compat.source_has("core.dist_checkpointing:load_common_state_dict", "ShardedObject"):
+        raise Refusal(
+            f"the checkpoint {folder} has no common.pt, so megatron-core {compat.VERSION} cannot "
+            "read it; load it with the release that saved it, or a later one"
+        )
     for name, needed in sizes[share]:
         if (size := read(folder / name, os.path.getsize)) < needed:
             raise damaged_file(folder / name, f"is cut short, at {size:,} of {needed:,} bytes")

@@ -1,5 +1,6 @@
 """Reads the amax histories that a distributed checkpoint holds, whoever wrote it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _request(
 
 def _read(requests: ShardedStateDict, folder: str) -> dict[str, Any]:
     try:
-        return TorchDistLoadShardedStrategy().load(requests, folder) if requests else {}
+        return TorchDistLoadShardedStrategy().load(requests, Path(folder)) if requests else {}
     except CheckpointException as error:
         keys = sorted({request.key for request in requests.values()})
         if len(keys) > 1:  # halved until the failure has a name; a key's shards stay together

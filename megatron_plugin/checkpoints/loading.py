@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from megatron.core.dist_checkpointing import (
     LocalNonpersistentObject,
@@ -33,7 +33,7 @@ from te_backend.layers.owner import CoreOwner
 _ABSENT = object()
 
 
-def load(original: Original, *args: Any, **kwargs: Any) -> Any:
+def load(original: Original, *args: object, **kwargs: object) -> Any:
     """Megatron's load writes into the live parameters, so files and histories are checked first."""
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
@@ -52,7 +52,9 @@ def load(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-def load_part(original: Original, checkpoint_dir: str | Path, *args: Any, **kwargs: Any) -> Any:
+def load_part(
+    original: Original, checkpoint_dir: str | Path, *args: object, **kwargs: object
+) -> Any:
     """These reads change nothing and need few of the files, so only a failure is looked into."""
     try:
         return original(checkpoint_dir, *args, **kwargs)
@@ -82,7 +84,8 @@ def _fit(request: ShardedStateDict, folder: str, strategy: Any) -> ShardedStateD
         return value
 
     fitted = dict_list_map_outplace(fit, request)
-    return extract_matching_values(fitted, lambda value: value is not _ABSENT)[0]
+    present, _ = extract_matching_values(fitted, lambda value: value is not _ABSENT)
+    return cast(ShardedStateDict, present)
 
 
 def _is_history(value: Any) -> bool:
@@ -96,13 +99,13 @@ def _is_empty_extra_state(value: Any) -> bool:
     return is_extra_state and isinstance(value.data, Tensor) and value.data.numel() == 0
 
 
-def mismatched_keys(original: Original, *args: Any, **kwargs: Any) -> Any:
+def mismatched_keys(original: Original, *args: object, **kwargs: object) -> Any:
     unread, lacking = original(*args, **kwargs)
     return {key for key in unread if saved_state.version_of(key) is None}, lacking
 
 
 def load_state_dict(
-    original: Original, model: MegatronModule, state_dict: Any, *args: Any, **kwargs: Any
+    original: Original, model: MegatronModule, state_dict: Any, *args: object, **kwargs: object
 ) -> Any:
     """torch loads layer by layer, so all of them are checked first."""
     layers = {

@@ -69,7 +69,7 @@ def shard_histories(
 
 
 def save_preprocess(
-    original: Original, sharded_state_dict: ShardedStateDict, *args: Any, **kwargs: Any
+    original: Original, sharded_state_dict: ShardedStateDict, *args: object, **kwargs: object
 ) -> Any:
     """Every rank comes here in a save, whereas one rank alone may ask for a state dict."""
     values = nested_values(sharded_state_dict)
@@ -78,7 +78,11 @@ def save_preprocess(
 
 
 def save_checkpoint(
-    original: Original, iteration: int, model: Sequence[MegatronModule], *args: Any, **kwargs: Any
+    original: Original,
+    iteration: int,
+    model: Sequence[MegatronModule],
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     layers = (m for chunk in model for m in chunk.modules() if isinstance(m, CoreOwner))
     share_recorded(history for layer in layers for history in layer.core.histories)
@@ -86,10 +90,10 @@ def save_checkpoint(
 
 
 def shard_optimizer(
-    original: Original, wrapper: MegatronOptimizer, *args: Any, **kwargs: Any
+    original: Original, wrapper: MegatronOptimizer, *args: object, **kwargs: object
 ) -> Any:
     """Makes the zeros that Adam's first step would."""
-    if isinstance(wrapper.optimizer, FusedAdam) and wrapper.init_state_fn:
+    if isinstance(wrapper.optimizer, FusedAdam) and wrapper.init_state_fn is not None:
         wrapper.init_state_fn(wrapper.optimizer, wrapper.config)
     return original(wrapper, *args, **kwargs)
 

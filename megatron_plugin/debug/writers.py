@@ -39,7 +39,7 @@ def _writer(name: str) -> Any:
     return getattr(sys.modules.get(_GLOBALS), f"_GLOBAL_{name}_WRITER", None)
 
 
-def set_tensorboard_writer(original: Original, *args: Any, **kwargs: Any) -> None:
+def set_tensorboard_writer(original: Original, *args: object, **kwargs: object) -> None:
     """After one failed write TensorBoard's thread ends, and every later call raises its error. So
     the thread is given a file that never raises."""
     folder = _tensorboard_dir()
@@ -95,7 +95,7 @@ def _event_file_name() -> str:
     return f"events.out.tfevents.{int(time.time()):010d}.{process}.{next(_file_numbers):09d}"
 
 
-def set_wandb_writer(original: Original, *args: Any, **kwargs: Any) -> None:
+def set_wandb_writer(original: Original, *args: object, **kwargs: object) -> None:
     original(*args, **kwargs)
     if wandb := _writer("WANDB"):
         vars(sys.modules[_GLOBALS])["_GLOBAL_WANDB_WRITER"] = _Wandb(wandb)
@@ -110,7 +110,7 @@ class _Wandb:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
 
-    def log(self, *args: Any, **kwargs: Any) -> None:
+    def log(self, *args: object, **kwargs: object) -> None:
         try:
             self._module.log(*args, **kwargs)
         except Exception as error:  # its errors share no base with those of the system

@@ -247,6 +247,6 @@ class TEDotProductAttention(te_backend.Attention):
             notice(f"layers with a {cause} take {exchange} for cp_comm_type={self.exchange}")
         return exchange
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: object) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)  # TE's attention stores one
         super()._load_from_state_dict(state_dict, prefix, *args)

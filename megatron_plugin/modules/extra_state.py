@@ -15,6 +15,6 @@ class EmptyExtraState(nn.Module):
     def set_extra_state(self, state: object) -> None:
         pass
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: object) -> None:
         state_dict.setdefault(f"{prefix}_extra_state")
         super()._load_from_state_dict(state_dict, prefix, *args)

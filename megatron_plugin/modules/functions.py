@@ -26,8 +26,8 @@ def te_checkpoint(
     distribute_saved_activations: bool,
     get_rng_state_tracker: Callable[[], object] | None,
     tp_group: ProcessGroup | None,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     """Scales hold still within a step, so Megatron's own recompute is exact under FP8."""
     if not kwargs.pop("use_reentrant", True) or "context_fn" in kwargs:

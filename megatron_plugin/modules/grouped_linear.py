@@ -142,7 +142,7 @@ class TEGroupedLinear(LinearAttributes, EmptyExtraState, te_backend.GroupedLinea
             shard.replica_id = (*shard.replica_id[:2], get_pg_rank(self._dp_group))
         return found
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: object) -> None:
         for local in range(1, self.num_groups):
             state_dict.pop(f"{prefix}_extra_state{local}", None)
         super()._load_from_state_dict(state_dict, prefix, *args)

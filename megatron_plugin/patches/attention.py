@@ -38,7 +38,7 @@ def _apply_rotary_pos_emb(original: Original) -> Original:
     check_parameters(original, ["t", "freqs", "config", "cu_seqlens", "mscale"])
     signature = inspect.signature(original)
 
-    def apply(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def apply(t: Tensor, freqs: Tensor, *args: object, **kwargs: object) -> Tensor:
         given = signature.bind(t, freqs, *args, **kwargs).arguments
         config, slots = given["config"], given.get("cu_seqlens")
         # Without this keyword, or with None for it, Megatron goes by the config.
@@ -69,7 +69,7 @@ def _with_snapshots(original: Original) -> Original:
     names = list(inspect.signature(original).parameters)[1:]
 
     @wraps(original)
-    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(block: nn.Module, *args: object, **kwargs: object) -> Any:
         def own(name: str, value: Any) -> Any:
             if name == "packed_seq_params" and value is not None:
                 return packed_sequences.snapshot_of(value)
@@ -93,7 +93,7 @@ def attention_layers(model: nn.Module) -> Iterator[TEDotProductAttention]:
     return (module for module in model.modules() if isinstance(module, TEDotProductAttention))
 
 
-def _with_any_te_version(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _with_any_te_version(original: Original, *args: object, **kwargs: object) -> Any:
     real, utils.is_te_min_version = utils.is_te_min_version, any_version
     try:
         return original(*args, **kwargs)
@@ -102,7 +102,11 @@ def _with_any_te_version(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _layer_init(
-    original: Original, layer: TransformerLayer, config: TransformerConfig, *args: Any, **kw: Any
+    original: Original,
+    layer: TransformerLayer,
+    config: TransformerConfig,
+    *args: object,
+    **kw: object,
 ) -> None:
     kinds = config.cp_comm_type
     config.cp_comm_type = [kinds[0], *kinds] if isinstance(kinds, list) else kinds

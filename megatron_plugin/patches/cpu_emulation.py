@@ -54,7 +54,7 @@ class _Event:
 
     wait = synchronize = do_nothing
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self.record()
 
     def record(self, stream: Any = None) -> None:
@@ -78,7 +78,7 @@ class _DeviceType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch.device)
 
-    def __call__(cls, kind: Any, *args: Any, **kwargs: Any) -> torch.device:
+    def __call__(cls, kind: Any, *args: object, **kwargs: object) -> torch.device:
         return CPU if _means_gpu(kind) else torch.device(kind, *args, **kwargs)
 
 
@@ -87,7 +87,7 @@ def _means_gpu(device: Any) -> bool:
 
 
 def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make(*args: object, **kwargs: object) -> Any:
         if _means_gpu(kwargs.get("device")):
             kwargs["device"] = CPU
         kwargs.pop("pin_memory", None)
@@ -96,11 +96,11 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
-def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+def _get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def _set_rng_state(new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def _set_rng_state(new_state: torch.Tensor, *args: object, **kwargs: object) -> None:
     torch.set_rng_state(new_state)
 
 
@@ -157,7 +157,7 @@ def _adapt(module: ModuleType) -> None:
     if names.get("torch") is torch:
         names["torch"] = _torch_for_megatron()
     # Compiling Megatron's small fused functions for the CPU takes longer than a rehearsal does.
-    classes = [v for v in names.values() if type(v) is type and v.__module__ == module.__name__]
+    classes = [v for v in names.values() if isinstance(v, type) and v.__module__ == module.__name__]
     for owner in (module, *classes):
         for name, value in list(vars(owner).items()):
             function = value.__func__ if type(value) is staticmethod else value
@@ -174,7 +174,7 @@ class _CudaTypeNames(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _with_cuda_type_names(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_cuda_type_names(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     with _CudaTypeNames():
         return original(*args, **kwargs)
 
@@ -187,15 +187,15 @@ def _without_triton(
     original: Callable[..., None],
     layer: torch.nn.Module,
     config: TransformerConfig,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     config = copy.copy(config)
     config.apply_rope_fusion = False
     original(layer, config, *args, **kwargs)
 
 
-def _build_loader(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _build_loader(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     loader = original(*args, **kwargs)
     if isinstance(loader, torch.utils.data.DataLoader):
         loader.pin_memory = False

@@ -36,7 +36,7 @@ _NO_GLOBAL_STATE = SimpleNamespace(
 
 
 def _runner_init(
-    original: Original, runner: cuda_graphs._CudaGraphRunner, *args: Any, **kwargs: Any
+    original: Original, runner: cuda_graphs._CudaGraphRunner, *args: object, **kwargs: object
 ) -> None:
     original(runner, *args, **kwargs)
     runner.fp8_enabled = False  # This guards Megatron's handling of TE's state, and nothing else.
@@ -52,7 +52,7 @@ def _fp8_layers(runner: cuda_graphs._CudaGraphRunner) -> list[Linear | GroupedLi
 
 
 def _replay(
-    original: Original, runner: cuda_graphs._CudaGraphRunner, *args: Any, **kwargs: Any
+    original: Original, runner: cuda_graphs._CudaGraphRunner, *args: object, **kwargs: object
 ) -> Any:
     trains = is_training_pass(runner.base_module.training)
     for layer in _fp8_layers(runner):
@@ -119,7 +119,9 @@ def _create_bwd_graph(original: Original, runner: cuda_graphs._CudaGraphRunner) 
     runner.static_grad_inputs = tuple(grads)
 
 
-def _ddp_init(original: Original, ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+def _ddp_init(
+    original: Original, ddp: DistributedDataParallel, *args: object, **kwargs: object
+) -> None:
     """Autograd ties a backward pass to the stream on which DDP was built. Where every gradient goes
     into `main_grad`, nothing draws that stream into a capture, so the capture must run on it."""
     original(ddp, *args, **kwargs)

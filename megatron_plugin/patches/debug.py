@@ -46,7 +46,7 @@ def _has_rules(chosen: options.Options) -> bool:
     return bool(chosen.statistics or chosen.dumps or chosen.interventions)
 
 
-def _model_init(original: Original, model: MegatronModule, *args: Any, **kwargs: Any) -> None:
+def _model_init(original: Original, model: MegatronModule, *args: object, **kwargs: object) -> None:
     original(model, *args, **kwargs)
     chosen = options.selected()
     if not _has_rules(chosen):
@@ -57,14 +57,14 @@ def _model_init(original: Original, model: MegatronModule, *args: Any, **kwargs:
     ]
     for probe in probes:
         connect(probe)
-    model._debug_probes, _state.any_attached = _Attached(probes, chosen), True
+    vars(model)["_debug_probes"], _state.any_attached = _Attached(probes, chosen), True
 
 
 def _run_of(model: MegatronModule | list[MegatronModule]) -> Run | None:
     """Of a model or a list of its chunks. The first call is a collective."""
     chunks = (model if isinstance(model, list) else [model]) if _state.any_attached else []
-    found = [
-        next((m._debug_probes for m in c.modules() if "_debug_probes" in vars(m)), None)
+    found: list[_Attached | None] = [
+        next((vars(m)["_debug_probes"] for m in c.modules() if "_debug_probes" in vars(m)), None)
         for c in chunks
     ]
     if not (attached := [one for one in found if one]):
@@ -107,7 +107,7 @@ def _train_step(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _forward_step(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _forward_step(original: Original, *args: object, **kwargs: object) -> Any:
     result = original(*args, **kwargs)
     # The last stage may end the job over a NaN that this one is about to send it.
     if _state.run and parallel_state.get_pipeline_model_parallel_world_size() > 1:

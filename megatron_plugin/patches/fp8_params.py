@@ -61,7 +61,7 @@ def post_all_gather_processing(model_params: Sequence[Fp8Parameter]) -> None:
         weight.store.version += 1
 
 
-def _gather_bytes(original: Original, whole: Tensor, shard: Tensor, **kwargs: Any) -> Any:
+def _gather_bytes(original: Original, whole: Tensor, shard: Tensor, **kwargs: object) -> Any:
     if whole.is_cpu:
         whole, shard = whole.view(torch.uint8), shard.view(torch.uint8)
     return original(whole, shard, **kwargs)
@@ -71,8 +71,8 @@ def _get_megatron_optimizer(
     original: Original,
     config: OptimizerConfig,
     model_chunks: Sequence[MegatronModule],
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     problems = []
     for chunk in model_chunks:
@@ -96,8 +96,8 @@ def _load(
     strategy: TorchDistLoadShardedStrategy,
     sharded_state_dict: ShardedStateDict,
     checkpoint_dir: Path,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     """By default Megatron saves optimizer state as it lies in DDP's buffers."""
     wanted = _has_byte_buffer([getattr(x, "key", "") for x in nested_values(sharded_state_dict)])
@@ -130,7 +130,7 @@ def _start_param_sync(
 
 
 def _optimizer_init(
-    original: Original, optimizer: DistributedOptimizer, *args: Any, **kwargs: Any
+    original: Original, optimizer: DistributedOptimizer, *args: object, **kwargs: object
 ) -> None:
     original(optimizer, *args, **kwargs)
     for buffer in getattr(optimizer, "buffers", ()):
@@ -143,8 +143,8 @@ def _optimizer_sharded_state_dict(
     original: Original,
     optimizer: DistributedOptimizer,
     model_sharded_state_dict: ShardedStateDict | None = None,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> ShardedStateDict:
     def with_parameter(shard: Any) -> Any:
         parameter = fp8_weights.parameter_behind(getattr(shard, "data", None))

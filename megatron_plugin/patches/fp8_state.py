@@ -1,7 +1,5 @@
 """Tells the layers their recipe, and where a step begins and ends. There is no global FP8 state."""
 
-from typing import Any
-
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
 
@@ -18,13 +16,15 @@ def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
 
 
 def _finalize_model_grads(
-    original: Original, model: list[MegatronModule], *args: Any, **kwargs: Any
+    original: Original, model: list[MegatronModule], *args: object, **kwargs: object
 ) -> None:
     share_amax(model)
     original(model, *args, **kwargs)
 
 
-def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> None:
+def _block_init(
+    original: Original, block: TransformerBlock, *args: object, **kwargs: object
+) -> None:
     original(block, *args, **kwargs)
     for layer in block.layers:
         number = getattr(layer, "layer_number", None)

@@ -19,7 +19,9 @@ def wrap_if_stock(wrapper: Original) -> Replacer:
     return lambda old: wrap(wrapper)(old) if is_from(old, STOCK_PACKAGES) else old
 
 
-def _layer_forward(original: Original, layer: TransformerLayer, *args: Any, **kwargs: Any) -> Any:
+def _layer_forward(
+    original: Original, layer: TransformerLayer, *args: object, **kwargs: object
+) -> Any:
     # Some releases pass the input by position, and others by keyword.
     others = dict(kwargs)
     x = args[0] if args else others.pop("hidden_states", None)
@@ -28,7 +30,7 @@ def _layer_forward(original: Original, layer: TransformerLayer, *args: Any, **kw
     return original(layer, *args, **kwargs)
 
 
-def _mlp_init(original: Original, mlp: MLP, *args: Any, **kwargs: Any) -> None:
+def _mlp_init(original: Original, mlp: MLP, *args: object, **kwargs: object) -> None:
     original(mlp, *args, **kwargs)
     fused_mlp.prepare(mlp)
 
@@ -38,7 +40,7 @@ def _mlp_forward(
     mlp: MLP,
     hidden_states: Tensor,
     per_token_scale: Tensor | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> tuple[Tensor, Tensor | None]:
     activation = kernel_activation(mlp)
     if activation is None or per_token_scale is not None:

@@ -21,8 +21,8 @@ def _select_cross_entropy(
     original: Original,
     cross_entropy_loss_fusion: bool = False,
     cross_entropy_fusion_impl: str = "native",
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Original:
     if cross_entropy_loss_fusion and cross_entropy_fusion_impl == "te":
         return cross_entropy
@@ -34,8 +34,8 @@ def _compute_loss(
     model: LanguageModule,
     labels: Tensor,
     logits: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     group, classes = model.tp_group, logits.shape[-1]
     output_layer = getattr(model, "output_layer", None)
@@ -48,19 +48,23 @@ def _compute_loss(
     return original(model, labels, logits, *args, **kwargs)
 
 
-def _init_with_head(original: Original, model: LanguageModule, *args: Any, **kwargs: Any) -> None:
+def _init_with_head(
+    original: Original, model: LanguageModule, *args: object, **kwargs: object
+) -> None:
     original(model, *args, **kwargs)
     head.attach_head(model)
 
 
 def _init_without_head(
-    original: Original, model: LanguageModule, *args: Any, **kwargs: Any
+    original: Original, model: LanguageModule, *args: object, **kwargs: object
 ) -> None:
     original(model, *args, **kwargs)
     head.refuse_head_options(model)
 
 
-def _hybrid_init(original: Original, model: LanguageModule, *args: Any, **kwargs: Any) -> None:
+def _hybrid_init(
+    original: Original, model: LanguageModule, *args: object, **kwargs: object
+) -> None:
     has_slot = compat.accepts(compat.find(f"{HYBRID}.forward"), "output_processor")
     (_init_with_head if has_slot else _init_without_head)(original, model, *args, **kwargs)
 

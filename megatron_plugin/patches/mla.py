@@ -14,7 +14,7 @@ from megatron_plugin.modules.linear import TELinear
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
 
 
-def _init(original: Original, layer: MLASelfAttention, *args: Any, **kwargs: Any) -> None:
+def _init(original: Original, layer: MLASelfAttention, *args: object, **kwargs: object) -> None:
     original(layer, *args, **kwargs)
     config, down = layer.config, layer.linear_kv_down_proj
     is_split = layer.tp_group.size() > 1 and not config.sequence_parallel

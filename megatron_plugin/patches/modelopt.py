@@ -30,7 +30,7 @@ def _introduce_to_mla(linear: type[nn.Linear]) -> type[nn.Linear]:
     return linear
 
 
-def _gpt_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _gpt_spec(original: Original, *args: object, **kwargs: object) -> Any:
     patching.require(NAME)
     return original(*args, **kwargs)
 

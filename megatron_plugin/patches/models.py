@@ -32,7 +32,11 @@ HYBRID_SYMBOLS = "*+-E|/"
 
 def _model_init(feature: str) -> Replacer:
     def init(
-        original: Original, model: LanguageModule, config: TransformerConfig, *args: Any, **kw: Any
+        original: Original,
+        model: LanguageModule,
+        config: TransformerConfig,
+        *args: object,
+        **kw: object,
     ) -> None:
         patching.require(feature)
         if validation.uses_backend(config):
@@ -55,7 +59,7 @@ def _has_only_local_layers(model: LanguageModule) -> bool:
     return bool(modules) and not any(isinstance(module, CoreOwner) for module in modules)
 
 
-def _hybrid_init(original: Original, *args: Any, **kwargs: Any) -> None:
+def _hybrid_init(original: Original, *args: object, **kwargs: object) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
     slot = "hybrid_stack_spec" if specs.HAS_HYBRID_MODEL else "mamba_stack_spec"
@@ -73,7 +77,7 @@ def _hybrid_init(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def _with_called_spec(
-    original: Original, config: TransformerConfig, spec: Any, *args: Any, **kwargs: Any
+    original: Original, config: TransformerConfig, spec: Any, *args: object, **kwargs: object
 ) -> Any:
     if inspect.isfunction(spec) and spec.__module__ == "megatron_plugin":
         given = inspect.signature(original).bind(config, spec, *args, **kwargs).arguments

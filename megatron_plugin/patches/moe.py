@@ -37,8 +37,8 @@ def _grouped_init(
     mlp: TEGroupedMLP,
     num_local_experts: int,
     config: TransformerConfig,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     own = experts.config_without_te(config) if uses_backend(config) else config
     original(mlp, num_local_experts, own, *args, **kwargs)
@@ -51,8 +51,8 @@ def _grouped_forward(
     permuted_local_hidden_states: Tensor,
     tokens_per_expert: Tensor,
     permuted_probs: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> tuple[Tensor, None]:
     rows, extras = permuted_local_hidden_states, (*args, *kwargs.values())
     if (
@@ -68,7 +68,7 @@ def _grouped_forward(
     return original(mlp, rows, counts, permuted_probs)
 
 
-def _apply_bias(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+def _apply_bias(original: Original, *args: object, **kwargs: object) -> Tensor:
     """It is a static method in some releases, so its arguments are counted from the end."""
     if not kwargs:
         *_, rows, biases, counts, probs = args
@@ -82,8 +82,8 @@ def _sequential_init(
     mlp: SequentialMLP,
     num_local_experts: int,
     config: TransformerConfig,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     # Megatron's fused activations for a single expert are gated ones, and SwiGLU takes no bias.
     has_no_kernel = config.activation_func is F.gelu or config.add_bias_linear
@@ -94,7 +94,7 @@ def _sequential_init(
     original(mlp, num_local_experts, config, *args, **kwargs)
 
 
-def _layer_init(original: Original, layer: MoELayer, *args: Any, **kwargs: Any) -> None:
+def _layer_init(original: Original, layer: MoELayer, *args: object, **kwargs: object) -> None:
     original(layer, *args, **kwargs)
     config = layer.config
     if not uses_backend(config):
@@ -164,12 +164,17 @@ def _sort_chunks_by_idxs(
     return original(input, split_sizes, sorted_idxs, **kwargs)
 
 
-def _unfused(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _unfused(original: Original, *args: object, **kwargs: object) -> Any:
     return original(*args, **{**kwargs, "fused": False})
 
 
 def _gating_gemm(
-    A: Tensor, B: Tensor, out_dtype: torch.dtype, layout: str, bias: Tensor | None = None, **_: Any
+    A: Tensor,
+    B: Tensor,
+    out_dtype: torch.dtype,
+    layout: str,
+    bias: Tensor | None = None,
+    **_: object,
 ) -> tuple[Tensor]:
     """TE's GEMM as the router calls it: `B @ A`, of which `layout` says which to transpose."""
     a, b = (x.t() if letter == "T" else x for x, letter in zip((A, B), layout, strict=True))

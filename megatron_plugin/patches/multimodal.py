@@ -2,7 +2,7 @@
 
 import inspect
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
@@ -38,17 +38,21 @@ CLIP_NORMS = ("ln_pre_impl", "ln_post_impl")
 OUTSIDE_THE_LAYERS = -1  # This is the layer number that `get_fp8_context` has by default.
 
 
-def _clip_init(original: Original, tower: "CLIPViTModel", *args: Any, **kwargs: Any) -> None:
+def _clip_init(original: Original, tower: "CLIPViTModel", *args: object, **kwargs: object) -> None:
     call = inspect.signature(original).bind(tower, *args, **kwargs)
     for name in CLIP_NORMS:
         call.arguments.setdefault(name, TENorm)
     original(*call.args, **call.kwargs)
 
 
-def _tower_init(original: Original, tower: MegatronModule, *args: Any, **kwargs: Any) -> None:
+def _tower_init(original: Original, tower: MegatronModule, *args: object, **kwargs: object) -> None:
     patching.require(VISION)
     init_with_our_classes(original, tower, *args, **kwargs)
-    if tower.config.fp8 and len(tower.decoder.layers) and not _our_linears(tower):
+    if (
+        tower.config.fp8
+        and any(tower.get_submodule("decoder.layers").children())
+        and not _our_linears(tower)
+    ):
         raise Refusal(
             f"fp8 is set in the config of a {type(tower).__name__}, but it has Megatron's local "
             "layers, which ignore it; use get_vit_layer_with_transformer_engine_spec, or set fp8 "
@@ -60,8 +64,8 @@ def _projector_init(
     original: Original,
     projector: "MultimodalProjector",
     config: TransformerConfig,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     patching.require(VISION)
     init_with_our_classes(original, projector, config, *args, **kwargs)
@@ -80,7 +84,7 @@ def _our_linears(module: nn.Module) -> list[CoreOwner]:
     return [child for child in module.modules() if isinstance(child, CoreOwner)]
 
 
-def _llava_init(original: Original, model: "LLaVAModel", *args: Any, **kwargs: Any) -> None:
+def _llava_init(original: Original, model: "LLaVAModel", *args: object, **kwargs: object) -> None:
     patching.require(LLAVA)
     init_with_our_classes(original, model, *args, **kwargs)
     if not model.add_decoder:
@@ -91,8 +95,8 @@ def _mimo_init(
     original: Original,
     model: "MimoModel",
     mimo_config: "MimoModelConfig",
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     patching.require(MIMO)
     config = mimo_config.language_model_spec.params["config"]

@@ -34,7 +34,9 @@ def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
             offload.begin_step()
 
 
-def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> None:
+def _block_init(
+    original: Original, block: TransformerBlock, *args: object, **kwargs: object
+) -> None:
     original(block, *args, **kwargs)
     config, vars(block)["activation_offload"] = block.config, None
     config._cpu_offloading_context = None  # Megatron's own linear layers would look into it.
@@ -47,7 +49,9 @@ def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwarg
         vars(block)["activation_offload"] = BlockOffload(block)
 
 
-def _block_forward(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> Any:
+def _block_forward(
+    original: Original, block: TransformerBlock, *args: object, **kwargs: object
+) -> Any:
     offload = getattr(block, "activation_offload", None)
     if offload is None or not torch.is_grad_enabled():
         return original(block, *args, **kwargs)
@@ -61,7 +65,9 @@ def _block_forward(original: Original, block: TransformerBlock, *args: Any, **kw
         raise
 
 
-def _no_offload_context(*args: Any, **kwargs: Any) -> tuple[contextlib.nullcontext[None], None]:
+def _no_offload_context(
+    *args: object, **kwargs: object
+) -> tuple[contextlib.nullcontext[None], None]:
     return contextlib.nullcontext(), None
 
 
@@ -71,7 +77,7 @@ def _interface_init(
     original(interface, offload=False, tensor=tensor, name=name)
 
 
-def _group_commit(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _group_commit(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
     return tensor
 
 

@@ -19,7 +19,9 @@ def _initialize_tp_communicators(config: TransformerConfig | None = None, **give
     overlap_settings.select(given.get("tp_comm_overlap_cfg"))
 
 
-def _block_init(original: Original, block: TransformerBlock, *args: Any, **kwargs: Any) -> None:
+def _block_init(
+    original: Original, block: TransformerBlock, *args: object, **kwargs: object
+) -> None:
     original(block, *args, **kwargs)
     if block.config.tp_comm_overlap:
         prepare_bootstrap(block.config.tp_comm_bootstrap_backend)

@@ -57,7 +57,7 @@ def _product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.aten._unsafe_view(rows, (*x.shape[:-1], matrix.shape[1]))
 
 
-def _with_whole_sums(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _with_whole_sums(original: Original, *args: object, **kwargs: object) -> Any:
     if torch.compiler.is_compiling():
         return original(*args, **kwargs)
     with _WholeSums():
@@ -65,7 +65,7 @@ def _with_whole_sums(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_whole_gate_sums(
-    original: Original, experts: SharedExpertMLP, *args: Any, **kwargs: Any
+    original: Original, experts: SharedExpertMLP, *args: object, **kwargs: object
 ) -> Any:
     if experts.use_shared_expert_gate:
         return _with_whole_sums(original, experts, *args, **kwargs)

@@ -11,7 +11,7 @@ from megatron_plugin.runtime.refusal import Refusal
 
 
 def _checkpoint(
-    original: Original, function: Original, distribute_saved_activations: bool, *args: Any
+    original: Original, function: Original, distribute_saved_activations: bool, *args: object
 ) -> Any:
     kept = {place: arg for place, arg in enumerate(args) if _cannot_be_saved(arg)}
 
@@ -31,13 +31,13 @@ def _cannot_be_saved(value: object) -> bool:
 
 
 def _without_te_state(
-    original: Original, checkpoint: object, fp8: object = None, *args: Any, **kwargs: Any
+    original: Original, checkpoint: object, fp8: object = None, *args: object, **kwargs: object
 ) -> None:
     original(checkpoint, None, *args, **kwargs)
 
 
 def _without_padding_mask(
-    original: Original, *args: Any, padding_mask: Tensor | None = None, **kwargs: Any
+    original: Original, *args: object, padding_mask: Tensor | None = None, **kwargs: object
 ) -> Tensor:
     if padding_mask is not None:
         raise Refusal(

@@ -73,7 +73,7 @@ def install() -> None:
             _redirect(value, NAMES[name])
         elif name.startswith("TE") and (isinstance(value, Mock) or _is_te_layer(value)):
             _redirect(value, functools.partial(_refuse, name))
-    utils._te_version = utils._te_version or Version("0.0.0")  # Comparing with None would raise.
+    vars(utils)["_te_version"] = utils._te_version or Version("0.0.0")  # None cannot be compared.
 
     earlier = import_hook.imported_megatron_modules()
     for module in earlier:
@@ -137,7 +137,7 @@ def _run_again(module: Any) -> None:
 def _redirect(stale: Any, build: Original) -> None:
     """For code that took hold of a class before the backend was enabled, and then calls it."""
 
-    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+    def new(kind: type, *args: object, **kwargs: object) -> Any:
         if kind is not stale:
             raise Refusal(
                 f"{kind.__name__} derives from Transformer Engine's {stale.__name__}; enable "
@@ -157,7 +157,7 @@ def _is_te_layer(value: object) -> bool:
     return any(base.__module__.startswith("transformer_engine.") for base in value.__mro__)
 
 
-def _refuse(name: str, /, *args: Any, **kwargs: Any) -> None:
+def _refuse(name: str, /, *args: object, **kwargs: object) -> None:
     """Nothing would turn FP8 on for a layer of TE's. Without TE it is a mock, which fails oddly."""
     raise Refusal(unsupported(f"Transformer Engine's {name}; leave it out of the spec"))
 
@@ -176,17 +176,17 @@ def _refreshed(value: Any) -> Any:
 
 
 def init_with_our_classes(
-    original: Original, module: torch.nn.Module, *args: Any, **kwargs: Any
+    original: Original, module: torch.nn.Module, *args: object, **kwargs: object
 ) -> None:
     """For the constructor of a module that takes specs, which may be older than `enable`."""
     original(module, *map(_refreshed, args), **{name: _refreshed(x) for name, x in kwargs.items()})
 
 
-def any_version(*args: Any, **kwargs: Any) -> bool:
+def any_version(*args: object, **kwargs: object) -> bool:
     return True
 
 
-def _require(original: Original, requirement: str, *args: Any, **kwargs: Any) -> None:
+def _require(original: Original, requirement: str, *args: object, **kwargs: object) -> None:
     if requirement != "transformer_engine":
         original(requirement, *args, **kwargs)
 
@@ -195,7 +195,7 @@ def _final_norm(original: Original) -> type:
     """The result is a class, since some releases build a class but take a function as it is."""
 
     class FinalNorm:
-        def __new__(cls, config: TransformerConfig, **kwargs: Any) -> Any:
+        def __new__(cls, config: TransformerConfig, **kwargs: object) -> Any:
             return (norm.TENorm if uses_backend(config) else original)(config=config, **kwargs)
 
     return FinalNorm

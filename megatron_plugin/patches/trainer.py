@@ -38,7 +38,7 @@ class _Flags:
 _flags = _Flags()
 
 
-def _validate_flags(original: Original, args: Namespace, *others: Any, **kwargs: Any) -> Any:
+def _validate_flags(original: Original, args: Namespace, *others: object, **kwargs: object) -> Any:
     given = vars(args).get  # The releases differ in their flags.
     _flags.skips_training = bool(given("skip_train"))
     _flags.needs_masks = needs_document_masks(args)
@@ -50,7 +50,9 @@ def _validate_flags(original: Original, args: Namespace, *others: Any, **kwargs:
     return original(args, *others, **kwargs)
 
 
-def _require_mask(original: Original, model: LanguageModule, *args: Any, **kwargs: Any) -> Any:
+def _require_mask(
+    original: Original, model: LanguageModule, *args: object, **kwargs: object
+) -> Any:
     if _flags.needs_masks:
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments
         marks = ("attention_mask", "packed_seq_params", "inference_context")
@@ -64,7 +66,7 @@ def _require_mask(original: Original, model: LanguageModule, *args: Any, **kwarg
     return original(model, *args, **kwargs)
 
 
-def _move_to_gpu(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _move_to_gpu(original: Original, *args: object, **kwargs: object) -> Any:
     """A model that is neither trained nor evaluated, as in a converter, stays where it is."""
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
@@ -78,7 +80,7 @@ def _move_to_gpu(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _expect_documents(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _expect_documents(original: Original, *args: object, **kwargs: object) -> Any:
     chunks, *_ = built = original(*args, **kwargs)
     for chunk in chunks if _flags.needs_masks else ():
         for layer in attention_layers(chunk):
@@ -86,7 +88,7 @@ def _expect_documents(original: Original, *args: Any, **kwargs: Any) -> Any:
     return built
 
 
-def _call_spec(original: Original, model: LanguageModule, *args: Any, **kwargs: Any) -> None:
+def _call_spec(original: Original, model: LanguageModule, *args: object, **kwargs: object) -> None:
     call = inspect.signature(original).bind(model, *args, **kwargs)
     given = call.arguments
     spec = given["transformer_layer_spec"]

@@ -39,7 +39,7 @@ def _lifted_refusals(config: TransformerConfig) -> Iterator[None]:
         vars(config).update(real)
 
 
-def _validate_args(original: Original, args: Namespace, *others: Any, **kwargs: Any) -> Any:
+def _validate_args(original: Original, args: Namespace, *others: object, **kwargs: object) -> Any:
     if not validation.uses_backend(args):
         return original(args, *others, **kwargs)
     if args.fine_grained_activation_offloading:  # Megatron insists, though only TE would read it.

@@ -32,7 +32,7 @@ def _make_ddp_hook(
     add_to_main_grad = original(ddp, param)
     param.ddp_skips_zero_tensors = True
 
-    def hook(*args: Any) -> None:
+    def hook(*args: object) -> None:
         grad, was_added = param.grad, getattr(param, "grad_added_to_main_grad", False)
         if grad is not None and grad._is_zerotensor():
             param.grad_added_to_main_grad = True
@@ -49,7 +49,7 @@ def _make_ddp_hook(
 
 
 def _accumulate_only_under_ddp(
-    original: Original, layer: ColumnParallelLinear, *args: Any, **kwargs: Any
+    original: Original, layer: ColumnParallelLinear, *args: object, **kwargs: object
 ) -> Any:
     if "weight" in kwargs and not hasattr(kwargs["weight"], "main_grad"):
         kwargs["gradient_accumulation_fusion"] = False
@@ -57,7 +57,7 @@ def _accumulate_only_under_ddp(
 
 
 def _linear_forward(
-    original: Original, ctx: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    original: Original, ctx: Any, input: Tensor, weight: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
     output = original(ctx, input, weight, *args, **kwargs)
     is_ours = ctx.gradient_accumulation_fusion and not hasattr(weight, "__fsdp_param__")
@@ -93,7 +93,7 @@ def _embedding_backward(original: Original, ctx: Any, grad_output: Tensor) -> tu
     )
 
 
-def _without_claim(weight: Any, backward: Original, *args: Any) -> Any:
+def _without_claim(weight: Any, backward: Original, *args: object) -> Any:
     """Megatron's backward would make a placeholder, and tell DDP to ignore `.grad`."""
     state = vars(weight)
     claim = state.pop("grad_added_to_main_grad", None)

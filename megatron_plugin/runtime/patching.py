@@ -92,7 +92,7 @@ def wrap(wrapper: Callable[..., Any], reads: Collection[str] = ()) -> Replacer:
         _check_signature(wrapper, original, skipped=1, reads=reads)
 
         @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: object, **kwargs: object) -> Any:
             return wrapper(original, *args, **kwargs)
 
         return wrapped
@@ -112,7 +112,7 @@ def _check_signature(ours: Original, original: Any, skipped: int, reads: Collect
         raise Mismatch(reason)
 
 
-def do_nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 

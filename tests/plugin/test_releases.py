@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 from support.checkpoints import check_resume
+from support.jobs import DATA
 from support.models import (
     FP8,
     FP32,
@@ -100,6 +101,17 @@ def test_the_spec_flags_function_may_arrive_uncalled():
 def test_a_resumed_job_with_fp8_parameters_has_the_same_bits(tmp_path):
     fields = dict(MIXED, **FP8["delayed"], fp8_amax_history_len=4, fp8_param=True)
     check_resume(tmp_path, fields, use_distributed_optimizer=True, fp8_param_gather=True)
+
+
+def test_a_checkpoint_of_the_newest_format_loads_or_is_refused_by_name():
+    folder = DATA / "checkpoint-v1"
+    from megatron.core.dist_checkpointing import load_common_state_dict, serialization
+
+    if hasattr(serialization, "_legacy_common_state_exists"):
+        assert isinstance(load_common_state_dict(str(folder)), dict)
+    else:
+        with pytest.raises(ValueError, match=r"has no common\.pt, so megatron-core"):
+            load_common_state_dict(str(folder))
 
 
 @pytest.mark.parametrize("name", ["hybrid_context_parallel", "moe_use_legacy_grouped_gemm"])

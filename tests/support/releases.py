@@ -20,6 +20,17 @@ def has_field(name):
     return name in {field.name for field in dataclasses.fields(MLATransformerConfig)}
 
 
+def has(target):
+    from megatron_plugin.runtime import compat
+
+    return compat.find(target) is not None
+
+
+def require_newer_checkpoint_format():
+    reader = "core.dist_checkpointing.serialization:_legacy_common_state_exists"
+    require(has(reader), "a reader for checkpoints without common.pt")
+
+
 def is_newest():
     from megatron_plugin.runtime import compat
 

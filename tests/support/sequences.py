@@ -38,7 +38,9 @@ def packed_losses(model, tokens):
     own |= dict(loss_mask=is_real.float(), cu_seqlens=lengths, cu_seqlens_padded=slots)
     own = own_part({key: value.reshape(1, -1) for key, value in own.items()})
     params = PackedSeqParams("thd", lengths, lengths, slots, slots, max(SLOTS), max(SLOTS))
-    keywords = dict(labels=own["labels"], loss_mask=own["loss_mask"], packed_seq_params=params)
+    keywords = dict(labels=own["labels"], packed_seq_params=params)
+    if model.config.mtp_num_layers:
+        keywords["loss_mask"] = own["loss_mask"]
     return model(own["tokens"], own["position_ids"], None, **keywords) * own["loss_mask"]
 
 

@@ -88,7 +88,7 @@ def next_batch(
         )
     elif group.size() > 1:
         present = {key: value for key, value in batch.items() if value is not None}
-        batch = training_utils.get_batch_on_this_tp_rank(
+        batch = vars(training_utils)["get_batch_on_this_tp_rank"](
             iter([present]), mtp_on_this_rank=needs_all
         )
     packed = None

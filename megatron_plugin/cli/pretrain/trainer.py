@@ -22,7 +22,7 @@ def parse_flags() -> Namespace:
 def job_from(args: Namespace) -> Job:
     data = argument_utils.gpt_data_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=data)
-    batches.allow_packed_rows(args, config.model.transformer)
+    batches.allow_packed_rows(args, vars(config.model)["transformer"])
     set_run_config(config)
     return Job(
         partial(pretrain, config, _datasets, ModelType.encoder_or_decoder), build_loss_func(config)

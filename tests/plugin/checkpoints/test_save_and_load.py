@@ -38,6 +38,7 @@ from support.models import (
 )
 from support.numerics import error
 from support.ranks import run_ranks
+from support.releases import has_module, require, require_newer_checkpoint_format
 
 DELAYED = dict(LLAMA, **FP8["delayed"], fp8_amax_history_len=4, fp8_amax_compute_algo="max")
 # One dense layer, and one of experts.
@@ -200,6 +201,7 @@ def test_checkpoints_pass_to_and_from_the_local_spec(megatron, tmp_path, shape):
     folder = str(save(ours.sharded_state_dict(), tmp_path / "ours"))
     request = theirs.sharded_state_dict()
     if "num_moe_experts" in shape:  # as Megatron's `pretrain` does
+        require(has_module("core.dist_checkpointing.layer_key_aliases"), "aliases of keys")
         from megatron.core.dist_checkpointing import layer_key_aliases
 
         layer_key_aliases.remap_sharded_state_dict_for_load([theirs], request, folder)
@@ -269,6 +271,7 @@ SMALL = dict(DELAYED, hidden_size=16, ffn_hidden_size=32, num_attention_heads=2,
 
 def test_a_version_1_checkpoint_loads(megatron):
     """Never write these files again: they stand for what users have stored."""
+    require_newer_checkpoint_format()
     expected = json.loads((VERSION_1 / "expected.json").read_text())
     model = load(make_model(**SMALL), VERSION_1)
     assert {key: state.tolist() for key, state in histories(model).items()} == expected["histories"]
@@ -294,6 +297,7 @@ def optimizer_sums(trainer):
 
 def test_a_version_1_checkpoint_with_experts_and_an_optimizer_loads(one_rank):
     """Two data-parallel ranks wrote it after three steps, each with a copy of the histories."""
+    require_newer_checkpoint_format()
     folder = VERSION_1.with_name("checkpoint-v1-experts")
     expected = json.loads((folder / "expected.json").read_text())
     start_megatron(fp8_output_head=True)

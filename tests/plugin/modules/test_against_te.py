@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from support.jobs import python, search_path
 from support.models import DEVICE, FP8, LLAMA, Trainer, batch, make_model, token_losses
 from support.numerics import error
+from support.releases import require_newer_checkpoint_format
 
 import megatron_plugin
 from te_backend.layers import core
@@ -28,6 +29,7 @@ def load(folder, **overrides):
     from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
     from megatron.core.transformer import TransformerConfig
 
+    require_newer_checkpoint_format()
     described = json.loads((folder / "model.json").read_text())
     fields = {**described["TransformerConfig"], "params_dtype": torch.bfloat16, **overrides}
     fields["activation_func"] = getattr(F, fields["activation_func"])

@@ -25,6 +25,7 @@ from support.models import (
 )
 from support.numerics import error, with_grads
 from support.ranks import run_ranks
+from support.releases import require
 
 SHARP = dict(FP32, init_method_std=0.15)  # so that attention is far from uniform
 RECOMPUTE = {
@@ -87,6 +88,7 @@ def assert_matches(layer, inputs, given, bound=1e-5, **settings):
 
 @pytest.mark.parametrize("window", [None, (5, 0)], ids=["all", "window"])
 def test_a_model_matches_the_local_spec(megatron, tmp_path, window):
+    require(not window, "a local attention that applies both a window and a mask")
     fields = dict(GPT, **SHARP, window_size=window)
     ours = save(make_model(**fields), tmp_path)
     local = load(make_model(local_spec, **fields | STOCK), tmp_path)

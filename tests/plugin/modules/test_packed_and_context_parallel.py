@@ -27,6 +27,7 @@ from support.models import (
 )
 from support.numerics import error
 from support.ranks import run_ranks
+from support.releases import is_newest
 from support.sequences import SLOTS, one_by_one, packed_losses, shared_losses
 
 SHARP = dict(init_method_std=0.15)  # so that attention is far from uniform
@@ -156,6 +157,8 @@ def alone(one_rank, tmp_path_factory):
 def test_context_parallelism_matches_one_rank(alone, sizes):
     folder, expected = alone
     for rank, results in run_ranks(2 ** len(sizes), train_shared, folder, sizes):
+        if not is_newest():  # Earlier releases average MTP's loss on each rank apart.
+            del results["mtp", "rows"]
         for case, (found, norms) in results.items():
             bounds = (1e-4, 1e-4) if "params_dtype" in SHARED[case] else (5e-3, 2e-2)
             slots = SLOTS if case[1] == "packed" else [SEQUENCE]

@@ -193,7 +193,7 @@ def patch_targets(model):
         (dense, "self_attn_bda", 1),
         (dense, "mlp_bda", 1),
         (dense.self_attention, "get_query_key_value_tensors", 1),
-        (sparse.mlp.experts, "_unfused_forward", 1),
+        *[(sparse.mlp.experts, "_unfused_forward", 1)] * hasattr(TEGroupedMLP, "_unfused_forward"),
     ]
 
 

@@ -26,7 +26,9 @@ from support.models import (
 )
 from support.numerics import error
 from support.ranks import run_ranks
+from support.releases import has_module, require
 
+import megatron_plugin
 import te_backend
 
 SHARP = dict(init_method_std=0.1)
@@ -112,6 +114,9 @@ def hybrid_name(name):
     ids=["gqa", "mla"],
 )
 def test_a_hybrid_stack_is_the_gpt_model_in_halves(megatron, pattern, fields):
+    require(has_module("core.models.hybrid"), "QK norms in its hybrid spec")
+    has_mla = hasattr(megatron_plugin.hybrid_stack_spec.submodules, "mla_layer")
+    require(has_mla or "+" not in pattern, "MLA in its hybrid spec")
     fields = dict(fields, **FP32, **SHARP, **EXPERTS)
     gpt = make_model(**fields, moe_layer_freq=[0, 1])
     hybrid = make_model(pattern=pattern, num_layers=4, **fields)
@@ -120,6 +125,7 @@ def test_a_hybrid_stack_is_the_gpt_model_in_halves(megatron, pattern, fields):
 
 
 def test_the_stock_hybrid_spec_builds_our_layers_and_offloads(megatron):
+    require(has_module("core.models.hybrid"), "HybridModel")
     from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
 
     fields = dict(
@@ -134,6 +140,7 @@ def test_the_stock_hybrid_spec_builds_our_layers_and_offloads(megatron):
 
 
 def test_a_hybrid_model_without_a_spec_gets_ours(megatron):
+    require(has_module("core.models.hybrid"), "HybridModel")
     from megatron.core.models.hybrid.hybrid_model import HybridModel
 
     model = HybridModel(seeded_config(**LLAMA), None, VOCABULARY, SEQUENCE, "*-")
