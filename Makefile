@@ -20,7 +20,7 @@ demo: $(BUILT)
 	@$(BIN)/python examples/demo.py $(DATA) $(FLAGS)
 
 test: $(BUILT)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(FLAGS)
 
 releases: $(addprefix build/megatron-,$(OLDEST) $(BETWEEN))
 

@@ -1,12 +1,16 @@
+import gc
 import os
 import re
 
 import pytest
 import torch
 from support import releases
-from support.jobs import DATA
+from support.jobs import DATA, ROOT
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "support" / "site")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+gc.set_threshold(200_000)
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 for variable in ("TE_BACKEND", "TE_BACKEND_CONFIG"):
     os.environ.pop(variable, None)
@@ -67,6 +71,7 @@ def one_rank():
 
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    gc.freeze()  # Megatron collects around every save, and would walk all of its modules each time.
     yield
     dist.destroy_process_group()
 

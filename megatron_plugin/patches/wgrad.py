@@ -31,10 +31,16 @@ def _make_ddp_hook(
 ) -> Callable[..., None]:
     add_to_main_grad = original(ddp, param)
     param.ddp_skips_zero_tensors = True
+    buckets = ddp.param_to_bucket_group.get(param)
 
     def hook(*args: object) -> None:
-        grad, was_added = param.grad, getattr(param, "grad_added_to_main_grad", False)
-        if grad is not None and grad._is_zerotensor():
+        grad = param.grad
+        is_placeholder = grad is not None and grad._is_zerotensor()
+        if is_placeholder and buckets is not None and not buckets.is_last_microbatch:
+            param.grad = None  # DDP has nothing to add, and nothing to reduce yet.
+            return
+        was_added = getattr(param, "grad_added_to_main_grad", False)
+        if is_placeholder:
             param.grad_added_to_main_grad = True
         elif grad is not None and (
             replayed := getattr(param, "_cudagraph_wgrad_ready_event", None)

@@ -20,9 +20,9 @@ def start_counting() -> None:
     nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
 
 
-def data_accesses(weight: nn.Parameter) -> int:
-    """How often `weight.data` has been taken or set since this was first asked."""
-    return vars(weight).setdefault(_COUNTER, 0)
+def state_of(weight: nn.Parameter) -> tuple[int, int, int]:
+    """Its address, its version, and how often `.data` has been used since this was first asked."""
+    return weight.data_ptr(), weight._version, weight.__dict__.setdefault(_COUNTER, 0)
 
 
 def _note_step(*_: object) -> None:

@@ -70,7 +70,7 @@ class WeightCast:
         inference mode, where nothing counts its changes."""
         if not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
             return None
-        return _state_of(weight), untracked_writes.optimizer_steps
+        return untracked_writes.state_of(weight), untracked_writes.optimizer_steps
 
     def _cast(self, weight: Any, request: Request, into: Operand) -> Operand:
         return cast(weight.contiguous(), request, into)
@@ -82,7 +82,7 @@ class StackCast(WeightCast):
     def _source(self, weight: Sequence[Tensor]) -> object:
         if {*map(type, weight)} == {torch.nn.Parameter}:  # the usual case, without a call for each
             with contextlib.suppress(RuntimeError):  # some were made in inference mode
-                return [*map(_state_of, weight)], untracked_writes.optimizer_steps
+                return [*map(untracked_writes.state_of, weight)], untracked_writes.optimizer_steps
         sources = [
             (one.store, one.store.version)
             if isinstance(one, Fp8Parameter)
@@ -149,10 +149,6 @@ class Fp8ParameterCast(WeightCast):
         super().move(device)
         if any(_matrix_in(form).buffer.device != device for form in self._forms.values()):
             self._forms.clear()
-
-
-def _state_of(weight: Any) -> tuple[int, int, int]:
-    return weight.data_ptr(), weight._version, untracked_writes.data_accesses(weight)
 
 
 def _is_whole(weight: Fp8Parameter) -> bool:

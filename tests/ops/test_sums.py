@@ -208,7 +208,7 @@ def test_a_graph_holds_a_sum_into_16_bits(launches):
 @pytest.mark.parametrize(("n", "k"), [(136, 328), (8, 8), (40, 133), (1160, 1032)])
 def test_a_grouped_weight_gradient_is_rounded_once(device, kind, dtype, tied, n, k):
     if device == "cpu" and n > 1000:
-        pytest.skip("only the kernel has blocks that take several tiles")
+        pytest.skip("needs a GPU, since only the kernel has blocks that take several tiles")
     counts, scaling = [700, 0, 256, 1, 130, 512, 77], FP8[kind][0] if kind in FP8 else None
     # Small whole numbers with an amax of 7 make the casts and every sum exact.
     x, grad = (torch.randint(-7, 8, (sum(counts), cols), device=device) for cols in (k, n))
