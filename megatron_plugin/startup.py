@@ -18,6 +18,9 @@ def install() -> None:
 def is_selected() -> bool:
     value = os.environ.get("TE_BACKEND", "").strip().lower()
     if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise ValueError(f"TE_BACKEND is {value!r}; set it to 1 or 0")
+        from megatron_plugin.runtime import refusal
+
+        refusal.hide_tracebacks()
+        raise refusal.Refusal(f"TE_BACKEND is {value!r}; set it to 1 or 0")
     pairs = zip(sys.argv, sys.argv[1:], strict=False)
     return value in ("1", "true", "yes", "on") or ("--spec", "megatron_plugin") in pairs

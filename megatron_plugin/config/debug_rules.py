@@ -9,6 +9,7 @@ import yaml
 
 from megatron_plugin.config import yaml_file
 from megatron_plugin.config.yaml_file import Entry
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.debug.names import (
     BLOCK_RANGE,
     CAST_TENSORS,
@@ -37,7 +38,7 @@ def rules_of(option: Entry) -> list[Watch | Intervention]:
 
 def from_values(name: str, values: Any) -> tuple[Watch | Intervention, ...]:
     if not isinstance(values, list | tuple):
-        raise ValueError(f"the option {name} is {values!r}; set it to a list of rules")
+        raise Refusal(f"the option {name} is {values!r}; set it to a list of rules")
     return tuple(
         value
         if isinstance(value, Watch | Intervention)
@@ -78,7 +79,7 @@ def ranges_of(entry: Entry) -> tuple[tuple[int, int], ...]:
 def watch(layers: Layers, tensors: Sequence[str], steps: Steps, names: Entry | None) -> Watch:
     statistics = tuple(map(_statistic, listed(names))) if names else DEFAULT_STATISTICS
     if any(one.is_quantized for one in statistics) and not {*tensors} & {*CAST_TENSORS}:
-        raise ValueError(
+        raise Refusal(
             f"{layers.where}: only {', '.join(CAST_TENSORS)} are cast to FP8; "
             f"for {', '.join(tensors)}, choose stats such as amax and std"
         )
@@ -92,16 +93,16 @@ def intervention(
     chosen = choices(tensors, TENSORS, CAST_TENSORS)
     results = RESULTS if treatment in FAKES else {}
     if unfit := [one for one in chosen if one not in (*CAST_TENSORS, *results.values())]:
-        raise ValueError(f"{layers.where}: the {unfit[0]} tensor cannot be made {treatment}")
+        raise Refusal(f"{layers.where}: the {unfit[0]} tensor cannot be made {treatment}")
     targets = [(g, t) for g in gemms for t in chosen if t in (*OPERANDS[g], results.get(g))]
     if not targets:
-        raise ValueError(f"{layers.where}: {' and '.join(gemms)} has no {' or '.join(chosen)}")
+        raise Refusal(f"{layers.where}: {' and '.join(gemms)} has no {' or '.join(chosen)}")
     return Intervention(layers, treatment, tuple(targets))
 
 
 def _checked(steps: Steps, where: str) -> Steps:
     if not steps.include_any():
-        raise ValueError(f"{where}: this rule takes no step; the first one is number {steps.first}")
+        raise Refusal(f"{where}: this rule takes no step; the first one is number {steps.first}")
     return steps
 
 
@@ -152,7 +153,7 @@ def _statistics(rule: Entry) -> Watch:
 def _dumps(rule: Entry) -> Watch:
     fields = _fields(rule, (*SELECTING, *TIMING, "tensors", "gemms"))
     if not fields.keys() & TIMING:
-        raise ValueError(f"{rule.where}: dumps are large, so give `steps` or `every`")
+        raise Refusal(f"{rule.where}: dumps are large, so give `steps` or `every`")
     of_gemms = [t for gemm in choices(fields.get("gemms"), OPERANDS, ()) for t in OPERANDS[gemm]]
     tensors = choices(fields.get("tensors"), TENSORS, () if of_gemms else CAST_TENSORS)
     tensors = tuple(dict.fromkeys((*tensors, *of_gemms)))
@@ -171,7 +172,7 @@ def _interventions(rule: Entry) -> Intervention:
         is_off = yaml_file.FLAGS.get(word) is False  # YAML tools rewrite a bare `off` as `false`
         treatment = OFF if is_off else recipe.choice((OFF, "tensorwise", "blockwise"))
     else:
-        raise ValueError(f"{rule.where}: give either `recipe` or `fake_quantize`")
+        raise Refusal(f"{rule.where}: give either `recipe` or `fake_quantize`")
     gemms = choices(fields.get("gemms"), OPERANDS, OPERANDS)
     return intervention(_layers(rule, fields), treatment, gemms, fields.get("tensors"))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_plugin.config import debug_rules, te_debug_rules, yaml_file
+from megatron_plugin.runtime.refusal import going_on, refuse, together
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,11 +51,13 @@ class Options:
     statistics_folder: str | Path | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in debug_rules.READERS:
-                object.__setattr__(self, name, debug_rules.from_values(name, value))
-            elif not (kind := KINDS[name]).accepts(value):
-                raise ValueError(f"the option {name} is {value!r}; set it to {kind.expected}")
+        with together():
+            for name, value in vars(self).items():
+                if name in debug_rules.READERS:
+                    with going_on():
+                        object.__setattr__(self, name, debug_rules.from_values(name, value))
+                elif not (kind := KINDS[name]).accepts(value):
+                    refuse([f"the option {name} is {value!r}; set it to {kind.expected}"])
 
 
 class Kind(NamedTuple):
@@ -108,14 +111,20 @@ def selected() -> Options:
 
 def read(path: Path) -> Options:
     values: dict[str, Any] = {name: [] for name in debug_rules.READERS}
-    for entry in yaml_file.read(path, "TE_BACKEND_CONFIG").entries("option"):
-        if te_debug_rules.is_section(entry, has_an_options_name=entry.name in DEFAULTS):
-            for name, rule in te_debug_rules.rules_of(entry):
-                values[name].append(rule)
-            continue
-        entry.check_name("option", DEFAULTS)
-        if entry.name in debug_rules.READERS:
-            values[entry.name] += debug_rules.rules_of(entry)
-        else:
-            values[entry.name] = KINDS[entry.name].read(entry)
+    with together():
+        for entry in yaml_file.read(path, "TE_BACKEND_CONFIG").entries("option"):
+            with going_on():
+                _read_entry(entry, values)
     return Options(**values)
+
+
+def _read_entry(entry: yaml_file.Entry, values: dict[str, Any]) -> None:
+    if te_debug_rules.is_section(entry, has_an_options_name=entry.name in DEFAULTS):
+        for name, rule in te_debug_rules.rules_of(entry):
+            values[name].append(rule)
+        return
+    entry.check_name("option", DEFAULTS)
+    if entry.name in debug_rules.READERS:
+        values[entry.name] += debug_rules.rules_of(entry)
+    else:
+        values[entry.name] = KINDS[entry.name].read(entry)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from megatron_plugin.config import options, yaml_file
 from megatron_plugin.config.yaml_file import Entry
 from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.parallel.tensor.schedule import Method, Schedule, Schedules
 
 SETTING = "tp_comm_overlap_cfg"
@@ -105,7 +106,7 @@ def _site(name: str, sums: bool, on: bool) -> Schedule | None:
         return None
     if buffer.sums not in (None, sums):
         layer = name.removesuffix("_dgrad")
-        raise ValueError(
+        raise Refusal(
             f"{buffer.where}: {name} is set up as a bulk gather, but tp_comm_overlap_rs_dgrad "
             "makes it a reduce-scatter; use ring_exchange or pipeline, or turn that switch off"
             if sums

@@ -4,6 +4,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 
 from megatron_plugin.config import options
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.config.known_fields import unknown_settings
 from megatron_plugin.config.recipe import recipe_name
 from megatron_plugin.runtime.log import notice
@@ -39,6 +40,9 @@ def announce(config: TransformerConfig) -> None:
             f"this Megatron has settings that te-backend does not know, so its layers run unfused "
             f"and do nothing for them: {', '.join(unknown)}"
         )
+    for part, functions in EDITED.items():
+        names = ", ".join(dict.fromkeys(name for name, _ in functions))
+        notice(f"Megatron's own code runs for the {part}, since no tested release has its {names}")
 
 
 def _fallbacks(config: TransformerConfig, device: int) -> list[str]:

@@ -8,6 +8,7 @@ import yaml
 from megatron_plugin.config import debug_rules
 from megatron_plugin.config.debug_rules import Fields, choices, listed
 from megatron_plugin.config.yaml_file import Entry
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.debug.names import TENSORS
 from te_backend.debug.rules import OPERANDS, Intervention, Layers, Pattern, Steps, Watch
 from te_backend.debug.treatments import OFF
@@ -62,7 +63,7 @@ def rules_of(section: Entry) -> Iterator[tuple[str, Watch | Intervention]]:
 
 def _required(parent: Entry, fields: Fields, name: str) -> Entry:
     if name not in fields:
-        raise ValueError(f"{parent.where}: {parent.name} needs `{name}`")
+        raise Refusal(f"{parent.where}: {parent.name} needs `{name}`")
     return fields[name]
 
 
@@ -90,7 +91,7 @@ def _layers(entry: Entry) -> Layers:
         except (re.error, OverflowError, RecursionError) as error:
             pattern.refuse(f"it is no regular expression: {error}")
     elif not fields:
-        raise ValueError(f"{entry.where}: layers needs one of {', '.join(SELECTORS)}")
+        raise Refusal(f"{entry.where}: layers needs one of {', '.join(SELECTORS)}")
     else:
         if types := fields.get("layer_types"):
             conditions.append(debug_rules.types_of(types))

@@ -11,6 +11,8 @@ from typing import NamedTuple, NoReturn
 
 import yaml
 
+from megatron_plugin.runtime.refusal import Refusal
+
 LARGEST_FILE = 1 << 20
 MOST_VALUES, MOST_LEVELS = 100_000, 32  # in a file, with its aliases expanded
 LONGEST_QUOTE = 200  # of a value in a message
@@ -43,7 +45,7 @@ class Entry(NamedTuple):
 
     def refuse(self, advice: str) -> NoReturn:
         quote = _text(self.node)[:LONGEST_QUOTE]
-        raise ValueError(f"{self.where}: {self.name} is {quote!r}; {advice}")
+        raise Refusal(f"{self.where}: {self.name} is {quote!r}; {advice}")
 
     def text(self) -> str:
         if self.is_empty or not isinstance(self.node, yaml.ScalarNode) or not _text(self.node):
@@ -82,7 +84,7 @@ class Entry(NamedTuple):
 
     def check_name(self, noun: str, names: Collection[str]) -> None:
         if self.name not in map(str.lower, names):
-            raise ValueError(
+            raise Refusal(
                 f"{self.where}: there is no {noun} {self.name!r}; "
                 f"did you mean {_nearest(self.name, names)!r}?"
             )
@@ -94,14 +96,14 @@ class Entry(NamedTuple):
         while pending:
             mapping = pending.pop()
             if not isinstance(mapping, yaml.MappingNode):
-                raise ValueError(f"{_where(self.source, mapping)}: write '{noun}: value' lines")
+                raise Refusal(f"{_where(self.source, mapping)}: write '{noun}: value' lines")
             own: dict[str, Entry] = {}
             for key, node in mapping.value:
                 entry = Entry(self.source, _where(self.source, key), _word(key), node)
                 if key.tag.endswith(":merge"):
                     pending += node.value[::-1] if isinstance(node, yaml.SequenceNode) else [node]
                 elif own.setdefault(entry.name, entry) is not entry:
-                    raise ValueError(f"{entry.where}: {entry.name} is set twice; keep one")
+                    raise Refusal(f"{entry.where}: {entry.name} is set twice; keep one")
             found |= {name: entry for name, entry in own.items() if name not in found}
         return list(found.values())
 
@@ -136,15 +138,15 @@ def read(path: Path, named_by: str) -> Entry:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise ValueError(f"{named_by} names {path}: {error.strerror}") from None
+        raise Refusal(f"{named_by} names {path}: {error.strerror}") from None
     if len(content) > LARGEST_FILE:
-        raise ValueError(f"{path} is larger than 1 MiB, so it is no settings file")
+        raise Refusal(f"{path} is larger than 1 MiB, so it is no settings file")
     text = _decoded(content, path)
     try:
         _check_structure(text, path)
         root = yaml.compose(text, LOADER)
     except yaml.MarkedYAMLError as error:
-        raise ValueError(_syntax_error(error, text, path)) from None
+        raise Refusal(_syntax_error(error, text, path)) from None
     return Entry(str(path), str(path), named_by, root or _represent(None, named_by))
 
 
@@ -163,9 +165,7 @@ class _Decoder(yaml.reader.Reader):
 def _decoded(content: bytes, path: Path) -> str:
     def refuse(text_before: str, cause: str) -> NoReturn:
         line = len(f"{text_before}.".splitlines())
-        raise ValueError(
-            f"{path}, line {line}: {cause}; save the file as plain UTF-8 text"
-        ) from None
+        raise Refusal(f"{path}, line {line}: {cause}; save the file as plain UTF-8 text") from None
 
     try:
         text = _Decoder(content).buffer.removesuffix("\0")  # PyYAML marks the end with a NUL.
@@ -185,7 +185,7 @@ def _check_structure(text: str, path: Path) -> None:
     anchors: dict[str | None, tuple[int, int]] = {}  # the values and levels that each stands for
 
     def refuse(cause: str) -> NoReturn:
-        raise ValueError(f"{_where(str(path), event)}: {cause}")
+        raise Refusal(f"{_where(str(path), event)}: {cause}")
 
     for event in yaml.parse(text, LOADER):
         levels = 0
@@ -227,7 +227,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
 
 def _represent(value: object, name: str, level: int = 0) -> yaml.Node:
     if level > MOST_LEVELS:
-        raise ValueError(f"{name} holds itself, or is more than {MOST_LEVELS} levels deep")
+        raise Refusal(f"{name} holds itself, or is more than {MOST_LEVELS} levels deep")
     inner = partial(_represent, name=name, level=level + 1)
     if hasattr(value, "items"):  # OmegaConf's mappings are no dicts
         pairs = [(inner(key), inner(item)) for key, item in value.items()]

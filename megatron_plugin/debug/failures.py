@@ -2,6 +2,7 @@
 
 import contextlib
 
+from megatron_plugin.runtime.log import logger
 from te_backend.debug.probe import rank_and_count
 
 
@@ -25,4 +26,4 @@ class FailureNotice:
 def say(text: str) -> None:
     """On any rank. Standard output may lie on the disk that is full."""
     with contextlib.suppress(OSError):
-        print(f"te-backend: {text}\n", end="", flush=True)  # one write, so that ranks do not mix
+        logger.warning(text)

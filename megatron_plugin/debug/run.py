@@ -14,6 +14,7 @@ from megatron_plugin.debug.layers import depth_of
 from megatron_plugin.debug.log import SPOILT_EARLIER, Log
 from megatron_plugin.debug.writers import log_scalars
 from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.debug.collector import StatsCollector, Values
 from te_backend.debug.dumps import Dumps
 from te_backend.debug.names import View
@@ -124,7 +125,7 @@ def _check_folder(folder: Path) -> None:
     """A name that no rank could ever write to is a mistake in the options, and no failed write."""
     files = _from_all_ranks(next(filter(os.path.isfile, (folder, *folder.parents)), None))
     if all(files):
-        raise ValueError(
+        raise Refusal(
             f"statistics cannot be written to {folder}: {files[0]} is a file; "
             "name another statistics_folder"
         )
@@ -135,7 +136,7 @@ def _check_recipes(rule: Watch, layers: dict[str, Treatments]) -> None:
     for statistic in rule.statistics:
         recipe = statistic.view.recipe if isinstance(statistic.view, View) else None
         if recipe == "delayed" and recipe not in used:
-            raise ValueError(
+            raise Refusal(
                 f"{rule.layers.where}: {statistic.name} needs an amax history, and none of these "
                 "layers has delayed scaling; leave it out"
             )

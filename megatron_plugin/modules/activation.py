@@ -6,13 +6,15 @@ import operator
 import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, mlp
+from megatron.core.transformer.moe import experts
 from torch import nn
 
 from megatron_plugin.config import options
-from megatron_plugin.modules.fusion import has_unknown_settings
+from megatron_plugin.config.known_code import EDITED
+from megatron_plugin.modules.fusion import has_unknown_settings, is_stock
 from megatron_plugin.runtime.log import notice
-from megatron_plugin.runtime.refusal import Refusal
+from megatron_plugin.runtime.refusal import refuse
 from te_backend.ops.activation import Activation, Function
 
 CLAMPS = [
@@ -24,17 +26,32 @@ _FIELDS = ("activation_func", "gated_linear_unit", "bias_activation_fusion", "gl
 _settings_of = operator.attrgetter(
     "activation_func", *(f"config.{name}" for name in (*_FIELDS, *CLAMPS))
 )
+_FUSED_FUNCTIONS = {
+    home: [name for name in vars(home) if name.endswith("_impl")] for home in (mlp, experts)
+}
 
 
 class KernelActivation:
     """The kernel for a module's activation, until somebody changes that activation."""
 
     def __init__(self, module: nn.Module, config: TransformerConfig) -> None:
-        self._activation, self._settings = _activation_of(config), _settings_of(module)
+        self._are_experts = isinstance(module, experts.TEGroupedMLP)
+        self._activation = _activation_of(config, "experts" if self._are_experts else "MLP")
+        self._settings = _settings_of(module)
 
     def of(self, module: nn.Module) -> Activation | None:
-        is_unchanged = torch.compiler.is_compiling() or _settings_of(module) == self._settings
+        is_unchanged = torch.compiler.is_compiling() or (
+            _settings_of(module) == self._settings and self._has_stock_code(module)
+        )
         return self._activation if is_unchanged else None
+
+    def _has_stock_code(self, module: nn.Module) -> bool:
+        home = experts if self._are_experts else mlp
+        if hasattr(type(module), "bias_act_func") and not is_stock(module, "bias_act_func"):
+            return False
+        return not module.config.bias_activation_fusion or all(  # type: ignore[union-attr]
+            is_stock(home, name) for name in _FUSED_FUNCTIONS[home]
+        )
 
 
 def kernel_activation(module: nn.Module) -> Activation | None:
@@ -47,7 +64,7 @@ def stores_input_in_fp8(config: TransformerConfig) -> bool:
     return options.selected().fp8_fc1_output or config.activation_func_fp8_input_store
 
 
-def _activation_of(config: TransformerConfig) -> Activation | None:
+def _activation_of(config: TransformerConfig, part: str) -> Activation | None:
     # Megatron's fused GELU is the tanh form, and its unfused one is exact.
     gelu = Function.GELU_TANH if config.bias_activation_fusion else Function.GELU
     functions = {F.silu: Function.SILU, F.gelu: gelu, squared_relu: Function.SQUARED_RELU}
@@ -58,11 +75,10 @@ def _activation_of(config: TransformerConfig) -> Activation | None:
         or any(getattr(config, name) is not None for name in CLAMPS)
         or config.glu_linear_offset
         or has_unknown_settings(config)
+        or part in EDITED
     ):
         if options.selected().fp8_fc1_output:
-            raise Refusal(
-                "fp8_fc1_output needs SiLU, GELU or squared ReLU without clamps; turn it off"
-            )
+            refuse(["fp8_fc1_output needs SiLU, GELU or squared ReLU without clamps; turn it off"])
         notice("the MLP's activation fell back to Megatron's, because no kernel has it")
         return None
     function = functions[config.activation_func]

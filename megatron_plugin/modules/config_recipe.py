@@ -14,6 +14,8 @@ from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
+# Megatron reads these on every pass too, so setting one later must be refused as well.
+_REFUSED_FIELDS = ("fp4", "fp8_dot_product_attention", "fp8_multi_head_attention", "qk_clip")
 _fp8_fields = operator.attrgetter(
     "fp8",
     "fp8_recipe",
@@ -24,6 +26,7 @@ _fp8_fields = operator.attrgetter(
     "first_last_layers_bf16",
     "num_layers_at_start_in_bf16",
     "num_layers_at_end_in_bf16",
+    *_REFUSED_FIELDS,
 )
 
 

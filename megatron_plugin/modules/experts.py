@@ -3,18 +3,16 @@
 Megatron's class still gives the checkpoint keys, and the activations that no kernel has.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Self
 
 import torch
-import torch.nn.functional as F
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.modules.activation import KernelActivation, kernel_activation
-from megatron_plugin.modules.fusion import is_stock, is_unmodified, wait_for_parameters
+from megatron_plugin.modules.fusion import is_stock, is_unmodified, is_watched, wait_for_parameters
 from megatron_plugin.modules.grouped_linear import (
     TEColumnParallelGroupedLinear,
     TEGroupedLinear,
@@ -23,6 +21,7 @@ from megatron_plugin.modules.grouped_linear import (
 from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.moe import grouped_functions, grouped_linear, permutation
 from te_backend.ops.activation import Activation
+from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Counts, Groups
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
@@ -35,18 +34,6 @@ class CountsOnDevice(Groups):
 
     def tolist(self) -> Self:
         return self
-
-
-def config_without_te(config: TransformerConfig) -> TransformerConfig:
-    """For Megatron's class, which would reach for TE, or refuse what our layers do."""
-    own = copy.copy(config)
-    own.fp8 = None
-    own.fine_grained_activation_offloading = own.bias_dropout_fusion = False
-    own.bias_activation_fusion &= config.activation_func is not F.gelu  # Experts' GELU is exact.
-    vars(own).update(
-        use_transformer_engine_op_fuser=False, moe_use_grouped_tensor=False, linear_config=config
-    )
-    return own
 
 
 def prepare(experts: TEGroupedMLP) -> None:
@@ -78,10 +65,21 @@ def forward(
     if can_fuse(experts):
         return fused(experts, rows, groups, weights)
     first, second = _layers_of(experts)
-    hidden, _ = first(rows, groups)
+    counts = counts_on_host(groups) if shows_counts(experts, rows) else groups
+    hidden, _ = first(rows, counts)
     activated = grouped_functions.activate(hidden, activation, weights, groups)
-    output, biases = second(activated, groups)
+    output, biases = second(activated, counts)
     return _apply_bias(experts, output, biases, groups, weights)
+
+
+def shows_counts(experts: TEGroupedMLP, rows: Tensor) -> bool:
+    """Other people's code expects a list, as Megatron passes. A graph cannot read one back."""
+    is_seen = "experts" in EDITED or any(map(is_watched, _layers_of(experts)))
+    return is_seen and not is_capturing(rows.device)
+
+
+def counts_on_host(groups: Groups) -> list[int]:
+    return torch.as_tensor(groups.counts).tolist()
 
 
 def can_fuse(experts: TEGroupedMLP) -> bool:
@@ -132,6 +130,5 @@ def _apply_bias(
     weights: Tensor,
 ) -> Tensor:
     if not is_stock(experts, "_apply_bias"):
-        counts = torch.as_tensor(groups.counts).tolist()
-        return experts._apply_bias(rows, biases, counts, weights.view(-1, 1))
+        return experts._apply_bias(rows, biases, counts_on_host(groups), weights.view(-1, 1))
     return rows if biases is None else add_biases(rows, biases, groups, weights)

@@ -5,6 +5,7 @@ Anything out of the ordinary goes Megatron's own way, through the same layers an
 
 from typing import Any, cast
 
+from megatron.core.fusions import fused_bias_dropout
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import attention as megatron_attention
 from megatron.core.transformer.attention import SelfAttention
@@ -13,6 +14,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.modules import fused_mlp
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.modules.fusion import (
@@ -20,11 +22,12 @@ from megatron_plugin.modules.fusion import (
     is_patched,
     is_stock,
     is_unmodified,
+    is_watched,
     wait_for_parameters,
 )
 from megatron_plugin.modules.linear import TELayerNormColumnParallelLinear
 from megatron_plugin.modules.norm import LayerNorm, RMSNorm
-from megatron_plugin.modules.rope import layer_rotation
+from megatron_plugin.modules.rope import has_kernel, layer_rotation
 from megatron_plugin.runtime import compat
 from te_backend.layers.dense import fused_blocks
 
@@ -43,11 +46,13 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
     attention = children.get("self_attention")
     return (
         can_fuse_now(config)
+        and "layer" not in EDITED
         and type(layer) is TransformerLayer
         and is_unmodified(attention, SelfAttention)
         and _can_fuse_attention(cast(SelfAttention, attention), hidden_states)
         and all(value is None or key in KNOWN_KEYWORDS for key, value in kwargs.items())
-        and (angles is None or (config.apply_rope_fusion and isinstance(angles, Tensor)))
+        and (angles is None or (config.apply_rope_fusion and has_kernel(angles)))
+        and (kwargs.get("packed_seq_params") is None or _hides_shapes(attention))
         and not is_patched(layer)
         and all(is_unmodified(children.get(name), IdentityOp) for name in PASSING_CHILDREN)
         and type(children.get("cross_attn_bda")) is IdentityFuncOp
@@ -113,6 +118,11 @@ def _can_fuse_attention(attention: SelfAttention, x: Tensor) -> bool:
     )
 
 
+def _hides_shapes(attention: Any) -> bool:
+    """Megatron drops the batch axis of packed sequences, which the block keeps."""
+    return not is_watched(attention.core_attention)
+
+
 def _can_fuse_mlp(layer: TransformerLayer) -> bool:
     """Whether both residual adds can join the MLP's block."""
     mlp = cast(MLP, layer.mlp)
@@ -121,11 +131,16 @@ def _can_fuse_mlp(layer: TransformerLayer) -> bool:
         and not layer.recompute_mlp
         and getattr(layer.config, "mlp_chunks_for_training", 1) == 1
         and layer.mlp_bda is get_bias_dropout_add
+        and has_stock_residual_add()
         and is_unmodified(layer.pre_mlp_layernorm, IdentityOp)
         and is_unmodified(mlp, MLP)
         and fused_mlp.can_fuse(mlp)
         and not fused_mlp.layers_of(mlp)[1].te_return_bias
     )
+
+
+def has_stock_residual_add() -> bool:
+    return is_stock(fused_bias_dropout, "_bias_dropout_add_func")
 
 
 def _qk_norms(attention: SelfAttention) -> tuple[Any, ...]:

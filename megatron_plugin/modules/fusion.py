@@ -37,8 +37,16 @@ def is_unmodified(module: object, kind: type) -> bool:
     return unmodified.is_unmodified(module, kind, _only_waits_for_parameters, STOCK_PACKAGES)
 
 
-def is_patched(module: nn.Module) -> bool:
+def is_patched(module: object) -> bool:
     return unmodified.is_patched(module, STOCK_PACKAGES)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether code other than Megatron's and ours sees what the module is called with."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return is_patched(module) or not all(
+        unmodified.is_from(getattr(hook, "func", hook), STOCK_PACKAGES) for hook in hooks
+    )
 
 
 @torch.compiler.assume_constant_result

@@ -75,7 +75,7 @@ class TEGroupedLinear(LinearAttributes, EmptyExtraState, te_backend.GroupedLinea
         shards = get_pg_size(self._tp_group)
         if shards > 1 and parallel_mode and not is_expert:
             raise Refusal("a grouped layer that is split over ranks needs is_expert=True")
-        # Megatron's experts hand down the copy that `config_without_te` made for them.
+        # Megatron's experts hand down the view that `config_without_te` made for them.
         self.config = config = getattr(config, "linear_config", config)
         self._split, self.init_method = parallel_mode, init_method
         self.skip_bias_add = skip_bias_add

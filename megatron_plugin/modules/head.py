@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.config import options
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.config.recipe import recipe_of
 from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules.config_recipe import configure_core
@@ -123,13 +124,13 @@ def head_of(model: LanguageModule, labels: Tensor | None) -> Head | None:
         can_fuse_now(model.config)
         and is_unmodified(model.output_layer, tensor_parallel.ColumnParallelLinear)
         and _output_layer(model).bias is None
-        and _has_stock_loss(model)
+        and not _obstacle(model)
         and _loss_of(model) is head.replaced_loss
         and not (_is_observing and _is_observing("output_logits"))
     ):
         return head
     if head.was_asked_for:
-        notice("the output head fell back to Megatron's, because it is hooked, patched or traced")
+        notice("the output head fell back to Megatron's, since it is hooked, changed or traced")
     return None
 
 
@@ -158,6 +159,7 @@ def _obstacle(model: LanguageModule) -> str | None:
         "logit_dtype": getattr(model, "logit_dtype", None) not in (None, config.params_dtype),
         "parallel_output=False": not model.parallel_output,
         "a model that computes its own loss": not _has_stock_loss(model),
+        "an output layer or loss whose code te-backend does not know": "head" in EDITED,
         "settings that te-backend does not know": has_unknown_settings(config),
         # Without that slot, MTP's losses are computed amid the code that the head stands in for.
         f"MTP on megatron-core {compat.VERSION}": config.mtp_num_layers and not HAS_HEAD_SLOT,

@@ -9,9 +9,16 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import get_capacity
 from torch import Tensor
 
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.modules import experts as grouped_experts
-from megatron_plugin.modules.fusion import has_unknown_settings, is_unmodified
+from megatron_plugin.modules.fusion import (
+    has_unknown_settings,
+    is_patched,
+    is_unmodified,
+    is_watched,
+)
 from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
+from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Groups
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
@@ -25,7 +32,7 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
             ep=stock.ep_group, expt_tp=stock.tp_group, tp_ep=stock.tp_ep_group
         )
         super().__init__(stock.config, groups)
-        self.shared_experts = stock.shared_experts
+        self.shared_experts, self.stock = stock.shared_experts, stock
 
     def dispatch_preprocess(
         self, tokens: Tensor, routing_map: Tensor, probs: Tensor
@@ -47,6 +54,8 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
         factor = config.moe_expert_capacity_factor
         if config.moe_pad_expert_input_to_capacity and factor:  # Generation sets these as it runs.
             rows = count * get_capacity(rows, count, factor)
+        elif factor and _are_watched(experts) and not is_capturing(tokens.device):
+            rows = int(self.routing_map.sum())  # Nobody expects spare rows.
         permutation = TokenPermutation.of_choices(self.routing_map, rows)
         counts, weights = permutation.counts, row_weights(probs, permutation)
         if (
@@ -80,11 +89,24 @@ def choose_dispatcher(layer: MoELayer) -> None:
         stock is not None
         and grouped_experts.are_ours(layer.experts)
         and not has_unknown_settings(config)
+        and "dispatcher" not in EDITED
         and config.moe_token_dispatcher_type in ("alltoall", "allgather")
         and stock.ep_size == stock.tp_size == 1
         and not config.moe_pad_expert_input_to_capacity
     ):
-        layer.token_dispatcher = LocalDispatcher(stock)
+        layer.token_dispatcher = vars(layer)["_local_dispatcher"] = LocalDispatcher(stock)
+
+
+def choose_for_pass(layer: MoELayer) -> None:
+    """Megatron's own dispatcher runs for as long as somebody has patched it."""
+    local = vars(layer).get("_local_dispatcher")
+    if local is not None and layer.token_dispatcher in (local, local.stock):
+        chosen = local.stock if is_patched(local.stock) else local
+        vars(layer)["token_dispatcher"] = chosen
+
+
+def _are_watched(experts: TEGroupedMLP) -> bool:
+    return any(map(is_watched, experts.modules()))
 
 
 def permute(

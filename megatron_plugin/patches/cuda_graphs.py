@@ -91,6 +91,8 @@ def _create_cudagraphs(original: Original) -> Any:
     # Taking in the step's amax now, not at the next one, keeps the measuring pass out of the graph.
     for pool in pools:
         pool.update()
+    for layer in layers:  # The step has ended, but the graphs stand for the passes of later ones.
+        layer.core.scale_choice.begin_step()
     rewinds = _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext()
     with rewinds, capturing_for_ddp():
         result = original()

@@ -7,7 +7,7 @@ from megatron_plugin.config import options, recipe
 from megatron_plugin.modules import config_recipe
 from megatron_plugin.patches.targets import BLOCKS
 from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
-from te_backend.layers.owner import announce_step, share_amax
+from te_backend.layers.owner import announce_step, end_step
 
 
 def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
@@ -18,7 +18,7 @@ def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
 def _finalize_model_grads(
     original: Original, model: list[MegatronModule], *args: object, **kwargs: object
 ) -> None:
-    share_amax(model)
+    end_step(model)
     original(model, *args, **kwargs)
 
 

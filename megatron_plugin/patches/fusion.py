@@ -6,6 +6,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.modules import fused_layer, fused_mlp
 from megatron_plugin.modules.activation import kernel_activation
 from megatron_plugin.modules.fusion import STOCK_PACKAGES
@@ -52,7 +53,8 @@ def _bias_dropout_add(
     original: Original, x_with_bias: tuple[Tensor, Tensor | None], residual: Tensor, prob: float
 ) -> Tensor:
     x, bias = x_with_bias
-    if bias is None and not prob and x.dtype == residual.dtype:
+    is_one_add = bias is None and not prob and x.dtype == residual.dtype
+    if is_one_add and "layer" not in EDITED and fused_layer.has_stock_residual_add():
         return residual + x
     return original(x_with_bias, residual, prob)
 

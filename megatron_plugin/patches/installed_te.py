@@ -17,13 +17,14 @@ from packaging.version import Version
 
 from megatron_plugin.runtime.import_hook import for_each_megatron_module
 from megatron_plugin.runtime.patching import do_nothing
+from megatron_plugin.runtime.refusal import Refusal
 
 FLAG = re.compile("(HAVE|USING)_(TE|TE_.+|TEX|GTP|DISTRIBUTED_WEIGHT|FUSED_QKV_ROPE)")
 
 
 def _recipe_for_a2a(dtype: str) -> None:
     if dtype != "bf16":
-        raise ValueError(f"te-backend does not send {dtype} between experts; choose bf16")
+        raise Refusal(f"te-backend does not send {dtype} between experts; choose bf16")
 
 
 VALUES: dict[str, Any] = {

@@ -14,6 +14,7 @@ from megatron_plugin.modules import head
 from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
+from megatron_plugin.runtime.refusal import together
 from te_backend.layers.dense.loss import cross_entropy
 
 
@@ -51,8 +52,9 @@ def _compute_loss(
 def _init_with_head(
     original: Original, model: LanguageModule, *args: object, **kwargs: object
 ) -> None:
-    original(model, *args, **kwargs)
-    head.attach_head(model)
+    with together():
+        original(model, *args, **kwargs)
+        head.attach_head(model)
 
 
 def _init_without_head(

@@ -24,7 +24,7 @@ from megatron_plugin.runtime.patching import (
     when_used,
     wrap,
 )
-from megatron_plugin.runtime.refusal import Refusal, refuse
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.owner import CoreOwner
 
 HYBRID_SYMBOLS = "*+-E|/"
@@ -40,7 +40,10 @@ def _model_init(feature: str) -> Replacer:
     ) -> None:
         patching.require(feature)
         if validation.uses_backend(config):
-            refuse([*validation.config_problems(config), *validation.model_problems(config)])
+            # Raised at once, since building such a model could hang or run out of memory.
+            problems = [*validation.config_problems(config), *validation.model_problems(config)]
+            if problems:
+                raise Refusal(*dict.fromkeys(problems))
         original(model, config, *args, **kw)
         if config.fp8 and _has_only_local_layers(model):
             raise Refusal(

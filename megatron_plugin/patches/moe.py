@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules import experts, moe_dispatcher
 from megatron_plugin.modules.activation import kernel_activation, stores_input_in_fp8
+from megatron_plugin.modules.experts_config import config_without_te
 from megatron_plugin.modules.fusion import is_stock
 from megatron_plugin.modules.grouped_linear import SkippedBiases
 from megatron_plugin.patches.fusion import wrap_if_stock
@@ -40,7 +41,7 @@ def _grouped_init(
     *args: object,
     **kwargs: object,
 ) -> None:
-    own = experts.config_without_te(config) if uses_backend(config) else config
+    own = config_without_te(config) if uses_backend(config) else config
     original(mlp, num_local_experts, own, *args, **kwargs)
     experts.prepare(mlp)
 
@@ -64,7 +65,8 @@ def _grouped_forward(
     groups, activation = groups_of(rows, tokens_per_expert), kernel_activation(mlp)
     if activation is not None:
         return experts.forward(mlp, activation, rows, groups, permuted_probs), None
-    counts = experts.CountsOnDevice(groups) if is_stock(mlp, "_apply_bias") else tokens_per_expert
+    stay_on_device = is_stock(mlp, "_apply_bias") and not experts.shows_counts(mlp, rows)
+    counts = experts.CountsOnDevice(groups) if stay_on_device else tokens_per_expert
     return original(mlp, rows, counts, permuted_probs)
 
 
@@ -124,6 +126,11 @@ def _graph_would_read_counts(layer: MoELayer) -> bool:
         and not config.moe_pad_expert_input_to_capacity
         and not isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher)
     )
+
+
+def _layer_forward(original: Original, layer: MoELayer, *args: object, **kwargs: object) -> Any:
+    moe_dispatcher.choose_for_pass(layer)
+    return original(layer, *args, **kwargs)
 
 
 def _routed_experts_compute(
@@ -202,6 +209,7 @@ FEATURE = Feature(
             "its experts would fail for want of a fused activation",
         ),
         Patch(f"{_LAYER}.__init__", wrap(_layer_init), _COUNTS),
+        Patch(f"{_LAYER}.forward", wrap(_layer_forward), "a patched dispatcher must be called"),
         Patch(f"{_LAYER}.routed_experts_compute", wrap(_routed_experts_compute), _COUNTS),
         Patch(
             f"{_DISPATCHERS}:permute",

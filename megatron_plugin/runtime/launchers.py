@@ -7,6 +7,8 @@ import struct
 import zlib
 from typing import NamedTuple
 
+from megatron_plugin.runtime.refusal import Refusal
+
 LOOPBACK = "127.0.0.1"
 PORTS = range(20000, 32768)  # below those that Linux hands to outgoing connections
 SPECIAL_SLURM_STEPS = 0xFFFFFFF0  # from here up: the batch script, and salloc's shell
@@ -124,9 +126,9 @@ def _ask_over_mpi(job: _Job, address: str | None, port: str | None) -> tuple[str
     try:
         world = mpi_world()
     except ImportError as error:
-        raise ValueError(f"{advice}, on every rank. MPI could tell, but {error}") from None
+        raise Refusal(f"{advice}, on every rank. MPI could tell, but {error}") from None
     if (world.rank, world.size) != (job.rank, job.size):
-        raise ValueError(f"{advice}, on every rank. mpi4py loads another MPI than the launcher's")
+        raise Refusal(f"{advice}, on every rank. mpi4py loads another MPI than the launcher's")
     first = os.environ["RANK"] == "0"
     offer = (address or socket.gethostname(), port or _reserve_port()) if first else None
     return next(filter(None, world.allgather(offer)))

@@ -57,6 +57,15 @@ def together() -> Iterator[list[str]]:
         raise Refusal(*dict.fromkeys(problems)) from cause
 
 
+@contextlib.contextmanager
+def going_on() -> Iterator[None]:
+    """Within `together`, a refusal ends only this block."""
+    try:
+        yield
+    except Refusal as refusal:
+        refuse(refusal.args)
+
+
 @functools.cache
 def hide_tracebacks() -> None:
     """A refusal that nobody catches ends the program with its message alone."""

@@ -5,7 +5,10 @@ Evaluation takes the one that a training pass in its place would, so that the tw
 
 import enum
 
+from torch import Tensor, nn
+
 from te_backend.fp8 import untracked_writes
+from te_backend.ops.extension import is_capturing
 
 
 class Scales(enum.Enum):
@@ -15,42 +18,60 @@ class Scales(enum.Enum):
 
 
 class ScaleChoice:
-    """Steps are named by the count of optimizer steps before them."""
+    """A step ends when the layer has trained in it and its weight may then have been updated."""
 
     def __init__(self) -> None:
-        self._announced_step: int | None = None
+        self._announced_at: int | None = None  # This and the like count optimizer steps.
+        self._trained_with: object = None  # the weight's state in this step's first training pass
         self.reset()
 
-    @property
-    def has_begun(self) -> bool:
-        return self._announced_step is not None
-
     def begin_step(self) -> None:
-        self._announced_step = untracked_writes.optimizer_steps
-        self._trains_unannounced = False
+        self._announced_at = untracked_writes.optimizer_steps
+        self._trained_with, self._missed_a_step = None, False
+
+    def end_step(self) -> None:
+        if self._trained_with is not None:
+            self._missed_a_step = self._announced_at is None
+            self._announced_at = self._trained_with = None
 
     def reset(self) -> None:
-        self._trains_unannounced = False
-        self._recorded_step: int | None = None
-        self._unrecorded_step: int | None = None  # the first whose weights learnt in eval mode
+        self.end_step()
+        self._missed_a_step = False
+        self._trained_at: int | None = None
+        self._learnt_in_eval_at: int | None = None
 
-    def of_pass(self, trains: bool, ranks_agree: bool) -> Scales:
+    def of_pass(self, weight: Tensor, *, trains: bool, gathers: bool, ranks_agree: bool) -> Scales:
         """`ranks_agree` says that all who must would find the same `NEXT` scales."""
         step = untracked_writes.optimizer_steps
-        is_announced = step == self._announced_step
+        # Ranks that gather must end a step together, whatever one of them does to its shard.
+        watched = None if gathers else weight
+        if self._trained_with not in (None, self._state_of(watched)):
+            self.end_step()
         if trains:
-            self._trains_unannounced = not is_announced
-            self._recorded_step, self._unrecorded_step = step, None
-            return Scales.HISTORY if is_announced else Scales.MEASURED
-        if self._trains_unannounced or self._unrecorded_step not in (None, step):
+            self._trained_at, self._learnt_in_eval_at = step, None
+            if self._trained_with is None:
+                untracked_writes.start_counting()
+                self._trained_with = self._state_of(watched)
+        elif self._learnt_in_eval_at not in (None, step):
             return Scales.MEASURED
-        if is_announced:
+        if self._announced_at is not None and (self._trained_with or self._announced_at == step):
             return Scales.HISTORY
-        return Scales.NEXT if ranks_agree else Scales.MEASURED
+        # A graph would replay these scales in all later steps.
+        is_current = not (self._missed_a_step or (trains and is_capturing(weight.device)))
+        return Scales.NEXT if is_current and ranks_agree else Scales.MEASURED
 
     def note_unrecorded_weight_grad(self) -> None:
         """A model may be trained in eval mode, to turn dropout off. Its history then goes stale."""
         step = untracked_writes.optimizer_steps
-        if self._unrecorded_step is None and self._recorded_step != step:
+        if self._learnt_in_eval_at is None and self._trained_at != step:
             untracked_writes.start_counting()
-            self._unrecorded_step = step
+            self._learnt_in_eval_at = step
+
+    def _state_of(self, weight: Tensor | None) -> tuple[int, object]:
+        """`.data` may only have been read, which must not disturb a step that was announced."""
+        step = untracked_writes.optimizer_steps
+        if not isinstance(weight, nn.Parameter) or weight.is_inference():
+            return step, None
+        if self._announced_at is None and type(weight) is nn.Parameter:
+            return step, untracked_writes.state_of(weight)
+        return step, weight._version

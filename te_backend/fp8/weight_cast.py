@@ -29,7 +29,7 @@ class WeightCast:
 
     def __init__(self, scaling: Scaling) -> None:
         self.scaling = scaling
-        self._reuses = False
+        self._announced_at: int | None = None  # as a count of optimizer steps
         self._copy = EMPTY
         self._made_from: object = None
 
@@ -37,8 +37,12 @@ class WeightCast:
         return self._cast(weight, Request.one_layout(self.scaling, transposed), EMPTY)
 
     def of(self, weight: Any, transposed: bool = False) -> Operand:
-        source = self._source(weight) if self._reuses else None
-        if source is None:
+        if self._announced_at != untracked_writes.optimizer_steps:
+            return self.afresh(weight, transposed)
+        return self._reused(weight, transposed)
+
+    def _reused(self, weight: Any, transposed: bool) -> Operand:
+        if (source := self._source(weight)) is None:
             return self.afresh(weight, transposed)
         if source != self._made_from:
             # Written in place, since a captured graph may hold these addresses.
@@ -50,11 +54,11 @@ class WeightCast:
 
     def refresh(self, weight: Any) -> None:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
-        if self._reuses:
-            self.of(weight)
+        if self._announced_at is not None:
+            self._reused(weight, transposed=False)
 
     def begin_step(self) -> None:
-        self._reuses = True
+        self._announced_at = untracked_writes.optimizer_steps
         self.invalidate()
 
     def invalidate(self) -> None:

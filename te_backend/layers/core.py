@@ -172,12 +172,22 @@ class LinearCall:
         if isinstance(recipe, DelayedScaling):
             self.histories[0].wait_for_amax()
             # Each rank would gather bytes that were made with a scale of its own.
-            agree = core.gathered_shards == 1 or core.must_measure or self.histories[0].is_reduced
-            self._scales = core.scale_choice.of_pass(trains, agree)
+            gathers = core.gathered_shards > 1
+            agree = not gathers or core.must_measure or self.histories[0].is_reduced
+            self._scales = core.scale_choice.of_pass(
+                self._watched_weight(),
+                trains=trains,
+                gathers=gathers or core.scattered_shards > 1,
+                ranks_agree=agree,
+            )
         self._delayed = training and self._scales is Scales.HISTORY
         self._gathers_input = core.gathered_shards > 1
         self._gathers_grad = core.scattered_shards > 1
         self._input_scaling: Scaling | None = None
+
+    def _watched_weight(self) -> Tensor:
+        """The parameter whose change tells that a step has ended."""
+        return self.weight
 
     # Forward
 

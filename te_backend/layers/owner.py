@@ -65,7 +65,9 @@ def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
     update_histories((h for core in cores for h in core.histories), async_amax_reduction)
 
 
-def share_amax(models: Iterable[nn.Module]) -> None:
+def end_step(models: Iterable[nn.Module]) -> None:
     """Reduces the amax that this step has recorded. Every rank of an `amax_group` must call."""
-    owners = (m for model in models for m in model.modules() if isinstance(m, CoreOwner))
-    share_recorded(history for owner in owners for history in owner.core.histories)
+    cores = [m.core for model in models for m in model.modules() if isinstance(m, CoreOwner)]
+    for core in cores:
+        core.scale_choice.end_step()
+    share_recorded(history for core in cores for history in core.histories)

@@ -51,7 +51,7 @@ def is_unmodified(
 
 
 @torch.compiler.assume_constant_result
-def is_patched(module: nn.Module, packages: Packages) -> bool:
+def is_patched(module: object, packages: Packages) -> bool:
     """Whether a method that `forward` might call comes from outside `packages`, be it set on the
     module, on its class or on a base class."""
     key, state = (type(module), packages), module.__dict__

@@ -107,3 +107,61 @@ def test_a_history_that_training_no_longer_feeds_is_not_used(device, lapse):
         optimizer.step()
     current.load_state_dict(layer.state_dict())
     assert torch.equal(score(layer, run, 100 * x), current(100 * x))
+
+
+def by_hand(layer):
+    with torch.no_grad():
+        for weight in layer.parameters():
+            weight -= 0.01 * weight.grad
+
+
+def another_optimizer_steps():
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("update", ["optimizer", "by-hand"])
+@pytest.mark.parametrize("then", ["announced", "unannounced", "announced-before-another-step"])
+def test_scoring_equals_training_however_the_step_ended(device, grouped, update, then):
+    layer, run = build(grouped, DelayedScaling(), device)
+    optimizer, x = torch.optim.SGD(layer.parameters(), lr=0.01), torch.randn(16, 32, device=device)
+    for size in (1, 2.3, 3.7):
+        begin_step(layer)
+        run(layer, size * x).square().mean().backward()
+        by_hand(layer) if update == "by-hand" else optimizer.step()
+        optimizer.zero_grad()
+    scored = score(layer, run, 3 * x)
+    if then != "unannounced":
+        begin_step(layer)
+    if then == "announced-before-another-step":
+        another_optimizer_steps()
+        assert torch.equal(score(layer, run, 3 * x), scored)
+    for _ in range(2):
+        assert torch.equal(run(layer, 3 * x), scored)
+        assert torch.equal(score(layer, run, 3 * x), scored)
+
+
+def test_a_loaded_history_is_dropped_when_nobody_announces_steps(device):
+    layer, resumed = (build(False, DelayedScaling(), device)[0] for _ in range(2))
+    current, x = build(False, TensorwiseScaling(), device)[0], torch.randn(16, 32, device=device)
+    begin_step(layer)
+    layer(x)
+    resumed.load_state_dict(layer.state_dict())
+    resumed(x).sum().backward()
+    resumed.weight.data.sub_(0.01 * resumed.weight.grad)
+    current.load_state_dict(resumed.state_dict())
+    assert torch.equal(resumed(100 * x), current(100 * x))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_no_cast_is_reused_between_an_optimizers_step_and_the_next_step(device, grouped):
+    (layer, run), x = (
+        build(grouped, TensorwiseScaling(), device),
+        torch.randn(16, 32, device=device),
+    )
+    aliases = [weight.data for weight in layer.parameters()]
+    begin_step(layer)
+    another_optimizer_steps()
+    before = run(layer, x)
+    torch._foreach_mul_(aliases, -2)
+    assert torch.equal(run(layer, x), -2 * before)

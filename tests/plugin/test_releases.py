@@ -38,7 +38,7 @@ FULL = dict(recompute_granularity="full", recompute_method="uniform", recompute_
 
 
 def test_every_feature_finds_its_targets():
-    from megatron_plugin.config import known_fields
+    from megatron_plugin.config import known_code, known_fields
     from megatron_plugin.runtime import compat, patching
 
     for feature in patching.FEATURES.values():
@@ -46,6 +46,7 @@ def test_every_feature_finds_its_targets():
             importlib.import_module(f"megatron.{module}")
     assert not [one.obstacle for one in patching.FEATURES.values() if one.obstacle]
     assert compat.IS_TESTED and not known_fields.NEW_FIELDS
+    assert not known_code.EDITED
 
 
 def test_it_trains_as_megatrons_own_layers_do(tmp_path):

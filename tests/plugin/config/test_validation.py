@@ -1,5 +1,9 @@
 import dataclasses
 import logging
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -149,6 +153,20 @@ def test_enable_reads_the_file_that_the_variable_names(tmp_path, monkeypatch):
     monkeypatch.setattr(options, "_selected", None)
     megatron_plugin.enable()
     assert options.selected() == Options(fast_backward=True, loss_chunk_tokens=2048)
+
+
+def test_all_mistakes_in_the_options_end_the_job_in_one_message(tmp_path):
+    (path := tmp_path / "options.yaml").write_text("fast_forward: maybe\nloss_chunk_token: 8\n")
+    done = subprocess.run(
+        [sys.executable, "-c", "import megatron_plugin; megatron_plugin.enable()"],
+        env={**os.environ, "TE_BACKEND_CONFIG": str(path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.search(r"(?s)2 problems.*line 1: fast_forward.*line 2: .*did you mean", done.stderr)
+    with pytest.raises(ValueError, match=r"(?s)2 problems.*loss_chunk_tokens.*fast_forward"):
+        Options(loss_chunk_tokens=-1, fast_forward="yes")
 
 
 def test_an_unknown_setting_turns_fusion_off_and_is_named(monkeypatch, capsys):

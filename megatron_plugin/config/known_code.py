@@ -1,0 +1,101 @@
+"""Finds what a fork, or a newer Megatron, has changed in the code that our fast paths skip.
+
+`known_code.txt` has a hash of each such function in each tested release. Run this module to print
+the lines that the installed Megatron would add.
+"""
+
+import ast
+import hashlib
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron import core
+
+
+class Skipped(NamedTuple):
+    """These functions of a file under `megatron/core`, and all that they call in it."""
+
+    file: str
+    functions: tuple[str, ...] = ("forward",)
+    other_classes: tuple[str, ...] = ()  # those in the file that no fast path stands in for
+
+
+_DISPATCHER_STEPS = (
+    *("dispatch_preprocess", "token_dispatch", "dispatch_postprocess"),
+    *("combine_preprocess", "token_combine", "combine_postprocess"),
+)
+PARTS = {
+    "layer": [
+        Skipped("transformer/transformer_layer.py", other_classes=("MoETransformerLayer",)),
+        Skipped("transformer/attention.py", other_classes=("CrossAttention",)),
+        Skipped("models/common/embeddings/rope_utils.py", ("apply_rotary_pos_emb",)),
+        Skipped("fusions/fused_bias_dropout.py", ("get_bias_dropout_add",)),
+    ],
+    "MLP": [Skipped("transformer/mlp.py")],
+    "experts": [
+        Skipped(
+            "transformer/moe/experts.py",
+            other_classes=("GroupedMLP", "InferenceGroupedMLP", "SequentialMLP"),
+        )
+    ],
+    "dispatcher": [
+        Skipped("transformer/moe/moe_layer.py", ("routed_experts_compute",)),
+        Skipped(
+            "transformer/moe/token_dispatcher.py", _DISPATCHER_STEPS, ("MoEFlexTokenDispatcher",)
+        ),
+    ],
+    "head": [
+        Skipped("models/gpt/gpt_model.py", ("_postprocess",)),
+        Skipped(
+            "models/common/language_module/language_module.py", ("compute_language_model_loss",)
+        ),
+    ],
+}
+
+
+def _hashes(skipped: Skipped) -> Iterator[tuple[str, str]]:
+    """Goes by the file, since patches made at run time are noticed on every pass instead."""
+    path = Path(core.__file__).parent / skipped.file
+    if not path.exists():
+        yield skipped.file, "missing"
+        return
+    source = path.read_bytes()
+    lines, tree = source.splitlines(), ast.parse(source)
+    classes = [
+        node
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and node.name not in skipped.other_classes
+    ]
+    defined = [node for scope in (tree, *classes) for node in scope.body]
+    functions = [node for node in defined if isinstance(node, ast.FunctionDef)]
+    names = list(skipped.functions)
+    for name in names:  # The list grows as calls are found.
+        for function in (one for one in functions if one.name == name):
+            text = b"\n".join(lines[function.lineno - 1 : function.end_lineno])
+            yield f"{path.stem}.{name}", hashlib.sha256(text).hexdigest()[:12]
+            names += sorted({*map(_own_name, ast.walk(function))} - {"", *names})
+
+
+def _own_name(node: ast.AST) -> str:
+    if isinstance(node, ast.Attribute) and _own_name(node.value) == "self":
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _edited() -> dict[str, list[tuple[str, str]]]:
+    text = resources.files(__package__).joinpath("known_code.txt").read_text()
+    known = {tuple(line.split()) for line in text.splitlines()}
+    unknown = {
+        part: [entry for skipped in files for entry in _hashes(skipped) if entry not in known]
+        for part, files in PARTS.items()
+    }
+    return {part: entries for part, entries in unknown.items() if entries}
+
+
+EDITED = _edited()  # for each part that must run as Megatron wrote it, the functions and hashes
+
+if __name__ == "__main__":
+    for entries in EDITED.values():
+        print(*map(" ".join, entries), sep="\n")
