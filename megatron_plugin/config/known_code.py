@@ -68,7 +68,7 @@ def _hashes(skipped: Skipped) -> Iterator[tuple[str, str]]:
         for node in tree.body
         if isinstance(node, ast.ClassDef) and node.name not in skipped.other_classes
     ]
-    defined = [node for scope in (tree, *classes) for node in scope.body]
+    defined = [*tree.body, *(node for kind in classes for node in kind.body)]
     functions = [node for node in defined if isinstance(node, ast.FunctionDef)]
     names = list(skipped.functions)
     for name in names:  # The list grows as calls are found.

@@ -20,7 +20,7 @@ def start_counting() -> None:
     nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
 
 
-def state_of(weight: nn.Parameter) -> tuple[int, int, int]:
+def state_of(weight: Tensor) -> tuple[int, int, int]:
     """Its address, its version, and how often `.data` has been used since this was first asked."""
     return weight.data_ptr(), weight._version, weight.__dict__.setdefault(_COUNTER, 0)
 
