@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -31,6 +29,7 @@ from support.models import (
 )
 from support.overlap import no_plain_collectives
 from support.ranks import run_ranks
+from support.releases import has_module, require
 from support.statistics import logged, records
 
 from megatron_plugin.cli.report import reading
@@ -370,11 +369,11 @@ def test_a_weight_that_an_unwatched_step_spoilt_is_not_blamed(megatron, tmp_path
 
 
 def test_wandb_gets_the_values(megatron, tmp_path):
+    require(has_module("training.global_vars"), "a trainer")
     wandb = mock.Mock(spec=["log"])
-    training = {"megatron.training.global_vars": SimpleNamespace(_GLOBAL_WANDB_WRITER=wandb)}
     trainer = Trainer(watched_model(tmp_path, dict(layers=FC1, tensors="weight", stats="max")))
     trainer.step()
-    with mock.patch.dict(sys.modules, training):
+    with mock.patch("megatron.training.global_vars._GLOBAL_WANDB_WRITER", wandb):
         trainer.step()
     [value] = logged(tmp_path, 2).values()
     wandb.log.assert_called_once_with({f"fp8/{FC1}/weight/max": value}, 2)
