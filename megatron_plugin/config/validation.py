@@ -119,7 +119,7 @@ def flag_problems(args: Namespace) -> Iterator[str]:
     for name in filter(given, REFUSED_FLAGS):
         yield unsupported(f"--{name.replace('_', '-')}; leave it out")
     yield from optimizer_problems(args)
-    if given("dataloader_inter_document_masking") and args.context_parallel_size > 1:
+    if packs_documents(args) and args.context_parallel_size > 1:
         yield (
             "--dataloader-inter-document-masking does not pad documents into the equal chunks that "
             "context parallelism needs; leave one of the two out"
@@ -136,9 +136,12 @@ def flag_problems(args: Namespace) -> Iterator[str]:
     yield from patching.problems(args)
 
 
+def packs_documents(args: Namespace) -> bool:
+    return getattr(args, "dataloader_inter_document_masking", False)
+
+
 def needs_document_masks(args: Namespace) -> bool:
-    is_packed = getattr(args, "dataloader_inter_document_masking", False)
-    return args.reset_attention_mask and not is_packed
+    return args.reset_attention_mask and not packs_documents(args)
 
 
 def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:

@@ -72,7 +72,7 @@ class ConfigRecipe:
             "CUDA graphs, which would replay the old recipe": config.cuda_graph_impl != "none",
             "fp8_param, whose weights exist only in FP8": config.fp8_param and turns_off,
             "statistics, dumps or interventions, whose rules were read for the old recipe": (
-                chosen.statistics or chosen.dumps or chosen.interventions
+                options.has_debug_rules(chosen)
             ),
         }
         return next((name for name, present in obstacles.items() if present), None)

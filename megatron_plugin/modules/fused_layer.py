@@ -44,6 +44,7 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
     """`kwargs` are the other arguments of its `forward`."""
     config, children, angles = layer.config, layer._modules, kwargs.get("rotary_pos_emb")
     attention = children.get("self_attention")
+    is_packed = kwargs.get("packed_seq_params") is not None
     return (
         can_fuse_now(config)
         and "layer" not in EDITED
@@ -52,7 +53,8 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
         and _can_fuse_attention(cast(SelfAttention, attention), hidden_states)
         and all(value is None or key in KNOWN_KEYWORDS for key, value in kwargs.items())
         and (angles is None or (config.apply_rope_fusion and has_kernel(angles)))
-        and (kwargs.get("packed_seq_params") is None or _hides_shapes(attention))
+        # Hooks expect packed sequences without a batch axis, which the block keeps.
+        and not (is_packed and is_watched(layer.self_attention.core_attention))
         and not is_patched(layer)
         and all(is_unmodified(children.get(name), IdentityOp) for name in PASSING_CHILDREN)
         and type(children.get("cross_attn_bda")) is IdentityFuncOp
@@ -116,11 +118,6 @@ def _can_fuse_attention(attention: SelfAttention, x: Tensor) -> bool:
             or config.test_mode
         )
     )
-
-
-def _hides_shapes(attention: Any) -> bool:
-    """Megatron drops the batch axis of packed sequences, which the block keeps."""
-    return not is_watched(attention.core_attention)
 
 
 def _can_fuse_mlp(layer: TransformerLayer) -> bool:

@@ -61,7 +61,7 @@ class Head(CoreOwner):
         if chosen.fp8_output_head:
             configure_core(self.core, config)
         self.chunk_tokens = chosen.loss_chunk_tokens or None
-        self.was_asked_for = bool(chosen.fp8_output_head or self.chunk_tokens)
+        self.was_asked_for = options.asks_for_fused_head(chosen)
 
     def forward(
         self,
@@ -106,8 +106,7 @@ def attach_head(model: LanguageModule) -> None:
 
 
 def refuse_head_options(model: LanguageModule) -> None:
-    chosen = options.selected()
-    if uses_backend(model.config) and (chosen.fp8_output_head or chosen.loss_chunk_tokens):
+    if uses_backend(model.config) and options.asks_for_fused_head(options.selected()):
         raise _does_not_work_with(f"{type(model).__name__} on megatron-core {compat.VERSION}")
 
 

@@ -42,14 +42,10 @@ class _State:
 _state = _State()
 
 
-def _has_rules(chosen: options.Options) -> bool:
-    return bool(chosen.statistics or chosen.dumps or chosen.interventions)
-
-
 def _model_init(original: Original, model: MegatronModule, *args: object, **kwargs: object) -> None:
     original(model, *args, **kwargs)
     chosen = options.selected()
-    if not _has_rules(chosen):
+    if not options.has_debug_rules(chosen):
         return
     probes = [
         Probe(name, layer.core, sharding_role_of(layer), chosen.interventions)
@@ -162,5 +158,5 @@ FEATURE = Feature(
         ),
         Patch("training.global_vars:_set_wandb_writer", wrap(writers.set_wandb_writer), _OBSERVES),
     ],
-    is_configured=lambda _: _has_rules(options.selected()),
+    is_configured=lambda _: options.has_debug_rules(options.selected()),
 )

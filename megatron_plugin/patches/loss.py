@@ -87,10 +87,6 @@ def _run_head(original: Original, model: LanguageModule, *args: Any, **kwargs: A
     return fused(kwargs["hidden_states"], model.output_layer, weight, kwargs["labels"])
 
 
-def _asks_for_head(config: object) -> bool:
-    return bool(options.selected().fp8_output_head or options.selected().loss_chunk_tokens)
-
-
 _OUTSIDE = "the output head is outside the layer spec"
 
 FEATURES = (
@@ -135,6 +131,6 @@ FEATURES = (
                 for model in (BERT, T5)
             ),
         ],
-        is_configured=_asks_for_head,
+        is_configured=lambda _: options.asks_for_fused_head(options.selected()),
     ),
 )

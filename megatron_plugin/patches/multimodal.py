@@ -107,8 +107,7 @@ def _mimo_init(
 
 def _refuse_statistics(model: str) -> None:
     """They are gathered from a language model on every rank, by Megatron's global groups."""
-    chosen = options.selected()
-    if chosen.statistics or chosen.dumps or chosen.interventions:
+    if options.has_debug_rules(options.selected()):
         raise Refusal(unsupported(f"statistics, dumps or interventions in {model}; leave them out"))
 
 

@@ -66,7 +66,7 @@ def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
 
 
 def end_step(models: Iterable[nn.Module]) -> None:
-    """Reduces the amax that this step has recorded. Every rank of an `amax_group` must call."""
+    """Ends the step, and reduces its amax. Every rank of an `amax_group` must call."""
     cores = [m.core for model in models for m in model.modules() if isinstance(m, CoreOwner)]
     for core in cores:
         core.scale_choice.end_step()

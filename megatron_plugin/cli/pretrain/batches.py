@@ -13,7 +13,7 @@ from megatron.training import get_args
 from megatron.training import utils as training_utils
 from torch import Tensor
 
-from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.config.validation import packs_documents, uses_backend
 from megatron_plugin.runtime import compat
 
 KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask", "cu_seqlens")
@@ -23,10 +23,6 @@ def drop_causal_mask(args: Namespace) -> None:
     """Our attention needs no mask that would hold only the causal rule."""
     if uses_backend(args) and not args.reset_attention_mask:
         args.create_attention_mask_in_dataloader = False
-
-
-def packs_documents(args: Namespace) -> bool:
-    return getattr(args, "dataloader_inter_document_masking", False)
 
 
 def allow_packed_rows(args: Namespace, config: TransformerConfig) -> None:
