@@ -54,7 +54,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "qk_clip": (False,),
     "log_max_attention_logit": (False,),
     "flash_attention_version": (None, 2),
-    "flash_decode": (False,),
     "fused_single_qkv_rope": (False,),
     "mla_down_proj_fusion": (False,),
     "cache_mla_latents": (False,),

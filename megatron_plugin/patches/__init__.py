@@ -13,7 +13,9 @@ from megatron_plugin.patches import (
     debug,
     fp8_params,
     fp8_state,
+    frameworks,
     fusion,
+    generation,
     installed_te,
     loss,
     mla,
@@ -57,6 +59,8 @@ FEATURES = (
     offload.FEATURE,
     trainer.FEATURE,
     debug.FEATURE,
+    *generation.FEATURES,
+    *frameworks.FEATURES,
 )
 
 
@@ -77,3 +81,4 @@ def install() -> None:
     else:
         cpu_emulation.install()
         patching.install((*FEATURES, cpu_emulation.FEATURE))
+    frameworks.install()
