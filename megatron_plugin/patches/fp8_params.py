@@ -22,10 +22,12 @@ from torch.distributed.checkpoint import CheckpointException
 from megatron_plugin.config.validation import fp8_param_optimizer_problems
 from megatron_plugin.modules import fp8_weights
 from megatron_plugin.runtime import compat
-from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import Shard, write_shards
+
+SCALE_BYTES = 16  # cuBLASLt wants a scale aligned to this.
 
 
 def is_float8tensor(tensor: Tensor) -> bool:
@@ -59,6 +61,25 @@ def quantize_param_shard(
 def post_all_gather_processing(model_params: Sequence[Fp8Parameter]) -> None:
     for weight in model_params:
         weight.store.version += 1
+
+
+class _ParamDataWithScales:
+    """Appends the weights' scales to a buffer's `param_data`, outside of all buckets. Whoever
+    copies that tensor to swap or restore the weights then takes bytes and scales together.
+
+    It acts as the tensor is assigned, because the memory may have to come from NCCL's pool.
+    """
+
+    def __set__(self, buffer: Any, data: Tensor | None) -> None:
+        stores = [weight.store for weight in buffer.params if isinstance(weight, Fp8Parameter)]
+        if data is not None and stores and data.dtype == torch.uint8:
+            start = data.numel() + -data.numel() % SCALE_BYTES
+            data.resize_(0).untyped_storage().resize_(0)  # It holds only zeros so far.
+            data.resize_(start + SCALE_BYTES * len(stores)).zero_()
+            slots = data[start:].view(torch.float32).view(len(stores), -1)
+            for store, slot in zip(stores, slots, strict=True):
+                store.relocate_scale(slot[:1])
+        vars(buffer)["param_data"] = data
 
 
 def _gather_bytes(original: Original, whole: Tensor, shard: Tensor, **kwargs: object) -> Any:
@@ -174,6 +195,12 @@ FEATURE = Feature(
                 quantize_param_shard,
                 post_all_gather_processing,
             )
+        ),
+        Patch(
+            "core.distributed.param_and_grad_buffer:_ParamAndGradBuffer.param_data",
+            replace_with(_ParamDataWithScales()),
+            "weights that are restored from a copy of the buffer would keep later scales",
+            if_missing=IfMissing.DEFINE,
         ),
         Patch(
             "core.distributed.param_and_grad_buffer:dist_all_gather_func",

@@ -25,6 +25,10 @@ def state_of(weight: Tensor) -> tuple[int, int, int]:
     return weight.data_ptr(), weight._version, weight.__dict__.setdefault(_COUNTER, 0)
 
 
+def data_accesses(weight: Tensor) -> int:
+    return weight.__dict__.setdefault(_COUNTER, 0)
+
+
 def _note_step(*_: object) -> None:
     global optimizer_steps
     optimizer_steps += 1

@@ -1,4 +1,4 @@
-"""The FP8 forms of one weight, made once a step."""
+"""The FP8 forms of one weight, made once a step, or once for all if it is frozen."""
 
 import contextlib
 from collections.abc import Sequence
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_backend.fp8 import untracked_writes
+from te_backend.fp8 import resting, untracked_writes
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import WeightStore
 from te_backend.ops.cast import cast, cast_stack
+from te_backend.ops.extension import is_capturing
 from te_backend.ops.operand import EMPTY, Operand, Request, Scaling
 from te_backend.ops.quantized import (
     E4M3,
@@ -32,6 +33,20 @@ class WeightCast:
         self._announced_at: int | None = None  # as a count of optimizer steps
         self._copy = EMPTY
         self._made_from: object = None
+        self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
+
+    def of_resting(self, weight: Any, transposed: bool) -> Operand | None:
+        """The copy of a weight that is frozen, or in inference mode, which outlasts steps."""
+        members = self._members(weight)
+        # A graph would replay the GEMM without this check.
+        if (states := resting.states_of(members)) is None or is_capturing(members[0].device):
+            return None
+        has_transposed = self._copy.transposed is not None
+        if states != self._rests_on or (transposed and not has_transposed):
+            self._recast(weight, transposed or has_transposed)
+            resting.seal(members)
+            self._rests_on = states
+        return self._copy
 
     def afresh(self, weight: Any, transposed: bool) -> Operand:
         return self._cast(weight, Request.one_layout(self.scaling, transposed), EMPTY)
@@ -45,12 +60,16 @@ class WeightCast:
         if (source := self._source(weight)) is None:
             return self.afresh(weight, transposed)
         if source != self._made_from:
-            # Written in place, since a captured graph may hold these addresses.
-            request = Request(rowwise=True, transposed=True, scaling=self.scaling)
-            with torch.inference_mode(mode=False), torch.no_grad():
-                self._copy = self._cast(weight, request, self._copy)
+            self._recast(weight, transposed=True)
             self._made_from = source
         return self._copy
+
+    def _recast(self, weight: Any, transposed: bool) -> None:
+        """In place, since a captured graph may hold these addresses."""
+        request = Request(rowwise=True, transposed=transposed, scaling=self.scaling)
+        with torch.inference_mode(mode=False), torch.no_grad():
+            self._copy = self._cast(weight, request, self._copy)
+        self._made_from = self._rests_on = None
 
     def refresh(self, weight: Any) -> None:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
@@ -67,7 +86,15 @@ class WeightCast:
     def move(self, device: torch.device) -> None:
         self.invalidate()
         if self._copy.rowwise is not None and self._copy.rowwise.buffer.device != device:
-            self._copy = EMPTY
+            self.release()
+
+    def release(self) -> None:
+        """Frees the copies. No captured graph may hold them."""
+        self.invalidate()
+        self._copy, self._rests_on = EMPTY, None
+
+    def _members(self, weight: Any) -> Sequence[Tensor]:
+        return (weight,)
 
     def _source(self, weight: Any) -> object:
         """What changes when the weight does. None if it is a passing tensor, or was made in
@@ -82,6 +109,9 @@ class WeightCast:
 
 class StackCast(WeightCast):
     """For a sequence of weights, one for each group, whose forms are those of `cast_stack`."""
+
+    def _members(self, weight: Sequence[Tensor]) -> Sequence[Tensor]:
+        return weight
 
     def _source(self, weight: Sequence[Tensor]) -> object:
         if {*map(type, weight)} == {torch.nn.Parameter}:  # the usual case, without a call for each
@@ -119,13 +149,6 @@ class Fp8ParameterCast(WeightCast):
         self._forms: dict[bool, Operand] = {}  # both by whether they are transposed
         self._versions: dict[bool, tuple[WeightStore, int]] = {}
 
-    def afresh(self, weight: Tensor, transposed: bool) -> Operand:
-        if not isinstance(weight, Fp8Parameter):
-            return super().afresh(weight, transposed)
-        if not _is_whole(weight):
-            return super().afresh(weight.clone(), transposed)
-        return _form(weight.store, transposed, EMPTY)
-
     def of(self, weight: Tensor, transposed: bool = False) -> Operand:
         if not isinstance(weight, Fp8Parameter):  # autocast has converted it, or it was replaced
             return super().of(weight, transposed)
@@ -152,7 +175,23 @@ class Fp8ParameterCast(WeightCast):
     def move(self, device: torch.device) -> None:
         super().move(device)
         if any(_matrix_in(form).buffer.device != device for form in self._forms.values()):
-            self._forms.clear()
+            self.release()
+
+    def release(self) -> None:
+        super().release()
+        self._forms.clear()
+
+    def _cast(self, weight: Tensor, request: Request, into: Operand) -> Operand:
+        if not isinstance(weight, Fp8Parameter):
+            return super()._cast(weight, request, into)
+        if not _is_whole(weight):
+            return super()._cast(weight.clone(), request, into)
+        store, (_, rowwise, transposed, *_) = weight.store, into
+        if request.rowwise:
+            rowwise = _form(store, False, Operand(rowwise=rowwise)).rowwise
+        if request.transposed:
+            transposed = _form(store, True, Operand(transposed=transposed)).transposed
+        return Operand(rowwise=rowwise, transposed=transposed)
 
 
 def _is_whole(weight: Fp8Parameter) -> bool:

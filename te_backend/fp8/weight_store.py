@@ -27,6 +27,7 @@ class WeightStore:
     bytes: Tensor
     scale_inv: Tensor
     dtype: torch.dtype
+    is_relocated: bool  # The bytes then lie where others may write them without raising `version`.
 
     def __init__(self, values: Tensor, keeps_exact: bool) -> None:
         self.keeps_exact = keeps_exact
@@ -55,10 +56,15 @@ class WeightStore:
 
     def relocate(self, place: Tensor) -> None:
         check_tensor("the FP8 weight's new place", place, self.bytes.shape, self.bytes)
-        self.bytes = place.copy_(self.bytes)
+        self.bytes, self.is_relocated = place.copy_(self.bytes), True
+        self.version += 1
+
+    def relocate_scale(self, place: Tensor) -> None:
+        self.scale_inv = place.copy_(self.scale_inv)
         self.version += 1
 
     def _allocate(self, like: Tensor) -> None:
+        self.is_relocated = False
         with torch.inference_mode(mode=False):
             self.bytes = torch.empty(like.shape, dtype=torch.uint8, device=like.device)
             self.scale_inv = torch.empty(1, dtype=torch.float32, device=like.device)

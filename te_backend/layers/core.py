@@ -289,6 +289,8 @@ class LinearCall:
     def _fp8_weight(self, weight: Any, transposed: bool) -> Operand:
         cast = self._weight_cast
         assert cast is not None
+        if self.core.caches_weight and (kept := cast.of_resting(weight, transposed)):
+            return kept
         return (cast.of if self._reuses_weight else cast.afresh)(weight, transposed)
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:

@@ -144,11 +144,31 @@ def test_buffers_halve_and_the_gemm_reads_them_in_place(megatron):
     plain, held = (make_trainer(flag, TENSORWISE) for flag in (False, True))
     held.step()
     sizes = [sum(b.param_data.nbytes for b in t.ddp.buffers) for t in (plain, held)]
-    assert sizes[0] - sizes[1] == sum(weight.numel() for weight in held_weights(held.model))
+    # Each weight's scale takes 16 bytes there.
+    assert sizes[0] - sizes[1] == sum(weight.numel() - 16 for weight in held_weights(held.model))
     (buffer,) = (b.param_data for b in held.ddp.buffers if b.param_dtype == torch.uint8)
     layer = held.model.decoder.layers[0].mlp.linear_fc1
     read, _ = layer.core.weight_cast.of(layer.weight).rowwise.addresses("the weight", buffer)
     assert 0 <= read - buffer.data_ptr() < buffer.nbytes
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("fields", [TENSORWISE, EXPERTS], ids=["dense", "experts"])
+def test_a_copy_of_ddps_buffers_restores_the_weights_with_their_scales(megatron, fields):
+    trainer = make_trainer(True, fields)
+    trainer.step()
+    buffers = [*trainer.ddp.buffers, *trainer.ddp.expert_parallel_buffers]
+    copies = [buffer.param_data.clone() for buffer in buffers]
+    expected = token_losses(trainer.model.eval(), batch(7))
+    trainer.model.train()
+    trainer.train(5)
+    assert not torch.equal(token_losses(trainer.model.eval(), batch(7)), expected)
+    for buffer, saved in zip(buffers, copies, strict=True):
+        buffer.param_data.untyped_storage().resize_(0)  # An offload moves it as well.
+        buffer.param_data.untyped_storage().resize_(saved.nbytes)
+        buffer.param_data.copy_(saved)
+    assert torch.equal(token_losses(trainer.model, batch(7)), expected)
+    assert torch.equal(token_losses(trainer.model.train(), batch(7)), expected)
 
 
 def test_weights_cross_the_flag_and_reach_the_masters_unrounded(megatron):
