@@ -13,6 +13,11 @@ from te_backend import DelayedScaling
 from te_backend.fp8.recipes import RECIPES, Recipe
 
 _building_bf16_layer: ContextVar[bool] = ContextVar("building_bf16_layer", default=False)
+_fp8_passes_off: ContextVar[bool] = ContextVar("fp8_passes_off", default=False)
+_fp8_parameters_off: ContextVar[bool] = ContextVar("fp8_parameters_off", default=False)
+
+are_fp8_passes_off = _fp8_passes_off.get
+are_fp8_parameters_off = _fp8_parameters_off.get
 
 
 def recipe_name(config: TransformerConfig) -> str:
@@ -51,14 +56,29 @@ def fp8_context(
     """Megatron builds and runs each layer inside this. Only building needs it: it is how a linear
     layer learns that it is one of `first_last_layers_bf16`."""
     if is_init and is_first_last_bf16_layer(config, layer_no):
-        return _bf16_layer()
+        return building_bf16_layers()
     return contextlib.nullcontext()
 
 
+def building_bf16_layers() -> contextlib.AbstractContextManager[None]:
+    """Layers that are built inside never use FP8."""
+    return _set(_building_bf16_layer)
+
+
+def without_fp8_passes() -> contextlib.AbstractContextManager[None]:
+    """Forward passes inside, and their backward passes, are in the parameters' dtype."""
+    return _set(_fp8_passes_off)
+
+
+def without_fp8_parameters() -> contextlib.AbstractContextManager[None]:
+    """Layers that are built inside keep their weights in high precision, despite `fp8_param`."""
+    return _set(_fp8_parameters_off)
+
+
 @contextlib.contextmanager
-def _bf16_layer() -> Iterator[None]:
-    token = _building_bf16_layer.set(True)
+def _set(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
     try:
         yield
     finally:
-        _building_bf16_layer.reset(token)
+        flag.reset(token)

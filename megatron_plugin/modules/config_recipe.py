@@ -7,10 +7,16 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from megatron_plugin.config import options
-from megatron_plugin.config.recipe import is_building_bf16_layer, recipe_in
+from megatron_plugin.config.recipe import (
+    are_fp8_parameters_off,
+    are_fp8_passes_off,
+    is_building_bf16_layer,
+    recipe_in,
+)
 from megatron_plugin.config.summary import announce
 from megatron_plugin.config.validation import check_config
 from megatron_plugin.runtime.refusal import Refusal
+from te_backend.fp8.recipes import Recipe
 from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
@@ -36,12 +42,29 @@ class ConfigRecipe:
     def __init__(self, config: TransformerConfig) -> None:
         self._config, self._fields, self._options = config, _fp8_fields(config), options.selected()
         self._was_built_in_bf16 = is_building_bf16_layer()
+        self._has_fp8_weights = config.fp8_param and not are_fp8_parameters_off()
         self._layer_index: int | None = None
+        self._suspended: Recipe | None = None  # The recipe that a framework has turned off for now.
 
     def __call__(self, core: LinearCore) -> None:
+        is_off = are_fp8_passes_off()
+        if self._suspended and not is_off:
+            core.set_recipe(self._suspended)
+            self._suspended = None
+        if not is_off and (fields := _fp8_fields(self._config)) != self._fields:
+            self._follow_config(core)
+            self._fields = fields
+        if is_off and core.recipe:
+            if self._has_fp8_weights:
+                raise Refusal(
+                    "fp8_autocast(enabled=False) cannot apply to a layer whose weight exists only "
+                    "in FP8; turn off fp8_param, or build the layer in fp8_model_init(enabled=False)"
+                )
+            self._suspended = core.recipe
+            core.set_recipe(None)
+
+    def _follow_config(self, core: LinearCore) -> None:
         config = self._config
-        if (fields := _fp8_fields(config)) == self._fields:
-            return
         check_config(config)
         stays_in_bf16 = (
             self._was_built_in_bf16
@@ -57,7 +80,6 @@ class ConfigRecipe:
                 )
             core.set_recipe(recipe)
             announce(config)
-        self._fields = fields
 
     def follow(self, config: TransformerConfig, layer_index: int | None) -> None:
         """Some modules get a copy of the config, but run in the FP8 context of the original."""
@@ -70,7 +92,7 @@ class ConfigRecipe:
         config, chosen = self._config, self._options
         obstacles = {
             "CUDA graphs, which would replay the old recipe": config.cuda_graph_impl != "none",
-            "fp8_param, whose weights exist only in FP8": config.fp8_param and turns_off,
+            "fp8_param, whose weights exist only in FP8": self._has_fp8_weights and turns_off,
             "statistics, dumps or interventions, whose rules were read for the old recipe": (
                 options.has_debug_rules(chosen)
             ),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_plugin.config.recipe import are_fp8_parameters_off
 from megatron_plugin.runtime import compat
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_cast import Fp8ParameterCast, StackCast
@@ -31,7 +32,7 @@ class _MegatronWeight(Fp8Parameter):
 def convert_to_fp8_parameters(layer: CoreOwner, names: Sequence[str]) -> None:
     """The last step of a Megatron linear layer's construction."""
     config: Any = layer.config
-    if not (config.fp8_param and layer.core.weight_cast):
+    if not (config.fp8_param and layer.core.weight_cast) or are_fp8_parameters_off():
         return
     for name in names:
         plain = getattr(layer, name)

@@ -120,7 +120,19 @@ class TEGroupedLinear(LinearAttributes, EmptyExtraState, te_backend.GroupedLinea
         sharded_offsets: parameters.Offsets = (),
         metadata: dict[str, Any] | None = None,
     ) -> ShardedStateDict:
-        """As TE's: each expert is stored as a plain linear layer, along an axis of all experts."""
+        return self._sharded_state_dict_grouped(None, prefix, sharded_offsets, metadata)
+
+    def _sharded_state_dict_grouped(
+        self,
+        tp_axis_map: object,
+        prefix: str = "",
+        sharded_offsets: parameters.Offsets = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> ShardedStateDict:
+        """As TE's: each expert is stored as a plain linear layer, along an axis of all experts.
+
+        Frameworks call this by Megatron's name. The layer knows its own axes, so it needs no map.
+        """
         state, count = self.state_dict(keep_vars=True), self.num_groups
         found: dict[str, Any] = {}
         for local, history_prefix in enumerate(self._history_prefixes(prefix)):

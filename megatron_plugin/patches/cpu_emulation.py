@@ -22,7 +22,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.driver import why_gpu_is_unusable
-from megatron_plugin.runtime.import_hook import for_each_megatron_module
+from megatron_plugin.runtime.import_hook import for_each_framework_module, for_each_megatron_module
 from megatron_plugin.runtime.patching import (
     Feature,
     IfMissing,
@@ -221,6 +221,12 @@ FEATURE = Feature(
             everywhere=True,
         ),
         Patch(
+            "core.inference.contexts.dynamic_context:triton_append_key_value_cache",
+            replace_with(None),
+            "without this Triton kernel, Megatron writes its KV cache with torch",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
             "core.tensor_parallel.random:_set_cuda_rng_state",
             replace_with(_set_rng_state),
             "the CPU's generator stands in for the GPU's",
@@ -258,6 +264,7 @@ def install() -> None:
     if problem := why_gpu_is_unusable():
         raise Refusal(problem)
     for_each_megatron_module(_adapt)
+    for_each_framework_module(_adapt)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]
     torch.cuda.set_device = do_nothing

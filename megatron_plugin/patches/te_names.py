@@ -75,7 +75,7 @@ def install() -> None:
             _redirect(value, functools.partial(_refuse, name))
     vars(utils)["_te_version"] = utils._te_version or Version("0.0.0")  # None cannot be compared.
 
-    earlier = import_hook.imported_megatron_modules()
+    earlier = import_hook.imported_modules(import_hook.is_megatron)
     for module in earlier:
         _bind(module)
     for module in list(sys.modules.values()):  # A script may have imported them too.

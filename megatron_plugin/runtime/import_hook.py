@@ -1,4 +1,4 @@
-"""Reports each Megatron module as soon as it has been imported.
+"""Reports each module of Megatron, and of the frameworks on top of it, once it has been imported.
 
 Every interpreter loads this file at start-up, so it imports nothing that Python has not already.
 """
@@ -13,24 +13,47 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_listeners: list[Callable[[ModuleType], None]] = []
+FRAMEWORKS = ("megatron.bridge.", "mbridge.", "mcore_bridge.", "swift.", "verl.")
+
+_listeners: list[tuple[Callable[[str], bool], Callable[[ModuleType], None]]] = []
 _running: set[str] = set()  # Modules whose code has not yet run to its end.
+hidden_from_megatron: list[str] = []  # These leave `sys.modules` while one of its modules runs.
+
+
+def is_framework(name: str) -> bool:
+    return f"{name}.".startswith(FRAMEWORKS)
+
+
+def is_megatron(name: str) -> bool:
+    return name.startswith("megatron.") and not is_framework(name)
+
+
+def is_importing_megatron() -> bool:
+    return any(map(is_megatron, _running))
 
 
 def for_each_megatron_module(listener: Callable[[ModuleType], None]) -> None:
     """Calls `listener` with every Megatron module, now or as soon as it has been imported."""
+    _listen(is_megatron, listener)
+
+
+def for_each_framework_module(listener: Callable[[ModuleType], None]) -> None:
+    _listen(is_framework, listener)
+
+
+def _listen(is_wanted: Callable[[str], bool], listener: Callable[[ModuleType], None]) -> None:
     _finder()
-    _listeners.append(listener)
-    for module in imported_megatron_modules():
+    _listeners.append((is_wanted, listener))
+    for module in imported_modules(is_wanted):
         listener(module)
 
 
-def imported_megatron_modules() -> list[ModuleType]:
+def imported_modules(is_wanted: Callable[[str], bool]) -> list[ModuleType]:
     """In the order in which their imports ended, so each comes after those that it needs."""
     return [
         module
         for name, module in list(sys.modules.items())
-        if name.startswith("megatron.")
+        if is_wanted(name)
         and getattr(getattr(module, "__spec__", None), "name", None) == name
         and name not in _running
     ]
@@ -56,7 +79,7 @@ class _Finder:
         self.enable: Callable[[], None] = lambda: None
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if not name.startswith("megatron."):
+        if not (is_megatron(name) or is_framework(name)):
             return None
         if not (_listeners or self.is_selected()):
             if "megatron.core" in sys.modules:  # Only `enable` can select it now.
@@ -84,12 +107,16 @@ class _ReportingLoader:
     def exec_module(self, module: Any) -> None:
         name = module.__name__
         module.__loader__ = module.__spec__.loader = self._loader
+        names = hidden_from_megatron if is_megatron(name) else ()
+        hidden = {other: sys.modules.pop(other) for other in names if other in sys.modules}
         _running.add(name)
         try:
             self._loader.exec_module(module)
         finally:
             _running.discard(name)
-        for listener in _listeners:
-            listener(module)
+            sys.modules.update(hidden)
+        for is_wanted, listener in _listeners:
+            if is_wanted(name):
+                listener(module)
         if name == "megatron.core" and self._finder.is_selected():
             self._finder.enable()

@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from megatron_plugin.runtime import compat, signatures
-from megatron_plugin.runtime.import_hook import for_each_megatron_module
+from megatron_plugin.runtime import compat, import_hook, signatures
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.refusal import Refusal
 
@@ -107,7 +106,7 @@ def check_parameters(original: Original, names: Collection[str]) -> None:
 
 def _check_signature(ours: Original, original: Any, skipped: int, reads: Collection[str]) -> None:
     theirs = inspect.unwrap(original) if isinstance(original, FunctionType) else None
-    is_megatrons = isinstance(theirs, FunctionType) and theirs.__module__.startswith("megatron.")
+    is_megatrons = isinstance(theirs, FunctionType) and import_hook.is_megatron(theirs.__module__)
     if is_megatrons and (reason := signatures.mismatch(ours, original, skipped, reads)):
         raise Mismatch(reason)
 
@@ -207,4 +206,15 @@ def install(features: Sequence[Feature]) -> None:
                 owners = (one for one in features if patch.module.startswith(one.owned_modules))
                 next(owners, feature).disable(patch, str(mismatch))
 
-    for_each_megatron_module(apply_to)
+    import_hook.for_each_megatron_module(apply_to)
+
+
+def install_in_frameworks(patches: Sequence[Patch]) -> None:
+    """Their targets are whole module names. A release that lacks a target is left as it is."""
+
+    def apply_to(module: ModuleType) -> None:
+        for patch in patches:
+            if patch.module == module.__name__:
+                patch._replace(if_missing=IfMissing.SKIP).apply(module)
+
+    import_hook.for_each_framework_module(apply_to)

@@ -1,9 +1,42 @@
-"""What the frameworks on top of Megatron need."""
+"""What the frameworks on top of Megatron need: Megatron-Bridge, ms-swift and verl."""
 
-from megatron_plugin.runtime.patching import Feature
+import functools
+import importlib
+import sys
+from types import ModuleType, SimpleNamespace
 
-FEATURES: tuple[Feature, ...] = ()
+from megatron.core.extensions import transformer_engine as extension
+
+from megatron_plugin.patches import te_names
+from megatron_plugin.patches.frameworks import bridge, stand_in, swift, verl
+from megatron_plugin.runtime import import_hook, patching
 
 
 def install() -> None:
-    pass
+    if sys.modules.get(stand_in.PACKAGE):  # Megatron has imported it, if it is there.
+        import_hook.for_each_framework_module(_take_over_installed_te)
+    else:
+        stand_in.install()
+    # Adapters ask this whether to run in FP8.
+    never_fp8 = SimpleNamespace(is_fp8_enabled=lambda: False)
+    vars(extension).setdefault("FP8GlobalStateManager", never_fp8)
+    import_hook.for_each_framework_module(_answer_for_te)
+    patching.install_in_frameworks([*bridge.PATCHES, *swift.PATCHES, *verl.PATCHES])
+
+
+def _answer_for_te(module: ModuleType) -> None:
+    """Frameworks take these from Megatron, where they say that TE is absent."""
+    names = vars(module)
+    answers = {"HAVE_TE": True, "is_te_min_version": te_names.any_version}
+    names.update({name: value for name, value in answers.items() if name in names})
+
+
+def _take_over_installed_te(module: ModuleType) -> None:
+    _replace_switches()
+
+
+@functools.cache
+def _replace_switches() -> None:
+    """TE's own would not reach our layers, and would allocate buffers that nothing uses."""
+    for path, switches in stand_in.SWITCHES.items():
+        vars(importlib.import_module(f"{stand_in.PACKAGE}.{path}")).update(switches)
