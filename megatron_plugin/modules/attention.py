@@ -30,7 +30,7 @@ from te_backend.attention import traced
 from te_backend.attention.choice import Choice
 from te_backend.attention.problem import Problem
 from te_backend.layers.attention.layouts import CpCommType, Paddings
-from te_backend.layers.attention.module import EXCHANGES
+from te_backend.layers.attention.module import EXCHANGES, Packings
 from te_backend.parallel.collectives import group_size
 from te_backend.parallel.context.zigzag import Zigzag
 
@@ -139,9 +139,7 @@ class TEDotProductAttention(te_backend.Attention):
             query, key, value = (x[:, None] for x in (query, key, value))
         if packings and kind == "arbitrary" and attention_mask is not None:
             raise ValueError("packed sequences take no arbitrary mask; leave one of the two out")
-        sinks: Tensor | None = self.softmax_offset
-        if self.config.softmax_type == "off-by-one":
-            sinks = query.new_zeros(query.shape[2])
+        sinks = self._sinks(query)
         mask, paddings = self._read_mask(attention_mask, kind, query, key, bool(packings))
         causal, top_left = "causal" in kind, self._is_cross and kind in ("causal", "padding_causal")
         if mask is not None and causal:
@@ -158,6 +156,15 @@ class TEDotProductAttention(te_backend.Attention):
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
             output = self._attend(query, key, value, problem, packings, paddings, sinks)
         return output[:, 0] if lacks_batch else output
+
+    def attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor, packings: Packings) -> Tensor:
+        """For packed requests whose queries are their last tokens."""
+        problem = self._problem(q, causal=True, bottom_right=True, mask=None, bias=None)
+        return self._attend(q, k, v, problem, packings, None, self._sinks(q))
+
+    def _sinks(self, query: Tensor) -> Tensor | None:
+        is_off_by_one = self.config.softmax_type == "off-by-one"
+        return query.new_zeros(query.shape[2]) if is_off_by_one else self.softmax_offset
 
     def sharded_state_dict(
         self,

@@ -1,5 +1,76 @@
-"""Megatron's inference engines."""
+"""What Megatron's inference engines need."""
 
-from megatron_plugin.runtime.patching import Feature
+import torch
+from megatron.core.transformer import attention
+from megatron.core.transformer.attention import Attention
+from torch import Tensor, nn
 
-FEATURES: tuple[Feature, ...] = ()
+from megatron_plugin.modules import paged_attention
+from megatron_plugin.modules.attention import TEDotProductAttention
+from megatron_plugin.patches.te_names import any_version
+from megatron_plugin.runtime import patching
+from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
+from megatron_plugin.runtime.refusal import Refusal
+from te_backend import Packing
+
+_HAS_FLASH_ATTN = torch.cuda.is_available() and (
+    any(getattr(attention, flag, False) for flag in ("HAVE_FA3", "HAVE_FA4"))
+    or attention.flash_attn_with_kvcache is not None
+)
+
+
+def prepare_model_for_fp8_inference(model: nn.Module) -> nn.Module:
+    return model
+
+
+def _decode_and_prefill(
+    original: Original,
+    layer: Attention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqlens_k: Tensor,
+    block_table: Tensor,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    core = layer.core_attention
+    if not isinstance(core, TEDotProductAttention) or v is None:
+        raise Refusal("this model's dynamic batching needs the flash-attn package; install it")
+    notice("dynamic batching copies the KV cache in each pass; with flash-attn it need not")
+    queries = Packing(cu_seqlens_q, max_seqlen_q)
+    return paged_attention.attend(core, q, (k, v), queries, seqlens_k, max_seqlen_k, block_table)
+
+
+FEATURES = (
+    Feature(
+        "generation",
+        [
+            Patch(
+                "core.fp8_utils:prepare_model_for_fp8_inference",
+                replace_with(prepare_model_for_fp8_inference),
+                "it pads the tokens for TE's layers, and ours take any number",
+                everywhere=True,
+                if_missing=IfMissing.SKIP,
+            ),
+            Patch(
+                "core.transformer.attention:Attention.flash_decode_and_prefill",
+                wrap(_decode_and_prefill),
+                "only the flash-attn package reads the paged KV cache",
+                when=not _HAS_FLASH_ATTN,
+            ),
+            Patch(
+                "core.transformer.attention:is_fa_min_version",
+                replace_with(any_version),
+                "dynamic batching asks for that package's version",
+                when=not _HAS_FLASH_ATTN,
+            ),
+        ],
+        is_configured=patching.when_used,
+    ),
+)

@@ -1,0 +1,136 @@
+"""Megatron's inference engines, against one forward pass over all that they generated."""
+
+import pytest
+import torch
+from support.models import (
+    DEVICE,
+    FP8,
+    FP32,
+    LLAMA,
+    VOCABULARY,
+    Trainer,
+    load,
+    make_config,
+    make_model,
+    save,
+)
+
+PROMPTS = ["5 17 200", "9", "31 32 33 34 35 36 37"]
+NEW_TOKENS = 6
+ENGINES = ["static", "dynamic"]
+SHARP = dict(LLAMA, init_method_std=0.2, keywords=dict(parallel_output=False))
+EXPERTS = dict(num_moe_experts=4, moe_router_topk=4)  # No rounding can change this routing.
+
+
+class Numbers:
+    """A tokenizer. Megatron's `NullTokenizer` lacks the `bos` that the engines read."""
+
+    bos, eod, vocab_size = None, VOCABULARY - 1, VOCABULARY
+
+    def tokenize(self, text):
+        return [int(word) for word in text.split()]
+
+    def detokenize(self, tokens):
+        return " ".join(map(str, tokens))
+
+
+def engine_for(model, kind):
+    from megatron.core.inference import contexts, engines
+    from megatron.core.inference.config import InferenceConfig
+    from megatron.core.inference.model_inference_wrappers.gpt import gpt_inference_wrapper
+    from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+        TextGenerationController,
+    )
+
+    if kind == "static":
+        context = contexts.StaticInferenceContext(max_batch_size=4, max_sequence_length=32)
+    else:
+        settings = InferenceConfig(
+            max_sequence_length=32,
+            buffer_size_gb=0.001,
+            block_size_tokens=4,
+            max_requests=4,
+            max_tokens=64,
+            materialize_only_last_token_logits=False,
+        )
+        context = contexts.DynamicInferenceContext(model.config, settings)
+        context.memory_buffer.fill_(torch.nan)  # It begins as whatever the memory held.
+    wrapper = gpt_inference_wrapper.GPTInferenceWrapper(model, context)
+    controller = TextGenerationController(wrapper, Numbers())
+    if kind == "static":
+        return engines.StaticInferenceEngine(controller, legacy=True)
+    return engines.DynamicInferenceEngine(controller, context)
+
+
+def generate(model, kind):
+    """For each prompt: all of its tokens, and the log-probabilities of the new ones."""
+    from megatron.core.inference.sampling_params import SamplingParams
+    from megatron.core.inference.utils import InferenceMode
+
+    sampling = SamplingParams(
+        top_k=1, num_tokens_to_generate=NEW_TOKENS, return_log_probs=True, termination_id=-1
+    )
+    try:
+        results = engine_for(model.eval(), kind).generate(PROMPTS, sampling_params=sampling)
+    finally:
+        InferenceMode.unset_active()
+    requests = [one.merge() if hasattr(one, "merge") else one for one in results]
+    return [
+        (
+            [*map(int, prompt.split()), *map(int, request.generated_tokens)],
+            torch.tensor(request.generated_log_probs),
+        )
+        for prompt, request in zip(PROMPTS, requests, strict=True)
+    ]
+
+
+@torch.no_grad()
+def errors(model, generated):
+    """How far the engine's log-probabilities are from those of a whole pass."""
+    found = []
+    for tokens, reported in generated:
+        assert len(reported) == NEW_TOKENS
+        row = torch.tensor([tokens], device=DEVICE)
+        logits = model(row[:, :-1], torch.arange(len(tokens) - 1, device=DEVICE)[None], None)
+        whole = logits[0].float().log_softmax(1).gather(1, row[0, 1:, None])[-NEW_TOKENS:, 0]
+        found.append((whole.cpu() - reported).abs())
+    return torch.cat(found)
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+@pytest.mark.parametrize(
+    "fields",
+    [{}, EXPERTS, dict(window_size=(3, 0), softmax_type="off-by-one", qk_layernorm=True)],
+    ids=["dense", "experts", "window-and-sinks"],
+)
+def test_the_cache_gives_a_whole_passs_probabilities(megatron, kind, fields):
+    model = make_model(**SHARP, **FP32, **fields)
+    assert errors(model, generate(model, kind)).max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+@pytest.mark.parametrize("recipe", [*FP8, "fp8_param"])
+def test_an_fp8_checkpoint_generates(megatron, tmp_path, kind, recipe):
+    fields = SHARP | FP8.get(recipe, FP8["tensorwise"])
+    trained = make_model(**fields)
+    Trainer(trained).train(2)
+    save(trained, tmp_path / "saved")
+    model = load(make_model(**fields, fp8_param=recipe == "fp8_param"), tmp_path / "saved")
+    generated = generate(model, kind)
+    in_bf16 = load(make_model(**SHARP), tmp_path / "saved").eval()
+    rounding, own = errors(in_bf16, generated).mean(), errors(model, generated).mean()
+    assert 0.02 < rounding < 0.5, "FP8 is in effect, on the checkpoint's weights"
+    # A scale that is measured over all tokens of a pass rounds each pass in its own way.
+    assert own < rounding * (1 if recipe in ("delayed", "blockwise") else 2)
+    if recipe in ("delayed", "blockwise") and DEVICE == "cpu":
+        assert own < 1e-5
+
+
+def test_flash_decode_needs_only_its_package(megatron, monkeypatch):
+    from megatron.core.transformer import attention
+
+    monkeypatch.setattr(attention, "flash_attn_with_kvcache", None)
+    with pytest.raises(ValueError, match="flash_decode without the flash-attn package"):
+        make_config(flash_decode=True)
+    monkeypatch.setattr(attention, "flash_attn_with_kvcache", print)
+    assert make_config(flash_decode=True).flash_decode
