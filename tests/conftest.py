@@ -12,6 +12,7 @@ paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "support" / "site")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 gc.set_threshold(200_000)
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or else `datasets` reports each load to its makers.
 for variable in ("TE_BACKEND", "TE_BACKEND_CONFIG"):
     os.environ.pop(variable, None)
 

@@ -58,7 +58,7 @@ class ConfigRecipe:
             if self._has_fp8_weights:
                 raise Refusal(
                     "fp8_autocast(enabled=False) cannot apply to a layer whose weight exists only "
-                    "in FP8; turn off fp8_param, or build the layer in fp8_model_init(enabled=False)"
+                    "in FP8; turn off fp8_param, or build it in fp8_model_init(enabled=False)"
                 )
             self._suspended = core.recipe
             core.set_recipe(None)

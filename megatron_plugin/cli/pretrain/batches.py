@@ -16,18 +16,21 @@ from torch import Tensor
 from megatron_plugin.config.validation import packs_documents, uses_backend
 from megatron_plugin.runtime import compat
 
-KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask", "cu_seqlens")
+KEYS = (
+    *("tokens", "labels", "loss_mask", "position_ids", "attention_mask"),
+    *("cu_seqlens", "cu_seqlens_padded"),
+)
 
 
 def drop_causal_mask(args: Namespace) -> None:
     """Our attention needs no mask that would hold only the causal rule."""
-    if uses_backend(args) and not args.reset_attention_mask:
+    if args.sft or (uses_backend(args) and not args.reset_attention_mask):
         args.create_attention_mask_in_dataloader = False
 
 
 def allow_packed_rows(args: Namespace, config: TransformerConfig) -> None:
     """Pipeline stages pass a packed microbatch as one row."""
-    if packs_documents(args) and args.micro_batch_size > 1:
+    if _is_packed(args) and args.micro_batch_size > 1:
         config.variable_seq_lengths = True
 
 
@@ -41,10 +44,18 @@ def reads_data(vp_stage: int | None, is_packed_sequence: bool = False) -> bool:
     return needs_data and parallel_state.get_tensor_model_parallel_rank() == 0
 
 
+def _is_packed(args: Namespace) -> bool:
+    return args.sft or packs_documents(args)
+
+
+def _row_length(args: Namespace) -> int:
+    return (args.sft and args.max_seq_length_per_sample) or args.seq_length
+
+
 def _every_stage_reads() -> bool:
     """Whether attention needs something of the batch: where documents end, or the positions."""
     args = get_args()
-    hides_documents = packs_documents(args) or args.reset_attention_mask
+    hides_documents = _is_packed(args) or args.reset_attention_mask
     return hides_documents or args.position_embedding_type == "mrope"
 
 
@@ -69,14 +80,14 @@ def next_batch(
     if group.size() > 1 and hasattr(utils, "get_batch_on_this_tp_rank"):
         batch = _with_static_cp(utils.get_batch_on_this_tp_rank)(
             batch,
-            packs_documents(args),
+            _is_packed(args),
             create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
             broadcast_src_rank=parallel_state.get_tensor_model_parallel_src_rank(),
             broadcast_group=group,
             cp_size=args.context_parallel_size,
             tp_rank=group.rank(),
             micro_batch_size=args.micro_batch_size,
-            seq_length=args.seq_length,
+            seq_length=_row_length(args),
             mtp_on_this_rank=needs_all,
             pipeline_model_parallel_size=args.pipeline_model_parallel_size,
             is_pipeline_first_stage=first,
@@ -114,5 +125,5 @@ def _packing(sums: Tensor, longest: int) -> PackedSeqParams:
         cu_seqlens_kv=sums,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
-        tokens_per_sample=get_args().seq_length,
+        tokens_per_sample=_row_length(get_args()),
     )

@@ -15,7 +15,7 @@ from megatron.training import get_timers
 from megatron.training.utils import get_blend_and_blend_per_split
 from torch import Tensor
 
-from megatron_plugin.cli.pretrain import batches
+from megatron_plugin.cli.pretrain import batches, conversations
 from megatron_plugin.cli.pretrain.job import Job, Loss, LossFunction, is_hybrid
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import refuse, together
@@ -34,8 +34,8 @@ def configure() -> Job:
         os.environ.setdefault("RANK", "0")
     with together():
         args = parse_flags()
-        refuse([*_flag_problems(args), *_position_problems(args)])
-        refuse(_data_problems(args))
+        refuse([*_flag_problems(args), *position_problems(args)])
+        refuse(data_problems(args))
         batches.drop_causal_mask(args)
         return job_from(args)
 
@@ -55,7 +55,6 @@ def run(job: Job, on_microbatch: Callable[[], None]) -> None:
 def _flag_problems(args: Namespace) -> Iterator[str]:
     """These would fail later, and far from their cause."""
     for flag, is_set in {
-        "--sft": args.sft,
         "--use-varlen-dataset": getattr(args, "use_varlen_dataset", False),
         "--dataloader-type external": args.dataloader_type == "external",
         "--lazy-mpu-init": args.lazy_mpu_init,
@@ -77,7 +76,7 @@ def _flag_problems(args: Namespace) -> Iterator[str]:
         yield "hybrid_stack_spec needs --hybrid-layer-pattern, such as '*-*-'"
 
 
-def _position_problems(args: Namespace) -> Iterator[str]:
+def position_problems(args: Namespace) -> Iterator[str]:
     """Given a kind that it does not know, a model silently goes without positions."""
     kind = args.position_embedding_type
     if kind == "relative" or (kind == "mrope" and is_hybrid(args)):
@@ -92,12 +91,16 @@ def _position_problems(args: Namespace) -> Iterator[str]:
         yield f"--mrope-section must add up to {pairs}, half of a head's rotary width"
 
 
-def _data_problems(args: Namespace) -> Iterator[str]:
+def data_problems(args: Namespace) -> Iterator[str]:
     whole, per_split = get_blend_and_blend_per_split(args)
     blends = [blend for blend in (whole, *(per_split or ())) if blend]
     if not blends and not args.mock_data:
         yield "there is no data; pass --data-path PREFIX, or --mock-data"
-    for prefix in (prefix for prefixes, _ in blends for prefix in prefixes if "://" not in prefix):
+    paths = [prefix for prefixes, _ in blends for prefix in prefixes if "://" not in prefix]
+    if args.sft:
+        yield from conversations.problems(args, paths)
+        return
+    for prefix in paths:
         for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
             if not path.is_file() or path.stat().st_size == 0:
                 yield (

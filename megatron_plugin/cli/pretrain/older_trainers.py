@@ -31,8 +31,8 @@ from megatron_plugin.patches.targets import HYBRID
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import refuse
 
-# Only Megatron's own scripts act on these, with code that is not in the wheel.
-SCRIPT_FLAGS = ("fim_data", "logits_load_dir")
+# Only Megatron's own scripts act on these.
+SCRIPT_FLAGS = ("fim_data", "logits_load_dir", "sft")
 # These take a trainer that builds the model itself.
 MODEL_FLAGS = ("heterogeneous_layers_config_path", "yaml_cfg")
 # The fields of the dataset's config that are named otherwise than their flags.

@@ -7,6 +7,6 @@ PATCHES = [
     Patch(
         "mcore_bridge.tuners.lora:LoraParallelLinear.update_layer",
         wrap(built_in_bf16),
-        "its adapters are TE's layers, which it never runs in FP8, and they would store FP8 weights",
+        "its adapters are TE's layers that never run in FP8, but they would store FP8 weights",
     ),
 ]
