@@ -6,11 +6,12 @@ only some releases have is read with the value under which it does nothing.
 
 from argparse import Namespace
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, attention
 
 from megatron_plugin.config import options
 from megatron_plugin.config.recipe import recipe_in, recipe_name
@@ -21,6 +22,8 @@ from te_backend.layers.attention.module import EXCHANGES
 from te_backend.parallel.tensor.bootstrap import BACKENDS
 
 BACKEND_IMPL = "transformer_engine"  # This value of `transformer_impl` selects the backend.
+NEAREST_RECIPE = "blockwise"  # Like MXFP8 and NVFP4, it has a scale for each small block.
+NEAREST = f"the nearest recipe that works is fp8_recipe={NEAREST_RECIPE!r}"
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 OFFLOAD_MODULES = (
     *("attn_norm", "qkv_linear", "core_attn", "attn_proj"),
@@ -78,11 +81,16 @@ REFUSED_FLAGS = (
     "use_megatron_fsdp",
     "use_torch_fsdp2",
 )
-REFUSED_OPTIMIZER_FIELDS = (
-    "optimizer_cpu_offload",
-    "optimizer_cuda_graph",
-    "use_precision_aware_optimizer",
-)
+REFUSED_OPTIMIZER_FIELDS = ("optimizer_cuda_graph",)
+# The narrower dtypes would need a scale for each tensor.
+OPTIMIZER_DTYPES = {
+    "main_params_dtype": {"fp32": torch.float32},
+    "exp_avg_dtype": {"fp32": torch.float32, "bf16": torch.bfloat16},
+    "exp_avg_sq_dtype": {"fp32": torch.float32, "bf16": torch.bfloat16},
+}
+
+# Preflight judges a job for a machine with a GPU, on one that may have none.
+plans_for_gpu: ContextVar[bool] = ContextVar("plans_for_gpu", default=False)
 
 
 def uses_backend(config: TransformerConfig | Namespace) -> bool:
@@ -135,6 +143,18 @@ def flag_problems(args: Namespace) -> Iterator[str]:
     yield from patching.problems(args)
 
 
+def cure(args: Namespace) -> None:
+    """Takes back the flags that are refused on their own, so that the rest can be tried."""
+    for name, allowed in NEUTRAL_VALUES.items():
+        if getattr(args, name, allowed[0]) not in allowed:
+            setattr(args, name, allowed[0])
+    for name in (*REFUSED_FLAGS, *REFUSED_OPTIMIZER_FIELDS):
+        if getattr(args, name, None) is True:
+            setattr(args, name, False)
+    if args.fp8_recipe not in RECIPES:
+        args.fp8_recipe = NEAREST_RECIPE
+
+
 def packs_documents(args: Namespace) -> bool:
     return getattr(args, "dataloader_inter_document_masking", False)
 
@@ -147,9 +167,14 @@ def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
     for name in REFUSED_OPTIMIZER_FIELDS:
         if getattr(config, name, False):
             yield f"te-backend's Adam does not support {name}; turn it off"
+    for name, allowed in OPTIMIZER_DTYPES.items():
+        if (value := getattr(config, name)) not in (*allowed, *allowed.values()):
+            yield f"te-backend's Adam does not support {name}={value} (use {' or '.join(allowed)})"
 
 
 def fp8_param_optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
+    if config.optimizer_cpu_offload:
+        yield unsupported("fp8_param with optimizer_cpu_offload; turn one off")
     if config.optimizer not in ("adam", "sgd"):
         yield unsupported(f"fp8_param with optimizer={config.optimizer!r}; choose adam or sgd")
 
@@ -179,12 +204,18 @@ def model_problems(config: TransformerConfig) -> Iterator[str]:
 def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
     for name, allowed in NEUTRAL_VALUES.items():
         value = getattr(config, name, allowed[0])
-        if value not in allowed and (config.num_moe_experts or not name.startswith("moe_")):
+        is_idle = name.startswith("moe_") and not config.num_moe_experts
+        if value not in allowed and not is_idle and name != "fp4":
             yield f"{name}={value!r} (set it to {' or '.join(map(repr, allowed))})"
+    if config.fp4:
+        yield f"fp4={config.fp4!r} (set it to None, and fp8='e4m3'; {NEAREST})"
     if config.fp8 and recipe_name(config) not in RECIPES:
-        yield f"fp8_recipe={recipe_name(config)!r} (choose one of {', '.join(RECIPES)})"
-    if config.cuda_graph_impl != "none" and not torch.cuda.is_available():
+        nearest = f"; {NEAREST}" if recipe_name(config) == "mxfp8" else ""
+        yield f"fp8_recipe={recipe_name(config)!r} (choose one of {', '.join(RECIPES)}{nearest})"
+    if config.cuda_graph_impl != "none" and not (torch.cuda.is_available() or plans_for_gpu.get()):
         yield "CUDA graphs without a GPU (set cuda_graph_impl to 'none')"
+    if config.flash_decode and not (attention.flash_attn_with_kvcache or plans_for_gpu.get()):
+        yield "flash_decode without the flash-attn package (install it, or turn this off)"
     kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
     if config.context_parallel_size > 1 and not {*kinds} <= {None, *EXCHANGES}:
         yield f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"

@@ -25,6 +25,7 @@ from megatron_plugin.patches import (
     multimodal,
     offload,
     optimizer,
+    optimizer_state,
     overlap,
     ragged_gemms,
     recompute,
@@ -42,6 +43,7 @@ FEATURES = (
     fp8_state.FEATURE,
     overlap.FEATURE,
     optimizer.FEATURE,
+    *optimizer_state.FEATURES,
     cuda_graphs.FEATURE,
     *attention.FEATURES,
     mla.FEATURE,
@@ -60,7 +62,6 @@ FEATURES = (
     trainer.FEATURE,
     debug.FEATURE,
     *generation.FEATURES,
-    *frameworks.FEATURES,
 )
 
 

@@ -59,7 +59,7 @@ def _validate_optimizer(original: Original, config: OptimizerConfig) -> None:
 
 
 _REASON = "a setting that only TE acts on would be ignored"
-_OPTIMIZER_CHECK = "validate" if hasattr(OptimizerConfig, "validate") else "__post_init__"
+OPTIMIZER_CHECK = "validate" if hasattr(OptimizerConfig, "validate") else "__post_init__"
 
 FEATURE = Feature(
     "the validation of settings",
@@ -71,7 +71,7 @@ FEATURE = Feature(
         ),
         Patch("training.arguments:validate_args", wrap(_validate_args), _REASON, everywhere=True),
         Patch(
-            f"core.optimizer.optimizer_config:OptimizerConfig.{_OPTIMIZER_CHECK}",
+            f"core.optimizer.optimizer_config:OptimizerConfig.{OPTIMIZER_CHECK}",
             wrap(_validate_optimizer),
             _REASON,
         ),

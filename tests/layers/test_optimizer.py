@@ -35,3 +35,86 @@ def test_norm_and_scale(device):
     copies = [torch.empty_like(t, dtype=torch.float16) for t in tensors]
     scale(tensors, copies, 4.0)
     assert error(torch.cat(tensors), exact / 2) == 0 and error(torch.cat(copies), exact * 2) < 4e-4
+
+
+BF16_MOMENTS = dict(exp_avg_dtype=torch.bfloat16, exp_avg_sq_dtype=torch.bfloat16)
+MASTERS = dict(master_weights=True, use_decoupled_grad=True)
+REMAINDERS = dict(MASTERS, store_param_remainders=True)
+
+
+def adamw_by_hand(weight, grad, moments, step, moment_dtype):
+    """In FP64. The step takes the moments before they are rounded for storage."""
+    first, second = 0.8 * moments[0] + 0.2 * grad, 0.95 * moments[1] + 0.05 * grad**2
+    change = first / (1 - 0.8**step) / ((second / (1 - 0.95**step)).sqrt() + 1e-8)
+    moments[:] = (moment.float().to(moment_dtype).double() for moment in (first, second))
+    return weight * (1 - 1e-3 * 0.1) - 1e-3 * change
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "settings", "state_bytes"),
+    [
+        (torch.float32, BF16_MOMENTS | dict(use_decoupled_grad=True), 4),
+        (torch.bfloat16, MASTERS, 12),
+        (torch.bfloat16, REMAINDERS, 10),
+        (torch.bfloat16, REMAINDERS | BF16_MOMENTS, 6),
+        (torch.float16, REMAINDERS | BF16_MOMENTS, 8),
+    ],
+)
+def test_narrow_state_follows_the_formula(
+    device, monkeypatch, dtype, settings, state_bytes, grad_dtype
+):
+    monkeypatch.setattr("te_backend.optimizer.ELEMENTS_AT_ONCE", 1000)
+    ours = [torch.randn(shape, device=device).to(dtype) for shape in (1, 767, (70, 50), 300)]
+    exact = torch.cat([parameter.flatten() for parameter in ours]).double()
+    start, moments, state = exact.clone(), [0.0, 0.0], None
+    for step in range(1, 5):
+        optimizer = FusedAdam(ours, lr=1e-3, betas=(0.8, 0.95), weight_decay=0.1, **settings)
+        if state:
+            optimizer.load_state_dict(state)
+        for parameter in ours:
+            parameter.decoupled_grad = torch.randn_like(parameter, dtype=grad_dtype)
+        grad = torch.cat([parameter.decoupled_grad.flatten() for parameter in ours]).double()
+        exact = adamw_by_hand(
+            exact, grad, moments, step, settings.get("exp_avg_dtype", torch.float32)
+        )
+        optimizer.step()
+        state = copy.deepcopy(optimizer.state_dict())
+    masters = ours
+    if optimizer.master_weights:
+        masters = [optimizer.get_unscaled_state(parameter, "master_param") for parameter in ours]
+        assert all(torch.equal(p, m.to(dtype)) for p, m in zip(ours, masters, strict=True))
+    # Steps this small are lost on most BF16 weights, so only a true master passes.
+    assert error(torch.cat([x.flatten() for x in masters]) - start, exact - start) < 2e-4
+    held = sum(x.nbytes for one in optimizer.state.values() for x in one.values())
+    assert held == state_bytes * len(exact)
+    optimizer.zero_grad()
+    assert ours[0].decoupled_grad is None
+
+
+def test_remainders_hold_every_master_but_for_the_last_place_of_a_tie(device):
+    highs = torch.tensor([0, 1, 0x3F80, 0x3F81, 0x3FFF, -0x8000, -0x4080, -0x407F], device=device)
+    bits = ((highs[:, None] << 16) + torch.arange(2**16, device=device)).int()
+    masters = bits.view(torch.float32)
+    optimizer = FusedAdam([parameter := masters.bfloat16()], **REMAINDERS)
+    optimizer.set_scaled_state(parameter, "master_param", masters)
+    lost = bits - optimizer.get_unscaled_state(parameter, "master_param").view(torch.int32)
+    is_even_tie = (bits & 0x1FFFF) == 0x8000
+    assert torch.equal(lost, is_even_tie.int())
+
+
+@pytest.mark.parametrize("loaded_as", [torch.int16, torch.float32])
+@pytest.mark.parametrize("settings", [MASTERS, REMAINDERS])
+def test_tes_remainders_are_read(device, settings, loaded_as):
+    masters = torch.randn(5000, device=device)
+    low, high = masters.view(torch.int16).view(-1, 2).t()
+    parameter = (high + (low < 0)).view(torch.bfloat16)  # TE's kernel rounds ties away from zero.
+    optimizer = FusedAdam([parameter], **settings)
+    optimizer.set_scaled_state(parameter, "master_param", low.to(loaded_as))
+    assert torch.equal(optimizer.get_unscaled_state(parameter, "master_param"), masters)
+
+
+@pytest.mark.parametrize("name", ["exp_avg_dtype", "exp_avg_sq_dtype", "master_weight_dtype"])
+def test_state_that_would_need_a_scale_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name} is torch.float16; choose"):
+        FusedAdam([torch.zeros(1)], **{name: torch.float16})

@@ -219,13 +219,14 @@ def token_losses(model, tokens):
 
 
 class Trainer:
-    def __init__(self, model, microbatches=2, forward=token_losses, **ddp_settings):
+    def __init__(self, model, microbatches=2, forward=token_losses, adam=None, **ddp_settings):
+        """`adam` has more fields of the `OptimizerConfig`."""
         from megatron.core import distributed, optimizer
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
         self.model, self.microbatches, config = model, microbatches, model.config
         settings = distributed.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, **ddp_settings
+            **{"grad_reduce_in_fp32": True} | ddp_settings
         )
         self.ddp = distributed.DistributedDataParallel(config, settings, model)
         config.finalize_model_grads_func = distributed.finalize_model_grads
@@ -237,6 +238,7 @@ class Trainer:
                 params_dtype=config.params_dtype,
                 use_distributed_optimizer=settings.use_distributed_optimizer,
                 overlap_param_gather=settings.overlap_param_gather,
+                **(adam or {}),
             ),
             [self.ddp],
         )

@@ -39,10 +39,10 @@ def announce(config):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (dict(fp8="hybrid", fp8_recipe="mxfp8"), "fp8_recipe='mxfp8' .choose one of delayed"),
+        (dict(fp8="hybrid", fp8_recipe="mxfp8"), "fp8_recipe='mxfp8' .*nearest .*'blockwise'"),
         (dict(fp8="hybrid", fp8_recipe="custom"), "fp8_recipe='custom'"),
         (dict(fp8="hybrid", fp8_amax_history_len=0), "history length is 0"),
-        (dict(fp4="e2m1"), "fp4='e2m1' .set it to None"),
+        (dict(fp4="e2m1"), "fp4='e2m1' .set it to None.*nearest .*'blockwise'"),
         (dict(qk_clip=True, flash_decode=True), "(?s)qk_clip=True.*flash_decode"),
         (dict(fp8="e4m3", fp8_recipe="blockwise", fp8_param=True), "fp8_param with fp8_recipe"),
         (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
@@ -56,15 +56,9 @@ def test_what_is_lacking_is_refused_by_name(fields, message):
         make_model(**fields)
 
 
-def test_fp8_on_local_layers_and_a_precision_aware_optimizer_are_refused():
-    from megatron.core.optimizer import OptimizerConfig
-
+def test_fp8_on_local_layers_is_refused():
     with pytest.raises(ValueError, match="local layers, which ignore it"):
         make_model(local_spec, fp8="hybrid")
-    with pytest.raises(ValueError, match="does not support use_precision_aware_optimizer"):
-        OptimizerConfig(
-            use_precision_aware_optimizer=True, use_distributed_optimizer=True
-        ).validate()
 
 
 @pytest.mark.parametrize("pattern", [None, "*-"], ids=["gpt", "hybrid"])
@@ -193,13 +187,14 @@ def test_notices_go_through_logging(caplog):
 
 def test_all_problems_of_a_job_arrive_as_one_message():
     flags = (
-        "--bf16 --fp8-format hybrid --fp8-recipe mxfp8 --qk-clip --optimizer-cpu-offload "
-        "--use-distributed-optimizer --use-precision-aware-optimizer --split 9,1,0"
+        "--bf16 --fp8-format hybrid --fp8-recipe mxfp8 --symmetric-ar-type one_shot "
+        "--use-distributed-optimizer --use-precision-aware-optimizer --exp-avg-dtype fp8 "
+        "--main-params-dtype fp16 --split 9,1,0"
     )
     output = pretrain(flags, check=False)
     heading, *problems = output[output.index("error: ") :].splitlines()
     assert heading == "error: this job has 5 problems:" and "Traceback" not in output
-    for name in ("mxfp8", "qk_clip", "optimizer_cpu_offload", "precision_aware", "no data"):
+    for name in ("mxfp8", "symmetric_ar_type", "main_params_dtype", "exp_avg_dtype", "no data"):
         assert sum(name in problem for problem in problems) == 1, name
 
 

@@ -217,7 +217,7 @@ def test_what_cannot_work_is_refused_by_name(megatron):
     chunks = [make_trainer(True, TENSORWISE).ddp]
     for setting, message in (
         (dict(optimizer="muon"), "fp8_param with optimizer"),
-        (dict(optimizer_cpu_offload=True), "does not support optimizer_cpu_offload"),
+        (dict(optimizer_cpu_offload=True), "fp8_param with optimizer_cpu_offload"),
     ):
         with pytest.raises(ValueError, match=message):
             config = OptimizerConfig(use_distributed_optimizer=True, **setting)

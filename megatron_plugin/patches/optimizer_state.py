@@ -1,0 +1,156 @@
+"""The precision-aware optimizer, and the offload of optimizer state to the host."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
+from megatron.core.transformer.module import MegatronModule
+
+from megatron_plugin.patches.te_names import any_version
+from megatron_plugin.patches.validation import OPTIMIZER_CHECK
+from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
+from megatron_plugin.runtime.refusal import Refusal, unsupported
+from te_backend.optimizer import FusedAdam
+
+# Megatron's name for: Adam keeps the masters itself, and writes the model's parameters.
+ADAM_HAS_MASTERS = "use_precision_aware_optimizer_no_fp8_or_ds_fp8"
+TE_OPTIMIZERS = "transformer_engine.pytorch.optimizers"
+
+
+@contextlib.contextmanager
+def _our_adam_as_tes() -> Iterator[None]:
+    hidden = {TE_OPTIMIZERS: sys.modules[TE_OPTIMIZERS]} if TE_OPTIMIZERS in sys.modules else {}
+    sys.modules[TE_OPTIMIZERS] = module = ModuleType(TE_OPTIMIZERS)
+    vars(module)["FusedAdam"] = FusedAdam
+    try:
+        yield
+    finally:
+        del sys.modules[TE_OPTIMIZERS]
+        sys.modules.update(hidden)
+
+
+def _validate(original: Original, config: OptimizerConfig) -> None:
+    with _our_adam_as_tes():
+        original(config)
+
+
+def _unless_overridden(derived: property) -> property:
+    def read(config: OptimizerConfig) -> bool:
+        return vars(config).get(ADAM_HAS_MASTERS, derived.__get__(config))
+
+    return property(read)
+
+
+def _get_megatron_optimizer(
+    original: Original,
+    config: OptimizerConfig,
+    model_chunks: Sequence[MegatronModule],
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    is_fp8 = any(getattr(getattr(x, "config", None), "fp8_param", False) for x in model_chunks)
+    if is_fp8 and config.use_precision_aware_optimizer:
+        vars(config)[ADAM_HAS_MASTERS] = False
+    moments = {config.exp_avg_dtype, config.exp_avg_sq_dtype}
+    if config.optimizer_cpu_offload and moments & {torch.bfloat16, "bf16"}:
+        notice("under optimizer_cpu_offload the moments are in FP32, whatever their dtypes say")
+    return original(config, model_chunks, *args, **kwargs)
+
+
+def _reload_masters(
+    original: Original, optimizer: DistributedOptimizer, state_dict: object = None
+) -> None:
+    adam: Any = optimizer.optimizer
+    has_masters = isinstance(adam, FusedAdam) and adam.master_weights
+    if state_dict is not None and (has_masters or optimizer.config.optimizer_cpu_offload):
+        raise Refusal(
+            unsupported(
+                "load_main_params_from_ckpt with use_precision_aware_optimizer; turn one off"
+            )
+        )
+    original(optimizer, state_dict)
+    for parameter in list(adam.state) if has_masters else ():
+        adam.reset_master(parameter)
+
+
+class _HostAndDevice(torch.overrides.TorchFunctionMode):
+    """Without a GPU, a tensor counts as being on one until it is copied to the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensor = args[0] if args else None
+        is_on_host = getattr(tensor, "_is_on_host", False)
+        if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return not is_on_host
+        if func is torch.Tensor.pin_memory or (func is torch.Tensor.to and "cuda" in args[1:2]):
+            return tensor
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and (is_on_host or func is torch.Tensor.cpu):
+            vars(result)["_is_on_host"] = True
+        return result
+
+
+def _as_if_on_gpu(original: Original, *args: object, **kwargs: object) -> Any:
+    with _HostAndDevice():
+        return original(*args, **kwargs)
+
+
+_CONFIG = "core.optimizer.optimizer_config"
+_HYBRID = "core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer"
+
+FEATURES = (
+    Feature(
+        "use_precision_aware_optimizer",
+        [
+            Patch(
+                f"{_CONFIG}:OptimizerConfig.{OPTIMIZER_CHECK}",
+                wrap(_validate),
+                "it imports TE's Adam to look at its arguments",
+            ),
+            *(
+                Patch(
+                    f"{module}:is_te_min_version",
+                    replace_with(any_version),
+                    "it would drop `store_param_remainders`",
+                )
+                for module in (_CONFIG, "core.optimizer")
+            ),
+            Patch(
+                f"{_CONFIG}:OptimizerConfig.{ADAM_HAS_MASTERS}",
+                _unless_overridden,
+                "where it is a property, it cannot be set",
+                when=isinstance(getattr(OptimizerConfig, ADAM_HAS_MASTERS, None), property),
+            ),
+            Patch(
+                "core.optimizer:get_megatron_optimizer",
+                wrap(_get_megatron_optimizer),
+                "our Adam writes no FP8 weights, so Megatron must keep their masters",
+                everywhere=True,
+            ),
+            Patch(
+                "core.optimizer.distrib_optimizer:"
+                "DistributedOptimizer._copy_model_params_to_main_params",
+                wrap(_reload_masters),
+                "the next step would undo a load of the weights, from masters that are older",
+            ),
+        ],
+        is_configured=lambda config: getattr(config, "use_precision_aware_optimizer", False),
+    ),
+    Feature(
+        "optimizer_cpu_offload",
+        [
+            Patch(
+                f"{_HYBRID}.{method}",
+                wrap(_as_if_on_gpu),
+                "it sorts tensors by their device",
+                when=not torch.cuda.is_available(),
+            )
+            for method in ("_get_sub_optimizer_param_groups", "_move_new_state_to_right_device")
+        ],
+        is_configured=lambda config: getattr(config, "optimizer_cpu_offload", False),
+    ),
+)
