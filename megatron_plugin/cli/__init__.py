@@ -15,6 +15,7 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("pretrain", help="train a GPT or hybrid model on Megatron's flags")
+    commands.add_parser("preflight", help="say whether a job would start, without a GPU")
     commands.add_parser("check", help="test and time kernels, overlap and training on every rank")
     commands.add_parser("report", help="rank the layers in a statistics log, and draw a page")
     chosen = parser.parse_args(sys.argv[1:2]).command
@@ -22,6 +23,10 @@ def main() -> None:
         from megatron_plugin.cli.check import command as check
 
         check.main(sys.argv[2:])
+    elif chosen == "preflight":
+        from megatron_plugin.cli.preflight import command as preflight
+
+        preflight.main(sys.argv[2:])
     elif chosen == "report":
         from megatron_plugin.cli.report import command as report
 

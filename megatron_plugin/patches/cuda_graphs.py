@@ -133,12 +133,30 @@ def _ddp_init(
             torch.cuda.graph.default_capture_stream = stream
 
 
+def _initialize_rng_tracker(
+    original: Original,
+    use_te_rng_tracker: bool = False,
+    inference_rng_tracker: bool = False,
+    use_cudagraphable_rng: bool = False,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    is_graph_safe = (use_te_rng_tracker or use_cudagraphable_rng) and torch.cuda.is_available()
+    original(False, inference_rng_tracker, is_graph_safe, *args, **kwargs)
+
+
 _GRAPHS = "core.transformer.cuda_graphs"
 _TE_STATE = "under FP8, per-layer CUDA graphs reach for TE's global state"
 
 FEATURE = Feature(
     "CUDA graphs",
     [
+        Patch(
+            "core.tensor_parallel.random:initialize_rng_tracker",
+            wrap(_initialize_rng_tracker),
+            "jobs ask for TE's tracker to get one that is graph-safe, as Megatron's own can be",
+            everywhere=True,
+        ),
         Patch(
             f"{_GRAPHS}:FP8GlobalStateManager",
             replace_with(_NO_GLOBAL_STATE),

@@ -1,0 +1,135 @@
+"""Reads from a stage that has been built what will be fused, what is in FP8, and its memory."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.router import Router
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+
+from megatron_plugin.cli.preflight.findings import Memory, Stage
+from megatron_plugin.modules import experts, fused_layer, fused_mlp, head
+from megatron_plugin.modules.moe_dispatcher import LocalDispatcher
+from te_backend.fp8.fp8_parameter import Fp8Parameter
+from te_backend.fp8.recipes import RECIPES
+from te_backend.layers.owner import CoreOwner
+
+PLAIN_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear, Router)
+DTYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
+
+
+def take_stock(chunks: list[nn.Module], optimizer: Any) -> Stage:
+    models = unwrap_model(chunks)
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    return Stage(
+        rank=dist.get_rank(),
+        pipeline_ranks=dist.get_process_group_ranks(pipeline),
+        parameters=sum(weight.numel() for model in models for weight in model.parameters()),
+        memory=_memory(models, optimizer),
+        fused=Counter(part for model in models for part in _fused_parts(model)),
+        precisions=Counter(layer for model in models for layer in _precisions(model)),
+    )
+
+
+def _fused_parts(model: Any) -> Iterator[tuple[str, bool]]:
+    """Asks the same questions as a forward pass does."""
+    x = torch.empty(0, dtype=model.config.params_dtype)
+    has_rope = getattr(model, "position_embedding_type", None) in ("rope", "yarn", "mrope")
+    given = {"rotary_pos_emb": torch.empty(1, 1, 1, 2) if has_rope else None}
+    for module in model.modules():
+        if isinstance(module, TransformerLayer) and [*module.self_attention.parameters()]:
+            yield "attention's norm, QKV and RoPE", fused_layer.can_fuse(module, x, given)
+        elif isinstance(module, MoELayer):
+            yield "experts' two GEMMs and activation", experts.can_fuse(module.experts)  # type: ignore[arg-type]
+            is_local = isinstance(module.token_dispatcher, LocalDispatcher)
+            yield "token dispatch with no read-back", is_local
+        elif type(module) is MLP and not getattr(module.linear_fc2, "is_expert", False):
+            yield "MLP's norm, two GEMMs and activation", fused_mlp.can_fuse(module)
+    if getattr(model, "post_process", False) and hasattr(model, "output_layer"):
+        yield "output layer and loss", head.head_of(model, labels=x) is not None
+
+
+def _precisions(model: Any) -> Iterator[tuple[str, str]]:
+    plain = DTYPES[model.config.params_dtype]
+    for name, module in model.named_modules():
+        if name.endswith("output_layer"):
+            module = getattr(model, "fused_head", module)
+        elif isinstance(module, head.Head):
+            continue
+        if isinstance(module, (CoreOwner, *PLAIN_LINEARS)):
+            recipe = module.core.recipe if isinstance(module, CoreOwner) else None
+            kinds = (f"FP8, {word}" for word, kind in RECIPES.items() if type(recipe) is kind)
+            in_layer = re.sub(r"^decoder\.layers\.\d+\.", "", name)
+            yield re.sub(r"\.\d+", "", in_layer), next(kinds, plain)
+
+
+def _memory(models: list[nn.Module], optimizer: Any) -> Memory:
+    """Each buffer is counted whole, and once, however many tensors are views of it."""
+    seen: set[int] = set()
+
+    def size(tensors: Iterable[object]) -> int:
+        storages = (x.untyped_storage() for x in tensors if isinstance(x, Tensor))
+        new = {storage._cdata: storage for storage in storages if storage._cdata not in seen}
+        seen.update(new)
+        kept.extend(new.values())
+        return sum(storage.nbytes() for storage in new.values())
+
+    kept: list[object] = []  # A storage that is freed could hand its address on.
+    weights = [weight for model in models for weight in model.parameters()]
+    memory = Memory(
+        weights=size(w.store.bytes if isinstance(w, Fp8Parameter) else w for w in weights),
+        fp8_copies=sum(size for model in models for size in _fp8_copies(model)),
+        gradients=size(getattr(weight, "main_grad", None) for weight in weights),
+    )
+    for part in _parts(optimizer):
+        inner = part.optimizer
+        if isinstance(inner, HybridDeviceOptimizer):
+            memory.optimizer += size(inner.param_to_inner_param)
+            _add_offloaded(inner, memory)
+            continue
+        masters = [weight for group in inner.param_groups for weight in group["params"]]
+        memory.optimizer += size(masters)
+        if getattr(part, "init_state_fn", None):
+            part.init_state_fn(inner, part.config)
+        memory.optimizer += size(x for state in inner.state.values() for x in state.values())
+    return memory
+
+
+def _add_offloaded(optimizer: HybridDeviceOptimizer, memory: Memory) -> None:
+    """It makes its state only in its first step. All of it is in FP32."""
+    moments = 1 if "momentum" in optimizer.defaults else 2
+    for weight, master in optimizer.param_to_inner_param.items():
+        if (
+            weight in optimizer.gpu_params_map_cpu_copy
+        ):  # With a master, and a copy of the gradient.
+            memory.optimizer_on_host += 4 * (moments + 2) * weight.numel()
+        else:
+            memory.optimizer += 4 * (moments + (master is not weight)) * weight.numel()
+
+
+def _parts(optimizer: Any) -> Iterator[Any]:
+    if hasattr(optimizer, "chained_optimizers"):
+        for part in optimizer.chained_optimizers:
+            yield from _parts(part)
+    elif getattr(optimizer, "optimizer", None) is not None:
+        yield optimizer
+
+
+def _fp8_copies(model: Any) -> Iterator[int]:
+    """A byte for each element by rows, unless the weight itself is that, and one transposed."""
+    for module in model.modules():
+        if isinstance(module, CoreOwner) and module.core.recipe and module.core.caches_weight:
+            weights = list(module.parameters(recurse=False))
+            if isinstance(module, head.Head):
+                weights = [model.shared_embedding_or_output_weight()]
+            for weight in (weight for weight in weights if weight.dim() == 2):
+                yield weight.numel() * (1 if isinstance(weight, Fp8Parameter) else 2)

@@ -1,0 +1,144 @@
+"""`te-backend preflight`, against sums by hand and against what a real job holds."""
+
+import json
+import re
+
+import pytest
+import torch
+import yaml
+from support.jobs import TINY, preloaded_python, python
+from support.releases import has_module, require
+
+LLAMA_70B = """
+    --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64
+    --group-query-attention --num-query-groups 8 --swiglu --normalization RMSNorm
+    --disable-bias-linear --untie-embeddings-and-output-weights --position-embedding-type rope
+    --seq-length 8192 --max-position-embeddings 8192 --micro-batch-size 1 --train-iters 10 --lr 1e-4
+    --eval-interval 10 --eval-iters 1 --bf16 --fp8-format hybrid --fp8-recipe tensorwise
+    --first-last-layers-bf16 --tensor-model-parallel-size 8 --sequence-parallel
+    --pipeline-model-parallel-size 2 --use-distributed-optimizer --cuda-graph-impl local
+    --tokenizer-type HuggingFaceTokenizer --tokenizer-model /nowhere --vocab-size 131072
+    --data-path /nowhere --split 9,1,0
+"""
+# After a real step: the bytes of the weights, the gradients, and the optimizer on either side.
+BESIDE_A_REAL_JOB = """
+import gc, sys, torch
+from megatron.core.optimizer import DistributedOptimizer
+from megatron_plugin.cli.preflight.command import Plan, examine
+from megatron_plugin.cli.pretrain import command
+
+[stage] = examine(Plan(tuple(sys.argv[1:]), 1)).stages
+told = stage.memory
+print("told", told.weights, told.gradients, told.optimizer, told.optimizer_on_host)
+step = DistributedOptimizer.step_with_ready_grads
+
+def step_and_count(optimizer):
+    done, adam = step(optimizer), optimizer.optimizer
+    on_host = getattr(adam, "gpu_params_map_cpu_copy", {})
+    sizes = [0, sum(copy.grad.nbytes for copy in on_host.values())]
+    for weight, state in adam.state.items():
+        sizes[weight in on_host] += sum(x.nbytes for name, x in state.items() if name != "step")
+        sizes[0] += weight.nbytes * (weight.dtype == torch.float32)
+    [buffer] = optimizer.buffers
+    print("held", buffer.param_data.nbytes, buffer.grad_data.nbytes, *sizes)
+    return done
+
+DistributedOptimizer.step_with_ready_grads = step_and_count
+command.run(command.configure(), lambda: None)
+"""
+
+
+def without_gpu(*arguments, **settings):
+    start = python if torch.cuda.is_available() else preloaded_python
+    return start(*arguments, CUDA_VISIBLE_DEVICES="", **settings)
+
+
+def preflight(flags, **settings):
+    return without_gpu("-m", "megatron_plugin", "preflight", *flags.split(), **settings)
+
+
+def row(report, name):
+    [line] = [line for line in report.splitlines() if line.startswith(f"  {name} ")]
+    return [float(word.replace(",", "")) for word in line[len(name) + 2 :].split()]
+
+
+def test_a_large_job_is_built_at_full_size_without_its_files():
+    report = preflight(f"--world-size 64 --remote {LLAMA_70B}")
+    assert report.endswith("This job would start on 64 ranks.\n")
+    assert row(report, "MLP's norm, two GEMMs and activation") == [80, 0]
+    assert row(report, "mlp.linear_fc1") == [78, 2] and row(report, "output_layer") == [0, 1]
+    linear = 8192 * (10240 + 8192 + 3 * 28672) // 8
+    first = 40 * (linear + 2 * 8192) + 131072 * 8192 // 8
+    for name, count in (("stage 0, rank 0", first), ("stage 1, rank 32", first + 8192)):
+        held = [2 * count, 2 * 39 * linear, 4 * count, 12 * count / 4]
+        parameters, *gib = row(report, name)
+        assert parameters == count
+        assert gib == pytest.approx([size / 2**30 for size in (*held, sum(held), 0)], abs=0.006)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--exp-avg-dtype bf16 --main-grads-dtype bf16 --grad-reduce-in-bf16",
+        "--optimizer-cpu-offload --optimizer-offload-fraction 0.5",
+    ],
+    ids=["narrow", "offload"],
+)
+def test_the_memory_is_what_a_real_job_holds(flags):
+    job = f"{TINY} --num-layers 1 --train-iters 1 --eval-iters 0 --mock-data --bf16 {flags}"
+    job += " --use-distributed-optimizer --use-precision-aware-optimizer"
+    output = without_gpu("-c", BESIDE_A_REAL_JOB, *job.split())
+    [told], [held] = (re.findall(rf"^{word} ([\d ]+)$", output, re.M) for word in ("told", "held"))
+    assert told == held
+
+
+@pytest.mark.every_release
+def test_refusals_of_the_flags_and_of_the_build_come_together(one_rank):
+    require(has_module("training"), "a trainer")
+    flags = (
+        f"--world-size 2 {TINY} --bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --num-experts 2 "
+        "--disable-bias-linear --expert-model-parallel-size 2 --cuda-graph-impl local "
+        "--moe-token-dispatcher-type alltoall --data-path /nowhere --split 9,1,0"
+    )
+    _, problems = preflight(flags, check=False).split(
+        "This job would not start. It has 3 problems:"
+    )
+    for text in ("nearest recipe", "pass --remote", "experts whose counts are read back"):
+        assert problems.count(text) == 1, text
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--world-size 1 --no-such-flag", "unrecognized arguments: --no-such-flag"),
+        ("--world-size 3 --tensor-model-parallel-size 2", r"world size \(3\) is not divisible"),
+        ("--world-size 0", "give 1 or more"),
+    ],
+)
+def test_megatrons_own_objections_fail_it_too(flags, problem):
+    output = preflight(f"{TINY} --mock-data {flags}", check=False)
+    assert re.search(problem, output) and "Traceback" not in output
+
+
+def test_it_writes_no_file(tmp_path):
+    places = f"--save {tmp_path}/a --save-interval 1 --tensorboard-dir {tmp_path}/b --log-progress"
+    assert "would start on 1 rank." in preflight(f"--world-size 1 {TINY} --mock-data {places}")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_the_census_sorts_a_checkouts_recipes(tmp_path):
+    words = TINY.split()
+    tiny = dict(zip(words[::2], words[1::2], strict=True)) | {"--global-batch-size": 16}
+    recipes = {
+        "accepted": {"--bf16": True, "--save": "${CHECKPOINT_PATH}", "--save-interval": 1},
+        "refused": {"--fp8-format": "e4m3", "--fp8-recipe": "mxfp8"},
+        "does not use TE": {"--transformer-impl": "local"},
+        "is rejected by Megatron": {"--no-such-flag": True},
+    }
+    for name, flags in recipes.items():
+        (folder := tmp_path / "tests/functional_tests/test_cases/gpt" / name).mkdir(parents=True)
+        (folder / "model_config.yaml").write_text(yaml.dump({"MODEL_ARGS": tiny | flags}))
+    output = without_gpu("benchmarks/census.py", tmp_path, "--json", tmp_path / "rows")
+    rows = map(json.loads, (tmp_path / "rows").read_text().splitlines())
+    assert {row["name"]: row["status"] for row in rows} == {f"gpt/{x}": x for x in recipes}
+    assert re.search(r"1 of +2  in all", output)
