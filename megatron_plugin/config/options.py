@@ -113,10 +113,6 @@ def has_debug_rules(chosen: Options) -> bool:
     return bool(chosen.statistics or chosen.dumps or chosen.interventions)
 
 
-def asks_for_fused_head(chosen: Options) -> bool:
-    return bool(chosen.fp8_output_head or chosen.loss_chunk_tokens)
-
-
 def read(path: Path) -> Options:
     values: dict[str, Any] = {name: [] for name in debug_rules.READERS}
     with together():

@@ -35,7 +35,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "fp4": (None,),
     "fp8_dot_product_attention": (False,),
     "fp8_multi_head_attention": (False,),
-    "fp8_output_proj": (False,),
+    "cross_entropy_mxfp8_grad": (False,),
     "fp8_quantizer_factory": (None,),
     "fp8_recipe_attrs": (None, {}),
     "quant_recipe": (None,),
@@ -46,9 +46,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "delay_wgrad_compute": (False,),
     "cuda_graph_impl": ("none", "local", "full_iteration"),
     "batch_invariant_mode": (False,),
-    "use_te_activation_func": (False,),
     "rmsnorm_impl": ("te",),
-    "use_grouped_gemm_for_dense_mlp": (False,),
     "attention_cp_layout": ("zigzag",),
     "dynamic_context_parallel": (False,),
     "hybrid_context_parallel": (False,),
@@ -57,20 +55,19 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "qk_clip": (False,),
     "log_max_attention_logit": (False,),
     "flash_attention_version": (None, 2),
-    "fused_single_qkv_rope": (False,),
-    "mla_down_proj_fusion": (False,),
     "cache_mla_latents": (False,),
     "use_fused_mla_q_uproj": (False,),
     "use_fused_mla_kv_rope_quant": (False,),
-    "experimental_attention_variant": (None,),
+    "experimental_attention_variant": (None, "gdn", "gated_delta_net", "dsa"),
+    "gdn_kernel_backend": ("fla", "torch"),
+    "dsa_indexer_weights_proj_output_dtype": ("bf16",),
     "moe_use_legacy_grouped_gemm": (False,),
     "moe_virtual_expert_load_balance": (False,),
     "moe_single_grouped_weight": (False,),
     "moe_single_grouped_bias": (False,),
     "moe_mlp_glu_interleave_size": (None,),
-    "moe_latent_size": (None,),
     "moe_paged_stash": (False,),
-    "use_grouped_gemm_for_shared_expert": (False,),
+    "moe_shared_expert_glu_interleave_size": (None,),
     "overlap_moe_expert_parallel_comm": (False,),
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
@@ -103,6 +100,14 @@ def offloads(config: TransformerConfig | Namespace) -> bool:
         or config.fine_grained_activation_offloading
         or options.selected().offload_auto
     )
+
+
+def has_fp8_head(config: TransformerConfig | Namespace) -> bool:
+    return options.selected().fp8_output_head or getattr(config, "fp8_output_proj", False)
+
+
+def asks_for_fused_head(config: TransformerConfig | Namespace) -> bool:
+    return has_fp8_head(config) or bool(options.selected().loss_chunk_tokens)
 
 
 def check_config(config: TransformerConfig) -> None:
@@ -192,8 +197,9 @@ def config_problems(config: TransformerConfig) -> Iterator[str]:
 def model_problems(config: TransformerConfig) -> Iterator[str]:
     """Of a language model's config. Another one, such as a vision encoder's, may differ."""
     chosen = options.selected()
-    if chosen.fp8_output_head and not config.fp8:
-        yield "fp8_output_head needs an FP8 recipe; set fp8, or turn it off"
+    if has_fp8_head(config) and not config.fp8:
+        name = "fp8_output_head" if chosen.fp8_output_head else "fp8_output_proj"
+        yield f"{name} needs an FP8 recipe; set fp8, or turn it off"
     if (chosen.statistics or chosen.dumps) and config.cuda_graph_impl != "none":
         yield (
             "a CUDA graph cannot tell steps with statistics from others; set cuda_graph_impl to "

@@ -15,7 +15,7 @@ from megatron_plugin.checkpoints.saving import shard_histories
 from megatron_plugin.config import options
 from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.config.recipe import recipe_of
-from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.config.validation import asks_for_fused_head, has_fp8_head, uses_backend
 from megatron_plugin.modules.config_recipe import configure_core
 from megatron_plugin.modules.functions import te_parallel_cross_entropy
 from megatron_plugin.modules.fusion import (
@@ -50,18 +50,17 @@ class Head(CoreOwner):
     ) -> None:
         super().__init__()
         self.config, self.tp_group, self.replaced_loss = config, tp_group, replaced_loss
-        chosen = options.selected()
         self.core = LinearCore(
-            recipe_of(config) if chosen.fp8_output_head else None,
+            recipe_of(config) if has_fp8_head(config) else None,
             weight.device,
             amax_group=amax_group(config),
             accumulate_main_grad=config.gradient_accumulation_fusion,
             deterministic=config.deterministic_mode,
         )
-        if chosen.fp8_output_head:
+        if has_fp8_head(config):
             configure_core(self.core, config)
-        self.chunk_tokens = chosen.loss_chunk_tokens or None
-        self.was_asked_for = options.asks_for_fused_head(chosen)
+        self.chunk_tokens = options.selected().loss_chunk_tokens or None
+        self.was_asked_for = asks_for_fused_head(config)
 
     def forward(
         self,
@@ -106,7 +105,7 @@ def attach_head(model: LanguageModule) -> None:
 
 
 def refuse_head_options(model: LanguageModule) -> None:
-    if uses_backend(model.config) and options.asks_for_fused_head(options.selected()):
+    if uses_backend(model.config) and asks_for_fused_head(model.config):
         raise _does_not_work_with(f"{type(model).__name__} on megatron-core {compat.VERSION}")
 
 
@@ -177,5 +176,6 @@ def _has_stock_loss(model: LanguageModule) -> bool:
 
 def _does_not_work_with(obstacle: str) -> Refusal:
     return Refusal(
-        f"fp8_output_head and loss_chunk_tokens do not work with {obstacle}; turn them off"
+        f"fp8_output_proj, fp8_output_head and loss_chunk_tokens do not work with {obstacle}; "
+        "turn them off"
     )

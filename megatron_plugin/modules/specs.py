@@ -12,10 +12,17 @@ from megatron_plugin.runtime import compat
 
 # Before there was a `HybridModel`, `MambaModel` did its job.
 HAS_HYBRID_MODEL = compat.has_module("core.models.hybrid.hybrid_model")
+_VARIANT_SPEC = (
+    "core.models.gpt.experimental_attention_variant_module_specs:"
+    "get_transformer_block_with_experimental_attention_variant_spec"
+)
 
 
 def gpt_block_spec(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
     check_config(config)
+    if config.experimental_attention_variant is not None:
+        build = compat.find(_VARIANT_SPEC)
+        return build(config, vp_stage=vp_stage)
     return gpt_layer_specs.get_gpt_decoder_block_spec(
         config, use_transformer_engine=True, qk_l2_norm=config.qk_l2_norm, vp_stage=vp_stage
     )

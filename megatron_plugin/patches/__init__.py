@@ -29,6 +29,7 @@ from megatron_plugin.patches import (
     overlap,
     ragged_gemms,
     recompute,
+    te_fusions,
     te_names,
     trainer,
     validation,
@@ -40,6 +41,7 @@ from megatron_plugin.runtime import compat, patching
 FEATURES = (
     te_names.FEATURE,
     validation.FEATURE,
+    te_fusions.FEATURE,
     fp8_state.FEATURE,
     overlap.FEATURE,
     optimizer.FEATURE,

@@ -1,12 +1,15 @@
 """Tells the layers their recipe, and where a step begins and ends. There is no global FP8 state."""
 
+from contextlib import AbstractContextManager
+
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megatron_plugin.config import options, recipe
 from megatron_plugin.modules import config_recipe
 from megatron_plugin.patches.targets import BLOCKS
-from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from te_backend.layers.owner import announce_step, end_step
 
 
@@ -31,6 +34,10 @@ def _block_init(
         config_recipe.follow(layer, block.config, None if number is None else number - 1)
 
 
+def _without_fp8(config: TransformerConfig, is_init: bool = False) -> AbstractContextManager[None]:
+    return recipe.building_bf16_layers() if is_init else recipe.without_fp8_passes()
+
+
 FEATURE = Feature(
     "FP8",
     [
@@ -39,6 +46,13 @@ FEATURE = Feature(
             replace_with(recipe.fp8_context),
             "it carries `first_last_layers_bf16` to the layers",
             everywhere=True,
+        ),
+        Patch(
+            "core.fp8_utils:get_fp8_disabled_context",
+            replace_with(_without_fp8),
+            "layers that a model keeps out of FP8 would compute in it",
+            everywhere=True,
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             "core.transformer.module:MegatronModule.set_is_first_microbatch",

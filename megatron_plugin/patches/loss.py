@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
-from megatron_plugin.config import options
+from megatron_plugin.config.validation import asks_for_fused_head
 from megatron_plugin.modules import head
 from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
 from megatron_plugin.runtime import compat
@@ -131,6 +131,6 @@ FEATURES = (
                 for model in (BERT, T5)
             ),
         ],
-        is_configured=lambda _: options.asks_for_fused_head(options.selected()),
+        is_configured=asks_for_fused_head,
     ),
 )

@@ -27,7 +27,7 @@ from megatron_plugin.runtime.patching import (
 from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.owner import CoreOwner
 
-HYBRID_SYMBOLS = "*+-E|/"
+HYBRID_SYMBOLS = "*+-EMGD|/"
 
 
 def _model_init(feature: str) -> Replacer:
@@ -74,7 +74,8 @@ def _hybrid_init(original: Original, *args: object, **kwargs: object) -> None:
         if others and given[slot] is specs.hybrid_stack_spec():
             raise Refusal(
                 f"te-backend has no hybrid layer for {', '.join(others)} in the pattern "
-                f"{pattern!r}; use * for attention, + for MLA, - for an MLP and E for experts"
+                f"{pattern!r}; use * for attention, + for MLA, D for DSA, M for Mamba, G for a "
+                "gated delta net, - for an MLP and E for experts"
             )
     original(*call.args, **call.kwargs)
 

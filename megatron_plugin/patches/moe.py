@@ -208,6 +208,11 @@ FEATURE = Feature(
             wrap(_sequential_init),
             "its experts would fail for want of a fused activation",
         ),
+        Patch(
+            "core.transformer.moe.moe_layer:HAVE_TE",
+            replace_with(value=True),
+            "it asks for TE before it builds the projections of `moe_latent_size`",
+        ),
         Patch(f"{_LAYER}.__init__", wrap(_layer_init), _COUNTS),
         Patch(f"{_LAYER}.forward", wrap(_layer_forward), "a patched dispatcher must be called"),
         Patch(f"{_LAYER}.routed_experts_compute", wrap(_routed_experts_compute), _COUNTS),

@@ -25,7 +25,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from packaging.version import Version
 
 from megatron_plugin.config.validation import uses_backend
-from megatron_plugin.modules import attention, functions, grouped_linear, linear, norm
+from megatron_plugin.modules import activation, attention, functions, grouped_linear, linear, norm
 from megatron_plugin.patches.targets import BLOCKS
 from megatron_plugin.runtime import import_hook
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
@@ -34,6 +34,7 @@ from megatron_plugin.runtime.refusal import Refusal, unsupported
 NAMES: dict[str, Any] = {
     value.__name__: value
     for value in (
+        activation.TEActivationOp,
         attention.TEDotProductAttention,
         functions.SplitAlongDim,
         functions.te_checkpoint,

@@ -27,8 +27,11 @@ def _config_post_init(original: Original, config: TransformerConfig) -> None:
 def _lifted_refusals(config: TransformerConfig) -> Iterator[None]:
     """Hides from Megatron's own checks what only TE cannot combine: offload with pipelining or
     recompute, and delayed scaling with recomputed norms and activations or with BF16 layers.
-    It also hides the fused permutation, for which those checks look for TE's kernels."""
+    It also hides the fused permutation, for which those checks look for TE's kernels, and
+    `fp8_output_proj`, which they allow only in MXFP8."""
     hidden: dict[str, object] = {"cpu_offloading": False, "moe_permute_fusion": False}
+    if hasattr(config, "fp8_output_proj"):
+        hidden["fp8_output_proj"] = False
     if config.fp8 and config.fp8_recipe == "delayed":
         hidden["fp8_recipe"] = "tensorwise"
     real = {name: getattr(config, name) for name in hidden}

@@ -14,6 +14,12 @@ FAMILIES = re.compile(
     r"^(fp[48]|tp_comm|cuda_graph|attention_|window_|softmax_|cp_|flash_|qk_|fused_|use_te_|use_fused)"
     r"|^[^_].*offload|^offload|_fusion|kitchen|grouped"
 )
+MOSTLY_HONOURED = {
+    "cuda_graph_impl",
+    "dsa_indexer_weights_proj_output_dtype",
+    "experimental_attention_variant",
+    "gdn_kernel_backend",
+}
 
 
 def table():
@@ -46,4 +52,4 @@ def test_the_table_refuses_what_the_code_refuses():
     from megatron_plugin.config.validation import NEUTRAL_VALUES
 
     refused = {name for name, status in table() if status == "refused" and "offload" not in name}
-    assert refused == set(NEUTRAL_VALUES) - {"cuda_graph_impl"}  # most of its values are honoured
+    assert refused == set(NEUTRAL_VALUES) - MOSTLY_HONOURED

@@ -135,8 +135,8 @@ def test_the_stock_hybrid_spec_builds_our_layers_and_offloads(megatron):
     stock = make_model(hybrid_stack_spec, **fields, **offload)
     assert_same_training(Trainer(stock), Trainer(make_model(**fields)))
     assert stock.decoder.activation_offload.summary().bytes_moved > 0
-    with pytest.raises(ValueError, match="no hybrid layer for M"):
-        make_model(pattern="M*")
+    with pytest.raises(ValueError, match="no hybrid layer for K"):
+        make_model(pattern="K*")
 
 
 def test_a_hybrid_model_without_a_spec_gets_ours(megatron):

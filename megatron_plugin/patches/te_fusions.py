@@ -1,0 +1,36 @@
+"""Settings that only choose one of TE's fusions. The model and its checkpoints are the same
+without them, and our own blocks fuse that work unasked."""
+
+from megatron.core.transformer import TransformerConfig
+
+from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
+
+FIELDS = (
+    "fused_single_qkv_rope",
+    "mla_down_proj_fusion",
+    "use_grouped_gemm_for_dense_mlp",
+    "use_grouped_gemm_for_shared_expert",
+)
+
+
+def _config_post_init(original: Original, config: TransformerConfig) -> None:
+    original(config)
+    for name in FIELDS if uses_backend(config) else ():
+        if getattr(config, name, False):
+            setattr(config, name, False)
+            notice(f"{name} is turned off: it only chooses one of TE's fusions")
+
+
+FEATURE = Feature(
+    "TE's fusions",
+    [
+        Patch(
+            "core.transformer.transformer_config:TransformerConfig.__post_init__",
+            wrap(_config_post_init),
+            "Megatron would build other modules, which call TE's kernels",
+        )
+    ],
+    is_configured=lambda config: any(getattr(config, name, False) for name in FIELDS),
+)

@@ -1,0 +1,89 @@
+"""Mamba, gated delta net and DSA layers: Megatron's mixers between our projections and norms."""
+
+import pytest
+from support import checkpoints, mixers
+from support.models import (
+    FP8,
+    FP32,
+    LLAMA,
+    MLA,
+    load,
+    make_model,
+    save,
+    start_megatron,
+    train,
+)
+from support.numerics import error
+from support.plain import assert_trains_as_plain_torch
+from support.ranks import run_ranks
+from support.releases import has_field
+
+MAMBA = dict(mamba_state_dim=8, mamba_head_dim=8, mamba_num_groups=2)
+DELTA = dict(
+    linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=4, linear_num_value_heads=8
+)
+INDEXER = dict(
+    dsa_indexer_n_heads=4, dsa_indexer_head_dim=32, dsa_indexer_topk=8, dsa_indexer_loss_coeff=0.1
+)
+MODELS = {
+    "mamba": dict(LLAMA, **MAMBA, pattern="M*"),
+    "delta": dict(LLAMA, **DELTA, pattern="G-"),
+    "qwen3-next": dict(
+        LLAMA, **DELTA, experimental_attention_variant="gated_delta_net", linear_attention_freq=2
+    ),
+    "dsa": dict(
+        MLA,
+        **INDEXER,
+        experimental_attention_variant="dsa",
+        dsa_indexer_rotate_activation=False,  # It takes a CUDA package.
+        apply_rope_fusion=False,
+        num_layers=1,
+    ),
+}
+
+
+def fields_of(name):
+    mixers.stand_in()
+    return MODELS[name] | (
+        dict(gdn_kernel_backend="torch") if has_field("gdn_kernel_backend") else {}
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_trains_as_on_plain_torch(megatron, name):
+    assert_trains_as_plain_torch(**fields_of(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "held"), [("mamba", False), ("mamba", True), ("qwen3-next", True), ("dsa", False)]
+)
+def test_its_projections_are_in_fp8_and_it_resumes_exactly(megatron, tmp_path, name, held):
+    fields = dict(fields_of(name), **FP8["delayed"], fp8_param=held)
+    ddp = dict(use_distributed_optimizer=True, fp8_param_gather=held)
+    histories = checkpoints.histories(checkpoints.check_resume(tmp_path, fields, **ddp))
+    own = [x for key, x in histories.items() if any(w in key for w in ("in_proj", "out_", "index"))]
+    assert len(own) >= 2 and all(history.max() > 0 for history in own)
+
+
+def test_layers_that_a_model_keeps_out_of_fp8_stay_out(megatron):
+    fields = dict(
+        fields_of("dsa"), **FP8["tensorwise"], dsa_indexer_weights_proj_use_quantization=False
+    )
+    indexer = make_model(**fields).decoder.layers[0].self_attention.core_attention.indexer
+    assert indexer.linear_wk.fp8 and not indexer.linear_weights_proj.fp8
+
+
+def train_all(folder, tp):
+    start_megatron(tp=tp)
+    found = {}
+    for name in ("mamba", "delta", "dsa"):
+        model = make_model(**fields_of(name), **FP32, init_method_std=0.1, sequence_parallel=tp > 1)
+        found[name] = train((load if tp > 1 else save)(model, folder / name))
+    return found
+
+
+def test_tensor_and_sequence_parallelism_match_one_rank(one_rank, tmp_path):
+    expected = train_all(tmp_path, 1)
+    for name, found in run_ranks(2, train_all, tmp_path, 2)[0].items():
+        assert error(found[0], expected[name][0]) < 1e-4, name
+        assert error(found[1], expected[name][1]) < 1e-4, name
