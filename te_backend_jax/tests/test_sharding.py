@@ -1,0 +1,136 @@
+"""Sharded products on four CPU devices: their results, and the collectives that XLA compiled."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import te_backend_jax as te
+from reference import error, linear, random
+from support import BLOCKWISE, TENSORWISE, both_recipes, product, with_gradients
+from te_backend_jax.dot import stateful_dot_general
+from te_backend_jax.history import empty_state, read_history
+
+DEVICES = np.reshape(jax.devices("cpu")[:4], (2, 2))
+MESH = Mesh(DEVICES, ("data", "tensor"))
+PROJECTION = (((2,), (0,)), ((), ()))
+# How the input, the weight and the output are sharded.
+LAYOUTS = {
+    "column": (P("data"), P(None, "tensor"), P("data", None, "tensor")),
+    "row": (P("data", None, "tensor"), P("tensor"), P("data")),
+    "sequence": (P("data", "tensor"), P(), P("data", "tensor")),
+}
+needs_new_meshes = pytest.mark.skipif(
+    not hasattr(jax.sharding, "auto_axes"), reason="this JAX has no explicit or varying axes"
+)
+
+
+def operands_of(tokens, k, n):
+    return random(0, 2, tokens, k), random(1, k, n), random(2, 2, tokens, n)
+
+
+def run_sharded(function, operands, specs, mesh=MESH):
+    """Its output and gradients, and the kinds of collective among them."""
+    x, weight, output = shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    operands = jax.device_put(operands, shardings)
+    step = jax.jit(with_gradients(function), out_shardings=(output, x, weight))
+    compiled = step.lower(*operands).compile()
+    pattern = r" (all-gather|all-to-all|all-reduce|collective-permute)(?:-start)?\("
+    return compiled(*operands), set(re.findall(pattern, compiled.as_text()))
+
+
+def assert_equal_numpy(results, operands, recipe):
+    def flat(arrays):
+        return [np.reshape(np.asarray(x), (-1, x.shape[-1])) for x in arrays]
+
+    for result, expected in zip(flat(results), linear(*flat(operands), recipe), strict=True):
+        assert error(result, expected) < 2e-6
+
+
+@both_recipes
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_nothing_is_gathered(recipe, layout):
+    operands = operands_of(512, 256, 768)
+    results, collectives = run_sharded(product(recipe, PROJECTION), operands, LAYOUTS[layout])
+    assert collectives == {"all-reduce"}
+    assert_equal_numpy(results, operands, recipe)
+
+
+def test_the_check_sees_a_gather():
+    specs = P("data", "tensor"), P(), P()
+    _, collectives = run_sharded(jax.numpy.matmul, operands_of(8, 4, 4), specs)
+    assert "all-gather" in collectives
+
+
+@pytest.mark.parametrize(
+    "recipe, sizes, expected",
+    [
+        (TENSORWISE, (6, 10, 14), {"all-reduce"}),
+        (BLOCKWISE, (128, 128, 2752), {"all-reduce", "collective-permute"}),
+    ],
+    ids=["tensorwise", "blockwise"],
+)
+def test_shards_need_not_hold_whole_blocks(recipe, sizes, expected):
+    operands = operands_of(*sizes)
+    results, collectives = run_sharded(product(recipe, PROJECTION), operands, LAYOUTS["column"])
+    assert collectives == expected
+    assert_equal_numpy(results, operands, recipe)
+
+
+def test_blocks_may_span_sharded_heads():
+    x, weight, grad = operands = operands_of(128, 256, 128)
+    by_head = x.reshape(2, 128, 4, 64), weight.reshape(4, 64, 128), grad
+    function = product(BLOCKWISE, (((2, 3), (0, 1)), ((), ())))
+    (output, grad_x, grad_weight), collectives = run_sharded(function, by_head, LAYOUTS["row"])
+    assert collectives == {"all-reduce"}
+    results = output, np.reshape(grad_x, x.shape), np.reshape(grad_weight, weight.shape)
+    assert_equal_numpy(results, operands, BLOCKWISE)
+
+
+@needs_new_meshes
+@both_recipes
+@pytest.mark.parametrize("layout, out_sharding", [("column", None), ("row", P("data"))])
+def test_explicit_axes(recipe, layout, out_sharding):
+    mesh = Mesh(DEVICES, MESH.axis_names, axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+    operands = operands_of(128, 256, 256)
+    function = product(recipe, PROJECTION, out_sharding=out_sharding)
+    with jax.set_mesh(mesh):
+        results, collectives = run_sharded(function, operands, LAYOUTS[layout], mesh)
+    assert collectives == {"all-reduce"}
+    assert_equal_numpy(results, operands, recipe)
+
+
+@needs_new_meshes
+def test_shard_map_sums_the_gradients_of_shared_operands():
+    operands, specs = operands_of(128, 128, 256), LAYOUTS["column"]
+    per_shard = functools.partial(jax.shard_map, mesh=MESH, in_specs=specs[:2], out_specs=specs[2])
+    results, collectives = run_sharded(per_shard(product(BLOCKWISE, PROJECTION)), operands, specs)
+    assert collectives == {"all-reduce"}
+    assert_equal_numpy(results, operands, BLOCKWISE)
+
+
+@needs_new_meshes
+@pytest.mark.parametrize("axes", ["Auto", "Explicit", "Manual"])
+def test_all_devices_keep_one_history_of_the_whole_tensors(axes):
+    recipe, specs = te.DelayedScaling(history_length=2), LAYOUTS["column"]
+    kind = getattr(jax.sharding.AxisType, axes.replace("Manual", "Auto"))
+    mesh = Mesh(DEVICES, MESH.axis_names, axis_types=(kind, kind))
+    x, weight, grad = operands_of(8, 8, 8)
+    x[1, 2, 3], grad[0, 1, 7] = 1000, -3000
+
+    def layer(x, weight, state):
+        return stateful_dot_general(x, weight, PROJECTION, recipe=recipe, state=state)
+
+    if axes == "Manual":
+        layer = jax.shard_map(layer, mesh=mesh, in_specs=(*specs[:2], P()), out_specs=specs[2])
+    shardings = [NamedSharding(mesh, spec) for spec in (*specs[:2], P(), specs[2])]
+    operands = jax.device_put([x, weight, empty_state(recipe), grad], shardings)
+    with jax.set_mesh(mesh):
+        compiled = with_gradients(layer).lower(*operands).compile()
+        *_, state = compiled(*operands)
+        np.testing.assert_array_equal(read_history(state), [[1000, 0], [3000, 0]])
+    assert "all-gather" not in compiled.as_text()
