@@ -112,7 +112,8 @@ def load_state_dict(
         place: module
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, CoreOwner)
-        for place in module._history_prefixes(f"{name}." if name else "")
+        for saved in (name, name.removesuffix(".to_wrap"))  # as Megatron-Bridge's adapters save it
+        for place in module._history_prefixes(f"{saved}." if saved else "")
     }
     state_dict = copy.copy(state_dict)
     parts: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -1,9 +1,9 @@
 """Lets Megatron run on a machine that has no GPU.
 
-Only Megatron's own modules are told that the CPU is a CUDA device: their global `torch` is swapped
-for a stand-in. Everybody else keeps the real `torch.empty`, `torch.cuda.is_available` and so on.
-Three calls that could only raise here work for all, since every training script makes them:
-`.cuda()`, `torch.cuda.current_device()` and `torch.cuda.set_device()`.
+Only the modules of Megatron and of its frameworks are told that the CPU is a CUDA device: their
+global `torch` is swapped for a stand-in. Everybody else keeps the real `torch.empty` and so on.
+Four calls that could only raise here work for all, since training scripts make them:
+`.cuda()`, `.record_stream()`, `torch.cuda.current_device()` and `torch.cuda.set_device()`.
 """
 
 import contextlib
@@ -104,10 +104,9 @@ def _set_rng_state(new_state: torch.Tensor, *args: object, **kwargs: object) -> 
     torch.set_rng_state(new_state)
 
 
-def _init_process_group(*args: Any, **kwargs: Any) -> None:
-    if kwargs.get("backend") == "nccl":
-        kwargs["backend"] = "gloo"
-    torch.distributed.init_process_group(*args, **kwargs)
+def _init_process_group(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+    backend = "gloo" if backend and "nccl" in backend else backend
+    torch.distributed.init_process_group(backend, *args, **kwargs)
 
 
 def _all_gather(
@@ -145,7 +144,10 @@ def _torch_for_megatron() -> ModuleType:
         random=SimpleNamespace(get_rng_state=_get_rng_state),
     )
     distributed = _StandIn(
-        torch.distributed, init_process_group=_init_process_group, all_gather=_all_gather
+        torch.distributed,
+        init_process_group=_init_process_group,
+        all_gather=_all_gather,
+        barrier=lambda *args, device_ids=None, **kwargs: torch.distributed.barrier(*args, **kwargs),
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
     device = _DeviceType("device", (), {})
@@ -157,13 +159,33 @@ def _adapt(module: ModuleType) -> None:
     if names.get("torch") is torch:
         names["torch"] = _torch_for_megatron()
     # Compiling Megatron's small fused functions for the CPU takes longer than a rehearsal does.
-    classes = [v for v in names.values() if isinstance(v, type) and v.__module__ == module.__name__]
-    for owner in (module, *classes):
+    classes = [value for value in names.values() if issubclass(type(value), type)]
+    for owner in (module, *(x for x in classes if x.__module__ == module.__name__)):
         for name, value in list(vars(owner).items()):
             function = value.__func__ if type(value) is staticmethod else value
             if type(function) is type(_adapt) and hasattr(function, "get_compiler_config"):
                 eager = function.__wrapped__  # type: ignore[attr-defined]
                 setattr(owner, name, eager if function is value else staticmethod(eager))
+
+
+def _adapt_framework(module: ModuleType) -> None:
+    _adapt(module)
+    _let_tensors_move_to_cuda()
+
+
+@functools.cache
+def _let_tensors_move_to_cuda() -> None:
+    """Frameworks write `tensor.to("cuda")`, which no stand-in for a module's `torch` can reach."""
+    real = torch.Tensor.to
+
+    def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and isinstance(args[0], str | torch.device) and _means_gpu(args[0]):
+            args = (CPU, *args[1:])
+        elif _means_gpu(kwargs.get("device")):
+            kwargs["device"] = CPU
+        return real(tensor, *args, **kwargs)
+
+    torch.Tensor.to = to  # type: ignore[method-assign, assignment]
 
 
 class _CudaTypeNames(torch.overrides.TorchFunctionMode):
@@ -264,10 +286,11 @@ def install() -> None:
     if problem := why_gpu_is_unusable():
         raise Refusal(problem)
     for_each_megatron_module(_adapt)
-    for_each_framework_module(_adapt)
+    for_each_framework_module(_adapt_framework)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     torch.cuda.current_device = lambda: CPU  # type: ignore[assignment, return-value]
     torch.cuda.set_device = do_nothing
+    torch.Tensor.record_stream = do_nothing  # type: ignore[method-assign]
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it under TP
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()

@@ -15,6 +15,7 @@ _BLANKS: dict[Any, Any] = {
     aten.empty_like.default: torch.empty,
     aten.zeros_like.default: torch.zeros,
 }
+_GATHERS = ("c10d::allgather_", "c10d::_allgather_base_", "c10d::gather_")  # The output is first.
 
 
 class Fp8Parameter(Tensor):
@@ -58,6 +59,10 @@ class Fp8Parameter(Tensor):
             values = values.clone()
         self.store.write(values)
         Tensor.data.__set__(self, Fp8Parameter(self.store))  # type: ignore[attr-defined]
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a plain tensor. Frameworks know this from TE's FP8 tensors."""
+        return self.detach().clone().to(dtype or self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Fp8Parameter({self.detach().clone()})"
@@ -108,6 +113,10 @@ def _run_on_copies(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     broadcasts = func.name() == "c10d::broadcast_"
     if broadcasts:  # collectives do not declare what they write
         written = args[0]
+    elif func.name() in _GATHERS and not any(
+        isinstance(x, Fp8Parameter) for x in tree_leaves(args[0])
+    ):
+        written = []
     elif func.namespace == "c10d":
         raise TypeError(f"{func.name()} cannot take a weight that is stored in FP8; pass a clone")
 

@@ -1,6 +1,8 @@
 """What the fork server imports once, in a real job's order, for all processes that it forks."""
 
 import gc
+import importlib
+import os
 
 import megatron_plugin
 from megatron_plugin.config import options
@@ -13,6 +15,8 @@ def preload():
 
     for module in ("training.training", "core.tokenizers.text", "core.datasets.gpt_dataset"):
         compat.find(f"{module}:__name__")
+    for module in os.environ.get("TESTS_PRELOAD", "").split():
+        importlib.import_module(module)
     gc.freeze()  # A collection would copy all of these pages in every process.
 
 

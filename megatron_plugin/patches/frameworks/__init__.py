@@ -8,8 +8,16 @@ from types import ModuleType, SimpleNamespace
 from megatron.core.extensions import transformer_engine as extension
 
 from megatron_plugin.patches import te_names
-from megatron_plugin.patches.frameworks import bridge, stand_in, swift, verl
+from megatron_plugin.patches.frameworks import (
+    bridge,
+    bridge_dora,
+    bridge_export,
+    stand_in,
+    swift,
+    verl,
+)
 from megatron_plugin.runtime import import_hook, patching
+from te_backend.fp8.fp8_parameter import Fp8Parameter
 
 
 def install() -> None:
@@ -21,13 +29,15 @@ def install() -> None:
     never_fp8 = SimpleNamespace(is_fp8_enabled=lambda: False)
     vars(extension).setdefault("FP8GlobalStateManager", never_fp8)
     import_hook.for_each_framework_module(_answer_for_te)
-    patching.install_in_frameworks([*bridge.PATCHES, *swift.PATCHES, *verl.PATCHES])
+    for framework in (bridge, bridge_dora, bridge_export, swift, verl):
+        patching.install_in_frameworks(framework.PATCHES)
 
 
 def _answer_for_te(module: ModuleType) -> None:
     """Frameworks take these from Megatron, where they say that TE is absent."""
     names = vars(module)
     answers = {"HAVE_TE": True, "is_te_min_version": te_names.any_version}
+    answers |= {"HAVE_TE_FP8_TENSOR_CLASS": True, "FP8_TENSOR_CLASS": Fp8Parameter}
     names.update({name: value for name, value in answers.items() if name in names})
 
 

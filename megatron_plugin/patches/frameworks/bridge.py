@@ -3,15 +3,69 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.utils import get_pg_size
+from torch import Tensor, nn
 
 from megatron_plugin.config.recipe import building_bf16_layers
+from megatron_plugin.modules.fusion import wait_for_parameters
 from megatron_plugin.runtime.patching import Original, Patch, wrap
+from megatron_plugin.runtime.refusal import Refusal, unsupported
+from te_backend.fp8 import saved_state
 
 
 def built_in_bf16(original: Original, *args: object, **kwargs: object) -> Any:
     with building_bf16_layers():
         return original(*args, **kwargs)
+
+
+def _adapter_init(original: Original, adapter: Any, *args: object, **kwargs: object) -> None:
+    built_in_bf16(original, adapter, *args, **kwargs)
+    is_split = not adapter.replicate_adapter and get_pg_size(adapter.tp_group) > 1
+    adapter.caller_communicates = is_split and kwargs.get("disable_tensor_parallel_comm")
+
+
+def _adapter_forward(
+    original: Original, adapter: Any, x: Tensor, *args: object, **kwargs: object
+) -> Tensor:
+    """Where the caller communicates, a rank gives its columns, or its share of a row layer's sum.
+    For that it needs the whole of one small matrix, whose gradient all ranks then share."""
+    if not adapter.caller_communicates:
+        return original(adapter, x, *args, **kwargs)
+    wait_for_parameters(adapter.linear_in, adapter.linear_out)
+    down, up = adapter.linear_in.weight, adapter.linear_out.weight
+    if adapter.input_is_parallel:
+        up = gather_from_sequence_parallel_region(up, group=adapter.tp_group)
+    else:
+        down = gather_from_sequence_parallel_region(down, group=adapter.tp_group)
+    drops_input = adapter.dropout_position == "pre"
+    narrow = adapter.activation(F.linear(adapter.dropout(x) if drops_input else x, down))
+    output = F.linear(narrow * (adapter.alpha / adapter.dim), up)
+    return output if drops_input else adapter.dropout(output)
+
+
+def _grouped_adapter_init(
+    original: Original, adapter: Any, *args: object, **kwargs: object
+) -> None:
+    original(adapter, *args, **kwargs)
+    if get_pg_size(adapter.expert_tp_group) > 1:
+        cure = "set expert_tensor_parallel_size to 1, or share_expert_adapters"
+        raise Refusal(unsupported(f"an adapter for each expert where experts are split; {cure}"))
+
+
+def _keeps_key(original: Original, peft: object, key: Any) -> bool:
+    name = key[0] if isinstance(key, tuple) else key
+    return saved_state.version_of(name) is not None or original(peft, key)
+
+
+def _load_wrapped(
+    original: Original, wrapper: nn.Module, state_dict: dict[str, Any], prefix: str, *args: object
+) -> None:
+    own = (f"{prefix}adapter.", f"{prefix}to_wrap.")
+    for key in [key for key in state_dict if key.startswith(prefix) and not key.startswith(own)]:
+        state_dict[f"{prefix}to_wrap.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+    original(wrapper, state_dict, prefix, *args)
 
 
 def _with_te_version(version: Callable[[str], str]) -> Callable[[str], str]:
@@ -25,9 +79,19 @@ def _unfused_forward(original: Original, layer: nn.Module, *args: object, **kwar
     return LoRALinear.forward(layer, *args, **kwargs)
 
 
+def _with_post_norm(original: Original, layer: Any, *args: object, **kwargs: object) -> None:
+    original(layer, *args, **kwargs)
+    layer.post_layernorm.eps = layer.config.layernorm_epsilon
+
+
 _PEFT = "megatron.bridge.peft"
 
 PATCHES = [
+    Patch(
+        "megatron.bridge.models.common.te_layers:TERowParallelLinearLayerNorm.__init__",
+        wrap(_with_post_norm),
+        "Gemma 3's norms after attention and MLP would not get the model's epsilon",
+    ),
     Patch(
         f"{_PEFT}.utils:version",
         _with_te_version,
@@ -35,8 +99,28 @@ PATCHES = [
     ),
     Patch(
         f"{_PEFT}.utils:ParallelLinearAdapter.__init__",
-        wrap(built_in_bf16),
+        wrap(_adapter_init),
         "replicated adapters are TE's layers, and would be the only ones in FP8",
+    ),
+    Patch(
+        f"{_PEFT}.utils:ParallelLinearAdapter.forward",
+        wrap(_adapter_forward),
+        "on split experts, routed or shared, it would compute what no merged weight does",
+    ),
+    Patch(
+        f"{_PEFT}.utils:GroupedExpertLinearAdapter.__init__",
+        wrap(_grouped_adapter_init),
+        "on split experts, no gradient would pass its all-gather",
+    ),
+    Patch(
+        f"{_PEFT}.base:PEFT.adapter_key_filter",
+        wrap(_keeps_key),
+        "a frozen layer's amax histories still change, and a resumed job needs them",
+    ),
+    Patch(
+        f"{_PEFT}.adapter_wrapper:AdapterWrapper._load_from_state_dict",
+        wrap(_load_wrapped),
+        "it saves the wrapped layer's state under names that no load would give to that layer",
     ),
     *(
         Patch(

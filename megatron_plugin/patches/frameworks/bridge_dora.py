@@ -1,0 +1,59 @@
+"""Makes Megatron-Bridge's DoRA the same under every parallel layout, and lets it wrap experts."""
+
+from typing import Any
+
+import torch
+from megatron.core.utils import get_pg_size
+from torch import Tensor, nn
+
+from megatron_plugin.modules.grouped_linear import TEGroupedLinear
+from megatron_plugin.runtime.patching import Original, Patch, wrap
+
+
+def _is_split(adapter: Any) -> bool:
+    return not adapter.replicate_adapter and get_pg_size(adapter.tp_group) > 1
+
+
+def _weight_norm(original: Original, layer: Any) -> Tensor:
+    norms = original(layer)
+    if not (_is_split(layer.adapter) and layer.adapter.input_is_parallel):
+        return norms
+    squares = norms.float().square()
+    torch.distributed.all_reduce(squares, group=layer.adapter.tp_group)
+    return squares.sqrt().to(norms.dtype)
+
+
+def _init_magnitude(original: Original, adapter: Any, value: Tensor) -> None:
+    original(adapter, value)
+    if _is_split(adapter) and adapter.input_is_parallel:
+        adapter.weight_magnitude.sequence_parallel = adapter.config.sequence_parallel
+    elif _is_split(adapter):
+        marks = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
+        vars(adapter.weight_magnitude).update(marks)
+
+
+def _transform(
+    original: Original, dora: Any, m: nn.Module, name: str | None = None, prefix: str | None = None
+) -> nn.Module:
+    from megatron_plugin.patches.frameworks.bridge_dora_experts import GroupedDoRALinear
+
+    if isinstance(m, TEGroupedLinear) and dora.match(m, name, prefix):
+        return GroupedDoRALinear(m, dora, name, prefix)
+    return m if isinstance(m, GroupedDoRALinear) else original(dora, m, name, prefix)
+
+
+_LAYERS = "megatron.bridge.peft.dora_layers"
+
+PATCHES = [
+    Patch(
+        f"{_LAYERS}:DoRALinear._get_weight_norm",
+        wrap(_weight_norm),
+        "each rank of a row layer holds only a part of every row",
+    ),
+    Patch(
+        f"{_LAYERS}:ParallelLinearDoRAAdapter.init_weight_magnitude",
+        wrap(_init_magnitude),
+        "Megatron must know how the magnitudes' gradients are spread over the ranks",
+    ),
+    Patch("megatron.bridge.peft.dora:DoRA.transform", wrap(_transform), "it knows no experts"),
+]

@@ -1,0 +1,124 @@
+"""Megatron-Bridge's LoRA and DoRA: transformers must find the adapted model in the export."""
+
+import pytest
+import torch
+from support import bridge, hugging_face
+from support.models import Trainer, load, save
+from support.numerics import error
+from support.ranks import run_ranks
+
+ADAPTERS = {
+    "lora": {},
+    "lora-for-each-expert": dict(share_expert_adapters=False),
+    "lora-op-fuser": dict(use_transformer_engine_op_fuser=True),
+    "dora": {},
+}
+
+
+def adapted(source, layout, kind, **fields):
+    from megatron.bridge.peft.dora import DoRA
+    from megatron.bridge.peft.lora import LoRA
+
+    peft = (DoRA if kind == "dora" else LoRA)(dim=4, alpha=8, **ADAPTERS[kind])
+    return bridge.imported(source, layout, peft, **fields)
+
+
+def train_and_export(source, layout, kind, folder):
+    converter, chunks = adapted(source, layout, kind)
+    untrained, trainer = bridge.logits(chunks), Trainer(chunks[0].train())
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = 0.01
+    before = {name: x.detach().clone() for name, x in chunks[0].named_parameters()}
+    for _ in range(3):
+        trainer.step()
+    for name, value in chunks[0].named_parameters():
+        assert torch.equal(value, before[name]) != (".adapter." in name), name
+    converter.save_hf_pretrained(chunks, folder / "merged", show_progress=False)
+    save(chunks[0], folder / "saved")
+    resumed = load(adapted(source, layout, kind)[1][0], folder / "saved")
+    return untrained, bridge.logits(chunks), bridge.logits([resumed])
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "kind"),
+    [
+        *(
+            (family, layout, kind)
+            for kind in ("lora", "dora")
+            for family, layout in [
+                ("qwen2", "one"),
+                ("qwen2", "tp"),
+                ("qwen2", "sp"),
+                ("llama", "pp"),
+                ("qwen3_moe", "one"),
+                ("qwen3_moe", "ep"),
+                ("gpt_oss", "sp"),
+            ]
+        ),
+        ("qwen3_moe", "ep", "lora-for-each-expert"),
+        ("gpt_oss", "pp", "lora-for-each-expert"),
+        ("qwen3_moe", "sp-split-experts", "lora"),
+        ("deepseek_v3", "sp", "lora"),  # Its shared experts leave communication to their caller.
+        ("deepseek_v3", "sp", "dora"),
+        ("qwen3_moe", "one", "lora-op-fuser"),
+    ],
+)
+def test_the_merged_model_is_the_adapted_one(tmp_path, family, layout, kind):
+    source = hugging_face.save_model(family, tmp_path / "source")
+    results = run_ranks(bridge.rank_count(layout), train_and_export, source, layout, kind, tmp_path)
+    untrained, trained, resumed = results[-1]
+    assert error(untrained, hugging_face.logits_of(source)) < 2e-5
+    assert error(trained, untrained) > 0.1
+    assert error(trained, hugging_face.logits_of(tmp_path / "merged")) < 2e-5
+    # Bridge's load averages the copies of an adapter that experts share.
+    assert error(resumed, trained) < 2e-6
+
+
+def gradients(source, layout, kind, folder):
+    """The losses, and the norm of the adapters' gradients. The first run saves the adapters."""
+    model = adapted(source, layout, kind, moe_aux_loss_coeff=0.0)[1][0].train()
+    if folder.exists():
+        load(model, folder)
+    else:
+        for name, value in model.named_parameters():
+            if name.endswith("linear_out.weight"):
+                torch.nn.init.normal_(value, std=0.1)
+        save(model, folder)
+    for layer in model.modules():
+        if hasattr(layer, "_get_weight_norm"):  # Bridge does not reshard FC1's magnitudes.
+            layer.adapter.weight_magnitude.data.copy_(1.1 * layer._get_weight_norm())
+    trainer = Trainer(model)
+    losses = trainer.gradients()
+    return losses, float(trainer.optimizer.step()[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "kind"),
+    [("deepseek_v3", "sp-split-experts", "lora"), ("deepseek_v3", "sp", "dora")],
+)
+def test_split_adapters_get_the_gradients_of_whole_ones(tmp_path, family, layout, kind):
+    source, folder = hugging_face.save_model(family, tmp_path / "source"), tmp_path / "adapters"
+    ((whole_losses, whole_norm),) = run_ranks(1, gradients, source, "one", kind, folder)
+    for losses, norm in run_ranks(2, gradients, source, layout, kind, folder):
+        assert error(losses, whole_losses) < 1e-5
+        assert norm == pytest.approx(whole_norm, rel=1e-4)
+
+
+def export_adapters(source):
+    converter, chunks = adapted(source, "one", "dora")
+    with pytest.raises(ValueError, match="DoRA's adapters alone.*export the merged model"):
+        list(converter.export_adapter_weights(chunks))
+
+
+def test_doras_adapters_are_not_exported_without_their_magnitudes(tmp_path):
+    run_ranks(1, export_adapters, hugging_face.save_model("llama", tmp_path))
+
+
+def split_experts(source, kind):
+    with pytest.raises(ValueError, match="set expert_tensor_parallel_size to 1"):
+        adapted(source, "sp-split-experts", kind)
+
+
+@pytest.mark.parametrize("kind", ["dora", "lora-for-each-expert"])
+def test_adapters_that_cannot_be_split_refuse_split_experts(tmp_path, kind):
+    run_ranks(2, split_experts, hugging_face.save_model("qwen3_moe", tmp_path), kind)

@@ -1,0 +1,156 @@
+"""Megatron-Bridge's own entry points, from the configs that its recipes begin with."""
+
+import json
+import os
+
+import pytest
+import torch
+from support import bridge, hugging_face
+from support.jobs import ROOT, preloaded_python
+from support.ranks import run_ranks
+from support.tokenizer import WORDS
+
+PRESETS = {
+    "bf16_with_fp8_delayed_scaling_mixed": {"DelayedScaling"},
+    "bf16_with_fp8_current_scaling_mixed": {"TensorwiseScaling", "NoneType"},
+    "bf16_with_fp8_subchannel_scaling_mixed": {"BlockwiseScaling"},
+}
+STEPS = 6
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """One of Bridge's presets leaves the first and the last layer in BF16."""
+    folder = tmp_path_factory.mktemp("llama")
+    return hugging_face.save_model("llama", folder, torch.bfloat16, num_hidden_layers=3)
+
+
+def configured(start, source, folder, layout, precision):
+    from megatron.bridge import AutoBridge
+    from megatron.bridge.recipes import common
+
+    os.chdir(folder)
+    job = getattr(common, start)()
+    job.model = AutoBridge.from_hf_pretrained(source).get_model_config()
+    for name, value in (bridge.LAYOUTS[layout] | dict(seq_length=32)).items():
+        setattr(job.model, name, value)
+    job.tokenizer.tokenizer_model = job.checkpoint.pretrained_checkpoint = str(source)
+    job.mixed_precision, job.dataset.seq_length, job.dataset.num_workers = precision, 32, 0
+    job.train.train_iters, job.train.global_batch_size, job.train.micro_batch_size = STEPS, 2, 1
+    job.optimizer.lr, job.scheduler.lr_warmup_iters, job.scheduler.lr_decay_iters = 3e-3, 0, STEPS
+    job.validation.eval_iters, job.logger.tensorboard_dir = 0, None
+    job.checkpoint.save_interval = STEPS // 2
+    return job
+
+
+def run(entry, job):
+    """Each step's loss, and the recipe and the kind of communication of every linear layer."""
+    from megatron.bridge.training.callbacks import CallbackManager
+    from megatron.bridge.training.gpt_step import forward_step
+
+    losses, layers, callbacks = [], set(), CallbackManager()
+
+    def note(context):
+        losses.append(float(context.loss_dict["lm loss"]))
+        for core in (x.core for x in context.model[0].modules() if hasattr(x, "core")):
+            comms = getattr(core, "comms", None)
+            layers.add((type(core.recipe).__name__, type(comms and comms.forward).__name__))
+
+    callbacks.register("on_train_step_end", note)
+    entry(job, forward_step, callbacks)
+    return losses, sorted(layers)
+
+
+def pretrained(source, folder, layout, precision, overlap=None):
+    from megatron.bridge.training import comm_overlap
+    from megatron.bridge.training.pretrain import pretrain
+
+    job = configured("_pretrain_common", source, folder, layout, precision)
+    job.checkpoint.save = job.checkpoint.load = None
+    if overlap:
+        settings = getattr(comm_overlap, overlap)
+        job.comm_overlap = comm_overlap.CommOverlapConfig(
+            tp_comm_overlap=True, tp_comm_overlap_cfg=settings
+        )
+    return run(pretrain, job)
+
+
+@pytest.fixture(scope="module")
+def in_bf16(source, tmp_path_factory):
+    return run_ranks(1, pretrained, source, tmp_path_factory.mktemp("job"), "one", "bf16_mixed")[0][
+        0
+    ]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_fp8_presets_follow_bf16(source, tmp_path, in_bf16, preset):
+    ((losses, layers),) = run_ranks(1, pretrained, source, tmp_path, "one", preset)
+    assert {recipe for recipe, _ in layers} == PRESETS[preset]
+    assert losses != in_bf16 and losses == pytest.approx(in_bf16, rel=0.02)
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("precision", "settings"),
+    [
+        ("bf16_mixed", "userbuffers_bf16_h100_h8192_tp4_mbs1_seqlen8192"),
+        ("bf16_with_fp8_current_scaling_mixed", "userbuffers_fp8_h100_h8192_tp4_mbs1_seqlen8192"),
+    ],
+    ids=["bf16", "fp8"],
+)
+def test_tensor_parallel_overlap_takes_bridges_settings(
+    source, tmp_path, in_bf16, precision, settings
+):
+    losses, layers = run_ranks(2, pretrained, source, tmp_path, "sp", precision, settings)[0]
+    assert {comm for _, comm in layers} == {"UserbuffersComm"}
+    assert losses == pytest.approx(in_bf16, rel=0.02)
+
+
+def finetuned(source, folder, layout, peft, step=None):
+    from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
+    from megatron.bridge.data.packing import PackedSequenceSpecs
+    from megatron.bridge.data.sft_processing import PromptCompletionSFTPreprocessingConfig
+    from megatron.bridge.recipes.utils.dataset_utils import default_peft_config
+    from megatron.bridge.training.finetune import finetune
+
+    start = "_peft_common" if peft else "_sft_common"
+    job = configured(start, source, folder, layout, "bf16_with_fp8_delayed_scaling_mixed")
+    job.peft, job.checkpoint.ckpt_step = peft and default_peft_config(peft), step
+    job.dataset = GPTSFTDatasetConfig(
+        dataset_root=folder,
+        seq_length=32,
+        preprocessing=PromptCompletionSFTPreprocessingConfig(separator=" "),
+        enable_offline_packing=True,
+        offline_packing_specs=PackedSequenceSpecs(packed_sequence_size=32, num_tokenizer_workers=1),
+        do_validation=False,
+        do_test=False,
+        num_workers=0,
+    )
+    return run(finetune, job)
+
+
+def write_examples(path):
+    rows = (
+        dict(prompt=" ".join(WORDS[i % 3 :][: 2 + i % 4]), completion=" ".join(WORDS[50:53]))
+        for i in range(60)
+    )
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+@pytest.mark.parametrize(("layout", "peft"), [("one", None), ("one", "dora"), ("sp", "lora")])
+def test_finetuning_on_packed_examples_learns_and_resumes_exactly(source, tmp_path, layout, peft):
+    write_examples(tmp_path / "training.jsonl")
+    arguments = (bridge.rank_count(layout), finetuned, source, tmp_path, layout, peft)
+    losses, layers = run_ranks(*arguments)[0]
+    assert {recipe for recipe, _ in layers} == {"DelayedScaling"}
+    assert losses[-1] < 0.7 * losses[0]
+    assert run_ranks(*arguments, STEPS // 2)[0][0] == losses[STEPS // 2 :]
+
+
+def test_the_example_teaches_a_model_what_transformers_then_generates(source, tmp_path):
+    data = write_examples(tmp_path / "data.jsonl")
+    flags = f"--model {source} --data {data} --output {tmp_path / 'out'} --steps 40 --length 32"
+    log = preloaded_python(ROOT / "examples" / "finetune.py", *flags.split())
+    assert "linear layers compute in FP8" in log
+    assert log.count("after:  w50 w51 w52\n") == 4 and "before: w50 w51 w52" not in log
