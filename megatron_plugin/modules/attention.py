@@ -21,7 +21,7 @@ from torch.distributed import ProcessGroup
 import te_backend
 from megatron_plugin.modules.layer_kwargs import parameter_kwargs
 from megatron_plugin.modules.masks import MaskClassifier, MaskKind, is_full, labelled_kind
-from megatron_plugin.modules.packed_sequences import packings_of
+from megatron_plugin.modules.packed_sequences import cp_group_of, packings_of
 from megatron_plugin.modules.parameters import Offsets
 from megatron_plugin.modules.te_attributes import alias, cannot_set, fixed
 from megatron_plugin.runtime import compat
@@ -63,11 +63,14 @@ class TEDotProductAttention(te_backend.Attention):
     ) -> None:
         """`num_splits` only tunes FlashAttention-3, which is not among our kernels."""
         where = parameter_kwargs(config)
-        group = None
+        group, is_dynamic = None, getattr(config, "dynamic_context_parallel", False)
+        levels: Any = None
         if config.context_parallel_size > 1:
             group = (
                 pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
             )
+            levels = getattr(pg_collection, "hcp", None)
+            levels = levels or parallel_state.get_hierarchical_context_parallel_groups(False)
         skipped: Any = config.window_attn_skip_freq  # Megatron's annotation leaves None out.
         slides = is_layer_window_attention(config.window_size, skipped, layer_number)
         left, right = config.window_size if slides and config.window_size else (-1, -1)
@@ -78,8 +81,11 @@ class TEDotProductAttention(te_backend.Attention):
             deterministic=config.deterministic_mode,
             window=(left, right),
             group=group,
-            exchange=cp_comm_type if group and cp_comm_type else "p2p",
+            exchange=cp_comm_type if (group or is_dynamic) and cp_comm_type else "p2p",
+            subgroups=tuple(levels) if levels else None,
+            softcap=getattr(config, "attn_logit_softcapping", None),
         )
+        self.current_max_attn_logits: Tensor | None = None  # Megatron reads and resets it.
         self.config, self.attn_mask_type = config, attn_mask_type
         self.layer_number, self._is_cross = layer_number, attention_type == "cross"
         self.tp_group = getattr(pg_collection, "tp", None)
@@ -151,16 +157,19 @@ class TEDotProductAttention(te_backend.Attention):
         if mask is not None:
             mask = self._own_rows(mask, query)
         problem = self._problem(query, causal, not top_left, mask, attention_bias)
+        if self.training and (self.config.qk_clip or self.config.log_max_attention_logit):
+            problem = problem._replace(max_logits=self._max_logits(query))
+        group = cp_group_of(packed_seq_params, self.group)
         # With sequence parallelism, Megatron has already switched to this rank's own generator.
         forks = problem.dropout and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
-            output = self._attend(query, key, value, problem, packings, paddings, sinks)
+            output = self._attend(query, key, value, problem, group, packings, paddings, sinks)
         return output[:, 0] if lacks_batch else output
 
     def attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor, packings: Packings) -> Tensor:
         """For packed requests whose queries are their last tokens."""
         problem = self._problem(q, causal=True, bottom_right=True, mask=None, bias=None)
-        return self._attend(q, k, v, problem, packings, None, self._sinks(q))
+        return self._attend(q, k, v, problem, self.group, packings, None, self._sinks(q))
 
     def _sinks(self, query: Tensor) -> Tensor | None:
         is_off_by_one = self.config.softmax_type == "off-by-one"
@@ -189,6 +198,12 @@ class TEDotProductAttention(te_backend.Attention):
         if "causal" in kind and ("padding" not in kind or is_full(mask)):
             return self.mask_classifier.snapshot(mask, self.group)
         return mask.clone()
+
+    def _max_logits(self, query: Tensor) -> Tensor:
+        """They start at zero, since Megatron's clipping would take the root of a negative one."""
+        if self.current_max_attn_logits is None:
+            self.current_max_attn_logits = query.new_zeros(query.shape[2], dtype=torch.float32)
+        return self.current_max_attn_logits
 
     def _read_mask(
         self, given: Any, kind: str, query: Tensor, key: Tensor, is_packed: bool

@@ -21,7 +21,7 @@ from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
 # Megatron reads these on every pass too, so setting one later must be refused as well.
-_REFUSED_FIELDS = ("fp4", "fp8_dot_product_attention", "fp8_multi_head_attention", "qk_clip")
+_REFUSED_FIELDS = ("fp4", "fp8_dot_product_attention", "fp8_multi_head_attention")
 _fp8_fields = operator.attrgetter(
     "fp8",
     "fp8_recipe",

@@ -5,11 +5,13 @@ import copy
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from te_backend import Packing
 from te_backend.attention.packing import PackingSnapshot
 from te_backend.attention.snapshots import require_equal, snapshot
 from te_backend.ops.extension import is_capturing
+from te_backend.parallel.collectives import group_size
 from te_backend.parallel.context.zigzag import Zigzag
 
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
@@ -32,12 +34,22 @@ def snapshot_of(params: PackedSeqParams) -> PackedSeqParams:
     return params
 
 
+def cp_group_of(params: PackedSeqParams | None, fixed: ProcessGroup | None) -> ProcessGroup | None:
+    """Under dynamic context parallelism, each microbatch names the ranks that share it."""
+    if params is None or params.local_cp_size is None:
+        return fixed
+    if group_size(params.cp_group) != params.local_cp_size:
+        raise ValueError(
+            f"packed_seq_params has local_cp_size={params.local_cp_size}; give it a cp_group of "
+            "so many ranks"
+        )
+    return params.cp_group
+
+
 def packings_of(params: PackedSeqParams | None, is_cross: bool) -> tuple[Packing, Packing] | None:
     """Of the queries and of the keys, from a `PackedSeqParams`."""
     if params is None:
         return None
-    if params.local_cp_size is not None:
-        raise ValueError("te-backend does not support dynamic context parallelism (local_cp_size)")
     if params.qkv_format != "thd" or params.cu_seqlens_q is None:
         raise ValueError(
             f"packed_seq_params has qkv_format={params.qkv_format!r}; give it 'thd' and "

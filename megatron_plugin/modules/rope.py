@@ -8,7 +8,7 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from megatron_plugin.modules.packed_sequences import packing
+from megatron_plugin.modules.packed_sequences import cp_group_of, packing
 from te_backend.attention.snapshots import require
 from te_backend.layers.dense.functions import RopeFunction
 from te_backend.ops.rope import Rotation
@@ -36,9 +36,8 @@ def layer_rotation(
             if packed.cu_seqlens_q_padded is None
             else packed.cu_seqlens_q_padded
         )
-        angles = packed_angles(
-            angles, tokens, slots, packed.max_seqlen_q, attention.pg_collection.cp
-        )
+        group = cp_group_of(packed, attention.pg_collection.cp)
+        angles = packed_angles(angles, tokens, slots, packed.max_seqlen_q, group)
     factor = vars(attention).get("_yarn_concentration_factor") or yarn_factor_of(config)
     return Rotation(angles, config.rotary_interleaved, factor)
 

@@ -118,6 +118,8 @@ def _layer_init(
 
 _ROPE = "core.models.common.embeddings.rope_utils"
 _FUSION = "`apply_rope_fusion` is on by default, and wants TE's kernel"
+_TEX = SimpleNamespace(thd_get_partitioned_indices=packed_sequences.partitioned_indices)
+_PARTITION = "TE's extension divides packed sequences among context-parallel ranks"
 _MTP_BLOCK = "core.transformer.multi_token_prediction:MultiTokenPredictionBlock"
 
 FEATURES = (
@@ -141,14 +143,12 @@ FEATURES = (
     Feature(
         "context parallelism",
         [
+            Patch("core.utils:tex", replace_with(_TEX), _PARTITION),
             Patch(
-                "core.utils:tex",
-                replace_with(
-                    SimpleNamespace(
-                        thd_get_partitioned_indices=packed_sequences.partitioned_indices
-                    )
-                ),
-                "TE's extension divides packed sequences among context-parallel ranks",
+                "core.datasets.data_schedule:tex",
+                replace_with(_TEX),
+                _PARTITION,
+                if_missing=IfMissing.SKIP,
             ),
             Patch(
                 "core.utils:get_thd_batch_on_this_cp_rank",

@@ -30,6 +30,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Choice:
 def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
     """The result's state is the choice, and the kernel's own."""
     choice = choose(q, k, v, problem)
+    if problem.max_logits is not None:
+        tiled.raise_max_logits(q, k, problem, problem.max_logits)
     output, lse, state = KERNELS[choice.kernel].forward(q, k, v, problem)
     if choice.kernel != FALLBACK and (blind := problem.blind_rows(q, k)) is not None:
         output, lse = output.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -torch.inf)

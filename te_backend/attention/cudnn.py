@@ -53,6 +53,7 @@ def is_plain(q: Tensor, k: Tensor, problem: Problem) -> bool:
     """Whether torch's `scaled_dot_product_attention` says the same without a mask."""
     return (
         problem.spans is problem.mask is problem.bias is problem.left is None
+        and problem.softcap is problem.max_logits is None
         and problem.right in (None, 0)
         and not _at_bottom_right(q, k, problem)
     )
@@ -61,6 +62,8 @@ def is_plain(q: Tensor, k: Tensor, problem: Problem) -> bool:
 def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
     if reason := needs_tensor_cores(q, k) or _policy(q, k, problem):
         return reason
+    if problem.softcap:
+        return "takes no soft cap"
     if problem.spans and (problem.mask is not None or problem.bias is not None):
         return "takes no mask or bias for packed sequences"
     if problem.spans and (q.shape[3] % 16 or v.shape[3] % 16):

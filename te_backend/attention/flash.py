@@ -28,6 +28,8 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return reason
     if problem.mask is not None or problem.bias is not None:
         return "takes no mask or bias"
+    if problem.softcap:
+        return "takes no soft cap"
     if problem.is_banded and not (problem.bottom_right or problem.is_square(q, k)):
         return "aligns unequal lengths at the bottom right only"
     # Other chips have too little shared memory for the widest heads' backward.

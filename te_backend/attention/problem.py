@@ -24,6 +24,8 @@ class Problem(NamedTuple):
     deterministic: bool = False
     differentiated: bool = True
     kernels: tuple[str, ...] | None = None  # those that may run, beside the fallback
+    softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
+    max_logits: Tensor | None = None  # FP32 [heads], which forward raises to each one's top score
 
     @property
     def is_banded(self) -> bool:

@@ -43,14 +43,31 @@ def backward(
                 factors = next(kept) / (1 - problem.dropout)
                 dropped, dweights = weights * factors, dweights * factors
             dscores = weights * (dweights - offsets[..., rows, :])
-            dv[..., cols, :] += (dropped.mT @ own_grads).sum(2, keepdim=True)
-            dk[..., cols, :] += (dscores.mT @ queries[..., rows, :]).sum(2, keepdim=True)
-            dq[..., rows, :] = dscores @ keys[..., cols, :]
             if dbias is not None:
                 share = _tile(dbias, rows, cols)
                 share += dscores.flatten(1, 2).sum_to_size(share.shape)
+            if problem.softcap:
+                capped = _capped(queries[..., rows, :], keys[..., cols, :], problem)
+                dscores *= 1 - capped.div_(problem.softcap).square_()
+            dv[..., cols, :] += (dropped.mT @ own_grads).sum(2, keepdim=True)
+            dk[..., cols, :] += (dscores.mT @ queries[..., rows, :]).sum(2, keepdim=True)
+            dq[..., rows, :] = dscores @ keys[..., cols, :]
     dq, dk = dq * problem.scale, dk * problem.scale
     return _by_token(dq, q), _by_token(dk, k), _by_token(dv, v), dbias
+
+
+def raise_max_logits(q: Tensor, k: Tensor, problem: Problem, highest: Tensor) -> None:
+    """A pass of its own, since the fused kernels keep their scores to themselves."""
+    queries, keys = _by_group(k, problem, [q], [k])
+    with torch.autocast(q.device.type, enabled=False):
+        for _, _, scores in _scores(q, k, queries, keys, problem):
+            if scores.numel():
+                highest.clamp_(min=scores.amax((0, 3, 4)).flatten())
+
+
+def _capped(queries: Tensor, keys: Tensor, problem: Problem) -> Tensor:
+    scores = (queries @ keys.mT).mul_(problem.scale)
+    return scores.div_(cap).tanh_().mul_(cap) if (cap := problem.softcap) else scores
 
 
 def _scores(
@@ -64,7 +81,7 @@ def _scores(
         cols = _reach(problem, rows, q, k)
         if cols.start >= cols.stop:
             continue
-        scores = (queries[..., rows, :] @ keys[..., cols, :].mT).mul_(problem.scale)
+        scores = _capped(queries[..., rows, :], keys[..., cols, :], problem)
         by_head = scores.flatten(1, 2)
         if problem.bias is not None:
             by_head += _tile(problem.bias, rows, cols)

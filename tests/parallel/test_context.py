@@ -84,6 +84,9 @@ def refuse():
         layer(x[:4], x, x)
     with pytest.raises(ValueError, match="cannot divide 3 heads"):
         Attention(group=dist.group.WORLD, exchange="a2a")(x, x, x)
+    for subgroups in (None, (dist.group.WORLD,) * 2):
+        with pytest.raises(ValueError, match="needs two subgroups"):
+            Attention(group=dist.group.WORLD, exchange="a2a+p2p", subgroups=subgroups)(x, x, x)
     x = x.cpu()
     with pytest.raises(ValueError, match="slots must be multiples of 4"):
         layer(x, x, x, packing=packed([6, 6], [6, 6], "cpu")[0])

@@ -9,10 +9,11 @@ from te_backend import Packing
 
 def exact(
     q, k, v, causal=True, scale=None, window=(-1, -1), bottom_right=False, mask=None, bias=None,
-    sinks=None,
+    sinks=None, softcap=None,
 ):  # fmt: skip
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = torch.einsum("sbhd,tbhd->bhst", q, k) * (scale or q.shape[3] ** -0.5)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
     ahead = torch.arange(len(k))[None] - torch.arange(len(q))[:, None]
     ahead -= len(k) - len(q) if bottom_right else 0
     left, right = (side if side >= 0 else 10**9 for side in window)

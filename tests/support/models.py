@@ -60,13 +60,15 @@ STOCK = dict(
 )
 
 
-def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, cp=1, graphs=False, **options):
+def start_megatron(
+    tp=1, pp=1, vp=None, ep=1, etp=None, cp=1, cp_levels=None, graphs=False, **options
+):
     megatron_plugin.enable(megatron_plugin.Options(**options))
     from megatron.core import parallel_state
     from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
     MTPLossLoggingHelper.tracker.clear()  # it keeps the size of the first model that it saw
-    sizes = (tp, pp, vp, ep, etp, cp)
+    sizes = (tp, pp, vp, ep, etp, cp, cp_levels)
     if getattr(start_megatron, "sizes", None) != sizes:
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
@@ -74,6 +76,7 @@ def start_megatron(tp=1, pp=1, vp=None, ep=1, etp=None, cp=1, graphs=False, **op
             pp,
             vp,
             context_parallel_size=cp,
+            hierarchical_context_parallel_sizes=cp_levels,
             expert_model_parallel_size=ep,
             expert_tensor_parallel_size=etp,
         )
@@ -248,8 +251,9 @@ class Trainer:
     def forward_backward(self, seeds, forward_only=False):
         shares = self.model.config.context_parallel_size  # the schedule multiplies by it
 
-        def forward_step(data, model):
-            losses = self.forward(model, next(data)["tokens"])
+        def forward_step(data, model, return_schedule_plan=False):
+            run = model.build_schedule_plan if return_schedule_plan else model
+            losses = self.forward(run, next(data)["tokens"])
             return losses, lambda losses: (losses.mean() / shares, {"losses": losses.detach()})
 
         reports = self.schedule(

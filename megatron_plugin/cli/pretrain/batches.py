@@ -16,6 +16,7 @@ from torch import Tensor
 from megatron_plugin.config.validation import packs_documents, uses_backend
 from megatron_plugin.runtime import compat
 
+SCHEDULED_BATCH = "core.datasets.data_schedule:get_batch_on_this_rank_for_sequence_packing"
 KEYS = (
     *("tokens", "labels", "loss_mask", "position_ids", "attention_mask"),
     *("cu_seqlens", "cu_seqlens_padded"),
@@ -56,7 +57,7 @@ def _every_stage_reads() -> bool:
     """Whether attention needs something of the batch: where documents end, or the positions."""
     args = get_args()
     hides_documents = _is_packed(args) or args.reset_attention_mask
-    return hides_documents or args.position_embedding_type == "mrope"
+    return hides_documents or is_scheduled(args) or args.position_embedding_type == "mrope"
 
 
 def next_batch(
@@ -68,6 +69,8 @@ def next_batch(
         getattr(utils.unwrap_model(model), name, False)
         for name in ("pre_process", "post_process", "mtp_process")
     )
+    if is_scheduled(args):
+        return _next_scheduled(data, utils.unwrap_model(model), predicts)
     batch: dict[str, Any] = dict.fromkeys(KEYS)
     needs_all = predicts or _every_stage_reads()
     if not (first or last or needs_all):
@@ -110,6 +113,27 @@ def next_batch(
         # Text has one position for time, height and width. The model takes this rank's part itself.
         batch["position_ids"] = positions.expand(3, -1, -1)
     return batch, packed
+
+
+def is_scheduled(args: Namespace) -> bool:
+    """Whether Megatron packs each step's samples into microbatches itself."""
+    return getattr(args, "sequence_packing_scheduler", None) is not None
+
+
+def _next_scheduled(
+    data: Iterator[dict[str, Tensor]] | None, model: Any, predicts: bool
+) -> tuple[dict[str, Any], PackedSeqParams]:
+    *tensors, packed, padding = compat.find(SCHEDULED_BATCH)(
+        data,
+        vpp_size=model.config.virtual_pipeline_model_parallel_size,
+        mtp_on_this_rank=predicts,
+        vp_stage=model.vp_stage,
+        dynamic_cp=model.config.dynamic_context_parallel,
+        pg_collection=model.pg_collection,
+        config=model.config,
+    )
+    names = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
+    return dict(zip(names, tensors, strict=True), padding_mask=padding), packed
 
 
 def _with_static_cp(function: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:

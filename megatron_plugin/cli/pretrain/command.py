@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import refuse, together
 
 # Only a newer trainer has the datasets and the loss that Megatron's scripts once defined.
-if compat.has_module("training.datasets.providers"):
+if HAS_PROVIDERS := compat.has_module("training.datasets.providers"):
     from megatron_plugin.cli.pretrain.trainer import job_from, parse_flags
 else:
     from megatron_plugin.cli.pretrain.older_trainers import job_from, parse_flags
@@ -55,7 +56,8 @@ def run(job: Job, on_microbatch: Callable[[], None]) -> None:
 def _flag_problems(args: Namespace) -> Iterator[str]:
     """These would fail later, and far from their cause."""
     for flag, is_set in {
-        "--use-varlen-dataset": getattr(args, "use_varlen_dataset", False),
+        "--varlen-sbhd-validation": getattr(args, "varlen_sbhd_validation", False),
+        "sequence packing on this release": batches.is_scheduled(args) and not HAS_PROVIDERS,
         "--dataloader-type external": args.dataloader_type == "external",
         "--lazy-mpu-init": args.lazy_mpu_init,
     }.items():
@@ -97,6 +99,8 @@ def data_problems(args: Namespace) -> Iterator[str]:
     if not blends and not args.mock_data:
         yield "there is no data; pass --data-path PREFIX, or --mock-data"
     paths = [prefix for prefixes, _ in blends for prefix in prefixes if "://" not in prefix]
+    if getattr(args, "use_varlen_dataset", False):  # Its paths may name a data set on a hub.
+        return
     if args.sft:
         yield from conversations.problems(args, paths)
         return
@@ -115,16 +119,19 @@ def _forward_step(
     on_microbatch: Callable[[], None],
     data: Iterator[dict[str, Tensor]] | None,
     model: MegatronModule,
+    return_schedule_plan: bool = False,
 ) -> tuple[Tensor, Callable[[Tensor], Loss]]:
     on_microbatch()
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()
     batch, packed = batches.next_batch(data, model)
     timer.stop()
-    output = model(
+    run: Any = model.build_schedule_plan if return_schedule_plan else model
+    output = run(
         *(batch["tokens"], batch["position_ids"], batch["attention_mask"]),
         labels=batch["labels"],
         loss_mask=batch["loss_mask"],
         packed_seq_params=packed,
+        **{name: batch[name] for name in ["padding_mask"] if name in batch},
     )
     return output, partial(loss_function, batch["loss_mask"], model=model)

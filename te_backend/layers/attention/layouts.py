@@ -15,7 +15,8 @@ from te_backend.parallel.context.zigzag import Zigzag
 
 Packings = tuple[PackingSnapshot, PackingSnapshot]  # of queries, and of keys
 Paddings = tuple[Tensor | None, Tensor | None]
-CpCommType = Literal["p2p", "all_gather", "a2a"]
+CpCommType = Literal["p2p", "all_gather", "a2a", "a2a+p2p"]
+Subgroups = tuple[dist.ProcessGroup, dist.ProcessGroup]  # for "a2a", and for "p2p"
 
 LOCAL = strategies.Local()
 
@@ -74,6 +75,7 @@ def padded(
 def across(
     group: dist.ProcessGroup,
     exchange: CpCommType,
+    subgroups: Subgroups | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -91,23 +93,44 @@ def across(
         own = queries.positions(group.rank())[0][:, None]
         band = _outside(own, torch.arange(len(k) * ranks, device=k.device), problem)
         problem = problem._replace(mask=problem.mask | band, left=None, right=None)
-    if exchange != "a2a":
-        strategy = (strategies.Ring if exchange == "p2p" else strategies.AllGather)(
-            group, queries, keys
-        )
-        return attention(q, k, v, problem, sinks, strategy)
+    if exchange in ("p2p", "all_gather"):
+        kind = strategies.Ring if exchange == "p2p" else strategies.AllGather
+        return attention(q, k, v, problem, sinks, kind(group, queries, keys))
 
+    strategy: strategies.Local = LOCAL
+    if exchange == "a2a+p2p":  # After the trade, each run of ranks is one rank of a smaller ring.
+        group, ring = _checked(subgroups, group)
+        outer = queries.merged(group.size())
+        outer_keys = outer if keys is queries else keys.merged(group.size())
+        strategy = strategies.Ring(ring, outer, outer_keys) if ring.size() > 1 else LOCAL
+        queries, keys = (side.within_run(group.size()) for side in (queries, keys))
+    ranks = group.size()
     if q.shape[2] % ranks:
         raise ValueError(
             f"the a2a exchange, which a window that is not causal needs too, cannot divide "
             f"{q.shape[2]} heads among {ranks} ranks"
         )
     k, v = (strategies.to_heads(strategies.enough_heads(x, ranks), keys, group) for x in (k, v))
-    if queries.spans and keys.spans:
+    if strategy is LOCAL and queries.spans and keys.spans:
         problem = problem._replace(spans=(queries.spans, keys.spans))
-    sinks = None if sinks is None else sinks.chunk(ranks)[group.rank()]
-    output, choice = attention(strategies.to_heads(q, queries, group), k, v, problem, sinks, LOCAL)
+    sinks, max_logits = (
+        None if x is None else x.chunk(ranks)[group.rank()] for x in (sinks, problem.max_logits)
+    )
+    q, problem = strategies.to_heads(q, queries, group), problem._replace(max_logits=max_logits)
+    output, choice = attention(q, k, v, problem, sinks, strategy)
     return strategies.to_tokens(output, queries, group), choice
+
+
+def _checked(subgroups: Subgroups | None, group: dist.ProcessGroup) -> Subgroups:
+    if subgroups is not None and len(subgroups) == 2:
+        whole, run, ring = map(dist.get_process_group_ranks, (group, *subgroups))
+        place = group.rank() % len(run)
+        if run == whole[group.rank() - place :][: len(run)] and ring == whole[place :: len(run)]:
+            return subgroups
+    raise ValueError(
+        "the a2a+p2p exchange needs two subgroups: consecutive ranks of the group, and those that "
+        "have this rank's place in each such run"
+    )
 
 
 def _outside_band(of_queries: Tensor, of_keys: Tensor, problem: Problem) -> Tensor:

@@ -12,13 +12,13 @@ from te_backend.attention.choice import Choice
 from te_backend.attention.packing import Packing
 from te_backend.attention.problem import Problem
 from te_backend.layers.attention import layouts as layouts
-from te_backend.layers.attention.layouts import CpCommType, Paddings
+from te_backend.layers.attention.layouts import CpCommType, Paddings, Subgroups
 from te_backend.layers.shapes import autocast
 from te_backend.parallel.collectives import group_size
 
 Packings = tuple[Packing, Packing]  # of queries, and of keys
 
-EXCHANGES = ("p2p", "all_gather", "a2a")
+EXCHANGES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
 
 class Attention(nn.Module):
@@ -41,7 +41,11 @@ class Attention(nn.Module):
             chunks r and 2n - 1 - r.
         exchange: How they meet: "p2p" passes keys round a ring, "all_gather" gathers them, and
             "a2a" trades tokens for heads. A window takes the first of these that can serve it,
-            and a mask takes "all_gather".
+            and a mask takes "all_gather". "a2a+p2p" needs `subgroups`.
+        subgroups: The run of consecutive ranks of `group` with which this one trades tokens for
+            heads, and the ring of ranks that have its place in each run.
+        softcap: Turns each scaled score into `softcap * tanh(score / softcap)`, before any bias.
+            Only the "tiled" kernel has it.
     """
 
     def __init__(
@@ -55,6 +59,8 @@ class Attention(nn.Module):
         bottom_right: bool = False,
         group: dist.ProcessGroup | None = None,
         exchange: CpCommType = "p2p",
+        subgroups: Subgroups | None = None,
+        softcap: float | None = None,
     ) -> None:
         super().__init__()
         if not 0 <= dropout < 1:
@@ -65,9 +71,12 @@ class Attention(nn.Module):
             raise ValueError(f"the attention scale is {scale}; give a finite number, or None")
         if exchange not in EXCHANGES:
             raise ValueError(f"the exchange is {exchange!r}; choose one of {', '.join(EXCHANGES)}")
+        if softcap is not None and not 0 < softcap < math.inf:
+            raise ValueError(f"the soft cap is {softcap}; give a finite number above 0, or None")
         self.causal, self.dropout, self.scale = causal, dropout, scale
         self.deterministic, self.window, self.bottom_right = deterministic, window, bottom_right
-        self.group, self.exchange = group, exchange
+        self.group, self.exchange, self.subgroups = group, exchange, subgroups
+        self.softcap = softcap
         self.kernel: str | None = None
         self._kernels: tuple[str, ...] | None = None
 
@@ -94,7 +103,7 @@ class Attention(nn.Module):
             sinks: For each head, the score of one more key, whose value is zero.
         """
         problem = self._problem(query, self.causal, self.bottom_right, mask, bias)
-        return self._attend(query, key, value, problem, packing, padding, sinks)
+        return self._attend(query, key, value, problem, self.group, packing, padding, sinks)
 
     def extra_repr(self) -> str:
         return f"causal={self.causal}, dropout={self.dropout}, window={self.window}"
@@ -115,6 +124,7 @@ class Attention(nn.Module):
             # A checkpoint's first pass has gradients off, and must pick its recompute's kernel.
             differentiated=self.training or torch.is_grad_enabled(),
             kernels=self._kernels,
+            softcap=self.softcap,
         )
 
     def _attend(
@@ -123,13 +133,14 @@ class Attention(nn.Module):
         k: Tensor,
         v: Tensor,
         problem: Problem,
+        group: dist.ProcessGroup | None,
         packing: Packing | Packings | None,
         padding: Tensor | Paddings | None,
         sinks: Tensor | None,
     ) -> Tensor:
         q, k, v = autocast(q, k, v)
         checks.check_heads(q, k, v)
-        if packing is padding is sinks is None and group_size(self.group) == 1:
+        if packing is padding is sinks is None and group_size(group) == 1:
             if torch.compiler.is_compiling():
                 if traced.is_traceable(q, k, problem):
                     problem = checks.with_checked_extras(q, k, problem, None, None)
@@ -137,7 +148,7 @@ class Attention(nn.Module):
             elif (output := cudnn.through_torch(q, k, v, problem)) is not None:
                 self._report(Choice("cudnn"))
                 return output.flatten(2)
-        return self._attend_any(q, k, v, problem, _pair(packing), _pair(padding), sinks)
+        return self._attend_any(q, k, v, problem, group, _pair(packing), _pair(padding), sinks)
 
     @torch.compiler.disable
     def _attend_any(
@@ -146,16 +157,19 @@ class Attention(nn.Module):
         k: Tensor,
         v: Tensor,
         problem: Problem,
+        group: dist.ProcessGroup | None,
         given: Packings | None,
         paddings: Paddings | None,
         sinks: Tensor | None,
     ) -> Tensor:
         packings = given and checks.checked_packings(q, given, paddings)
-        problem = checks.with_checked_extras(q, k, problem, paddings, sinks, group_size(self.group))
-        if self.group is not None and self.group.size() > 1:
+        problem = checks.with_checked_extras(q, k, problem, paddings, sinks, group_size(group))
+        if group is not None and group.size() > 1:
             checks.check_shared(problem, packings, paddings)
             exchange = self._exchange_for(problem)
-            output, choice = layouts.across(self.group, exchange, q, k, v, problem, packings, sinks)
+            output, choice = layouts.across(
+                group, exchange, self.subgroups, q, k, v, problem, packings, sinks
+            )
         elif paddings:
             output, choice = layouts.padded(q, k, v, problem, paddings, sinks)
         else:

@@ -42,6 +42,22 @@ class Zigzag(NamedTuple):
             )
         return cls(ranks, len(x), x.device)
 
+    def merged(self, run: int) -> "Zigzag":
+        """The layout in which each `run` consecutive ranks are one. Their chunks are neighbours."""
+        return self._replace(ranks=self.ranks // run, tokens=self.tokens * run)
+
+    def within_run(self, run: int) -> "Zigzag":
+        """How `run` consecutive ranks share what they hold together: in a zigzag again."""
+        runs = self.ranks // run
+        if self.spans is None or self.slots is None or runs == 1:
+            return self._replace(ranks=run)
+        whole, slots = self.spans, self.slots // runs
+        spans = whole.memoize(
+            ("within run", self.ranks, run),
+            lambda: Spans(whole.starts // runs, slots, whole.longest, self.tokens * run),
+        )
+        return self._replace(ranks=run, spans=spans, slots=slots)
+
     def positions(self, rank: int) -> tuple[Tensor, Tensor]:
         """For each of a rank's tokens: its place among all ranks' tokens, and in its slot."""
         rows = torch.arange(self.tokens, device=self.device)

@@ -43,10 +43,10 @@ def announce(config):
         (dict(fp8="hybrid", fp8_recipe="custom"), "fp8_recipe='custom'"),
         (dict(fp8="hybrid", fp8_amax_history_len=0), "history length is 0"),
         (dict(fp4="e2m1"), "fp4='e2m1' .set it to None.*nearest .*'blockwise'"),
-        (dict(qk_clip=True, flash_decode=True), "(?s)qk_clip=True.*flash_decode"),
+        (dict(use_kitchen=True, flash_decode=True), "(?s)use_kitchen=True.*flash_decode"),
         (dict(fp8="e4m3", fp8_recipe="blockwise", fp8_param=True), "fp8_param with fp8_recipe"),
         (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
-        (dict(attn_logit_softcapping=30.0), "attn_logit_softcapping"),
+        (dict(qk_clip=True, attention_output_gate=True), "qk_clip with attention_output_gate"),
         (dict(rmsnorm_impl="liger"), "rmsnorm_impl='liger'"),
         (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
     ],
@@ -69,8 +69,8 @@ def test_our_layers_refuse_another_transformer_impl(pattern):
 
 def test_a_setting_changed_later_is_refused_too():
     config = make_config()
-    config.qk_clip = True
-    with pytest.raises(ValueError, match="qk_clip"):
+    config.use_kitchen = True
+    with pytest.raises(ValueError, match="use_kitchen"):
         megatron_plugin.get_gpt_layer_spec(config)
 
 
@@ -79,7 +79,7 @@ def test_refusals_name_real_fields_and_spare_the_local_backend():
 
     from megatron_plugin.config.validation import NEUTRAL_VALUES
 
-    assert make_config(transformer_impl="local", attn_logit_softcapping=30.0)
+    assert make_config(transformer_impl="local", flash_attention_version=3)
     fields = {field.name for field in dataclasses.fields(MLATransformerConfig)}
     assert set(NEUTRAL_VALUES) - fields == OLD_FIELDS
 
@@ -201,7 +201,7 @@ def test_all_problems_of_a_job_arrive_as_one_message():
 def test_a_script_that_is_refused_ends_without_a_traceback():
     script = (
         "from megatron.core.transformer import TransformerConfig as Config\n"
-        "Config(num_layers=1, hidden_size=8, num_attention_heads=1, qk_clip=True, fp4='e2m1')"
+        "Config(num_layers=1, hidden_size=8, num_attention_heads=1, use_kitchen=True, fp4='e2m1')"
     )
     output = preloaded_python("-c", script, check=False)
     assert output.startswith("error: this job has 2 problems:") and "Traceback" not in output
