@@ -43,17 +43,11 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "symmetric_ar_type": (None,),
     "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
-    "delay_wgrad_compute": (False,),
     "cuda_graph_impl": ("none", "local", "full_iteration"),
     "batch_invariant_mode": (False,),
     "rmsnorm_impl": ("te",),
     "attention_cp_layout": ("zigzag",),
-    "dynamic_context_parallel": (False,),
     "hybrid_context_parallel": (False,),
-    "sequence_packing_scheduler": (None,),
-    "attn_logit_softcapping": (None,),
-    "qk_clip": (False,),
-    "log_max_attention_logit": (False,),
     "flash_attention_version": (None, 2),
     "cache_mla_latents": (False,),
     "use_fused_mla_q_uproj": (False,),
@@ -68,12 +62,10 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "moe_mlp_glu_interleave_size": (None,),
     "moe_paged_stash": (False,),
     "moe_shared_expert_glu_interleave_size": (None,),
-    "overlap_moe_expert_parallel_comm": (False,),
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
 
 REFUSED_FLAGS = (
-    "sequence_packing_scheduler",
     "use_legacy_models",
     "use_megatron_fsdp",
     "use_torch_fsdp2",
@@ -140,6 +132,11 @@ def flag_problems(args: Namespace) -> Iterator[str]:
         yield unsupported("--fp8-param-gather with --stream-ckpt-dequant; leave the second out")
     if args.fp8_param_gather:
         yield from fp8_param_optimizer_problems(args)
+    if args.qk_clip and args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
+        yield (
+            "Megatron's --qk-clip cannot scale the flat shards of --use-distributed-optimizer; "
+            "leave one of the two out, or use Muon"
+        )
     if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
         yield (
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
@@ -225,16 +222,40 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
     kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
     if config.context_parallel_size > 1 and not {*kinds} <= {None, *EXCHANGES}:
         yield f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
+    if "a2a+p2p" in kinds and config.context_parallel_size > 1:
+        if len(config.hierarchical_context_parallel_sizes or ()) != 2:
+            yield "a2a+p2p without two hierarchical_context_parallel_sizes (give them)"
+        if getattr(config, "dynamic_context_parallel", False):
+            yield "a2a+p2p with dynamic_context_parallel (choose another cp_comm_type)"
+    if config.qk_clip or config.log_max_attention_logit:
+        yield from _unsupported_max_logits(config)
     if config.softmax_type not in SOFTMAXES:
         yield f"softmax_type={config.softmax_type!r} (choose from {', '.join(SOFTMAXES)})"
     if config.num_moe_experts and config.cuda_graph_impl != "none":
         yield from _unsupported_moe_graphs(config)
+    if config.overlap_moe_expert_parallel_comm and offloads(config):  # It skips the block.
+        yield "overlap_moe_expert_parallel_comm with activation offload (turn one off)"
+    if config.delay_wgrad_compute and config.tp_comm_overlap:  # Its buffers are soon used again.
+        yield "delay_wgrad_compute with tp_comm_overlap (turn one off)"
     if offloads(config):
         yield from _unsupported_offload(config)
     if config.fp8_param:
         yield from _unsupported_fp8_params(config)
     if config.tp_comm_overlap:
         yield from _unsupported_overlap(config)
+
+
+def _unsupported_max_logits(config: TransformerConfig) -> Iterator[str]:
+    name = "qk_clip" if config.qk_clip else "log_max_attention_logit"
+    obstacles = {
+        "CUDA graphs": config.cuda_graph_impl != "none",
+        "DSA": config.experimental_attention_variant == "dsa",
+    }
+    if config.qk_clip and not config.multi_latent_attention:  # Megatron would misread the weight.
+        obstacles["tensor parallelism"] = config.tensor_model_parallel_size > 1
+        obstacles["attention_output_gate"] = config.attention_output_gate
+    for obstacle in filter(obstacles.get, obstacles):
+        yield f"{name} with {obstacle} (turn one off)"
 
 
 def _unsupported_moe_graphs(config: TransformerConfig) -> Iterator[str]:

@@ -92,6 +92,7 @@ class TEGroupedLinear(LinearAttributes, EmptyExtraState, te_backend.GroupedLinea
         biases = self._biases() or [None] * num_gemms
         for weight, own_bias in zip(self._weights(), biases, strict=True):
             parameters.mark(self, weight, own_bias, parallel_mode)
+        self._delay_grads_of(self._weights())
         convert_to_fp8_parameters(self, self._weight_names)
 
     def reset_parameters(self) -> None:

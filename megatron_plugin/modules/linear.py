@@ -81,6 +81,7 @@ class MegatronLinear(LinearAttributes, EmptyExtraState, ParallelLinear):
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self._keeps_input = tp_comm_buffer_name == "proj" and "core_attn" not in (recomputed or ())
         parameters.mark(self, self.weight, self.bias, split, stride)
+        self._delay_grads_of([self.weight])
         convert_to_fp8_parameters(self, ["weight"])
 
     @property

@@ -4,7 +4,7 @@ Setting one is honoured or refused, and never ignored.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -107,4 +107,11 @@ class LinearAttributes:
         self.tp_group = tp_group
 
     def backward_dw(self) -> None:
-        """Megatron's call for a delayed weight gradient. None is ever delayed."""
+        """Computes the weight gradients that `delay_wgrad_compute` has held back."""
+        self.core.delayed_grads.compute()
+
+    def _delay_grads_of(self, weights: Iterable[Tensor]) -> None:
+        if self.config.delay_wgrad_compute:
+            self.core.delayed_grads.is_on = True
+            for weight in weights:  # DDP's hook must wait for them.
+                vars(weight)["delayed_grads"] = self.core.delayed_grads

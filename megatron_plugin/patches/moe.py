@@ -109,10 +109,15 @@ def _layer_init(original: Original, layer: MoELayer, *args: object, **kwargs: ob
                 "expert parallelism, or moe_pad_expert_input_to_capacity)"
             )
         )
-    if layer.use_shared_expert and config.moe_shared_expert_overlap:
-        device = torch.cuda.current_device() if torch.cuda.is_available() else -1
-        if obstacle := why_gemms_take_turns(device):
-            raise Refusal(f"{obstacle}; turn moe_shared_expert_overlap off, or upgrade cuBLAS")
+    with_gemms_on_a_second_stream = {
+        "moe_shared_expert_overlap": layer.use_shared_expert,
+        "overlap_moe_expert_parallel_comm": config.moe_latent_size,
+    }
+    for name, has_gemms in with_gemms_on_a_second_stream.items():
+        if has_gemms and getattr(config, name):
+            device = torch.cuda.current_device() if torch.cuda.is_available() else -1
+            if obstacle := why_gemms_take_turns(device):
+                raise Refusal(f"{obstacle}; turn {name} off, or upgrade cuBLAS")
     has_stock_mlps = layer.use_shared_expert or not experts.are_ours(layer.experts)
     if stores_input_in_fp8(config) and has_stock_mlps:
         notice("shared and ungrouped experts run Megatron's MLP, which fp8_fc1_output passes by")

@@ -10,6 +10,7 @@ goes through the core's `comms`, which may or may not overlap it with the GEMMs.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -21,6 +22,7 @@ from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.recipes import DelayedScaling, Recipe
 from te_backend.fp8.scale_choice import ScaleChoice, Scales
 from te_backend.fp8.weight_cast import StackCast, WeightCast
+from te_backend.layers.delayed_grads import DelayedGrads
 from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
 from te_backend.layers.handle import Handle
 from te_backend.ops.gemm import BoundGemm, gemm
@@ -55,6 +57,7 @@ class LinearCore:
         self.weight_cast: WeightCast | None = None
         self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
         self.scale_choice = ScaleChoice()
+        self.delayed_grads = DelayedGrads()
         # It may call `set_recipe`, for an owner whose recipe is a setting that can change.
         self.recipe_source: Callable[[LinearCore], None] | None = None
         self.device, self._amax_group, self._groups = device, amax_group, groups
@@ -295,7 +298,8 @@ class LinearCall:
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         main_grad = main_grad_of(self.weight, self.accumulate_main_grad)
-        result = gemm(
+        product = partial(
+            gemm,
             grad.matrix_t(),
             x.matrix_t(),
             self.weight.dtype if main_grad is None else main_grad.dtype,
@@ -304,7 +308,10 @@ class LinearCall:
             fast_accumulation=self._fast_backward,
             deterministic=self.core.deterministic,
         )
-        return result if main_grad is None else placeholder_grad(self.weight)
+        if main_grad is None:
+            return product()
+        self.core.delayed_grads.submit(product)
+        return placeholder_grad(self.weight)
 
     # What the GEMMs read, once any gathering is done
 

@@ -47,7 +47,9 @@ def _fused_parts(model: Any) -> Iterator[tuple[str, bool]]:
     given = {"rotary_pos_emb": torch.empty(1, 1, 1, 2) if has_rope else None}
     for module in model.modules():
         if isinstance(module, TransformerLayer) and [*module.self_attention.parameters()]:
-            yield "attention's norm, QKV and RoPE", fused_layer.can_fuse(module, x, given)
+            is_called = not model.config.overlap_moe_expert_parallel_comm  # That calls its parts.
+            is_fused = is_called and fused_layer.can_fuse(module, x, given)
+            yield "attention's norm, QKV and RoPE", is_fused
         elif isinstance(module, MoELayer):
             yield "experts' two GEMMs and activation", experts.can_fuse(module.experts)  # type: ignore[arg-type]
             is_local = isinstance(module.token_dispatcher, LocalDispatcher)

@@ -68,6 +68,5 @@ class GroupedCall(LinearCall):
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         operands = (grad.matrix_t(), x.matrix_t(), self.groups)
-        return self._weights.gradient(
-            partial(grouped_weight_grad, *operands, deterministic=self.core.deterministic)
-        )
+        write = partial(grouped_weight_grad, *operands, deterministic=self.core.deterministic)
+        return self._weights.gradient(write, self.core.delayed_grads.submit)

@@ -1,6 +1,8 @@
 """One parameter for each group, which autograd sees as a single tensor."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -31,11 +33,13 @@ class ParameterStack:
         if self._versions != _versions(self.members):
             raise RuntimeError("a parameter was modified in place between forward and backward")
 
-    def gradient(self, write: GradientWriter) -> Tensor | None:
+    def gradient(
+        self, write: GradientWriter, submit: Callable[[Any], object] = operator.call
+    ) -> Tensor | None:
         """The gradient of `tensor`, or None once `write(outputs, accumulate)` has added it to each
-        member's `main_grad`."""
+        member's `main_grad`. `submit` gets that call, and may put it off."""
         if main_grads := _main_grads(self.members, self._accumulate):
-            write(main_grads, accumulate=True)
+            submit(partial(write, main_grads, accumulate=True))
             return None
         grad = self.tensor.new_empty(self.tensor.shape)
         write(grad.unbind(), accumulate=False)

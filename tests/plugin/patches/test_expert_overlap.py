@@ -1,0 +1,80 @@
+"""The schedule that overlaps the experts' all-to-all, against Megatron's ordinary one."""
+
+
+import pytest
+import torch
+from support.jobs import losses, pretrain
+from support.models import (
+    FP8,
+    LLAMA,
+    Trainer,
+    assert_same_training,
+    make_model,
+    start_megatron,
+)
+from support.ranks import run_ranks
+
+EXPERTS = dict(
+    LLAMA,
+    num_moe_experts=4,
+    moe_ffn_hidden_size=32,
+    moe_shared_expert_intermediate_size=32,
+    moe_layer_freq=[0, 1],
+    moe_permute_fusion=True,
+)
+OVERLAP = dict(overlap_moe_expert_parallel_comm=True)
+DELAY = dict(OVERLAP, delay_wgrad_compute=True)
+DDP = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, bucket_size=5000)
+
+
+def make_trainer(**fields):
+    return Trainer(make_model(**EXPERTS | fields), microbatches=4, **DDP)
+
+
+def waits_for_backward_dw():
+    """The layers whose `main_grad` changes in that call."""
+    trainer, changed = make_trainer(**DELAY), set()
+    for name, layer in trainer.model.named_modules():
+        if "linear" in name and hasattr(layer, "core"):
+
+            def backward_dw(name=name, layer=layer, real=layer.backward_dw):
+                weight = layer.weight0 if "mlp.experts" in name else layer.weight
+                before = weight.main_grad.clone()
+                real()
+                changed.update([] if torch.equal(before, weight.main_grad) else [name])
+
+            layer.backward_dw = backward_dw
+    trainer.gradients()
+    return changed
+
+
+def compare():
+    start_megatron(ep=2)
+    for fields, schedule in (
+        ({}, DELAY),
+        (dict(FP8["delayed"], num_moe_experts=2), OVERLAP),
+        (dict(FP8["blockwise"], moe_latent_size=32), DELAY),
+    ):
+        assert_same_training(make_trainer(**fields, **schedule), make_trainer(**fields), steps=2)
+    forgetful = make_trainer(**DELAY)
+    forgetful.model.decoder.layers[1].self_attention.linear_proj.backward_dw = lambda: None
+    assert_same_training(forgetful, make_trainer(), steps=1)
+    return waits_for_backward_dw()
+
+
+@pytest.mark.every_release
+def test_it_changes_no_bit_and_the_gradients_really_wait():
+    for changed in run_ranks(2, compare):
+        assert len(changed) == 10, changed
+
+
+def test_pretrain_runs_it_and_resumes_exactly(tmp_path):
+    flags = (
+        "--num-layers 1 --mock-data --bf16 --fp8-format hybrid --deterministic-mode --swiglu "
+        "--num-experts 4 --expert-model-parallel-size 2 --moe-grouped-gemm --disable-bias-linear "
+        "--moe-token-dispatcher-type alltoall --overlap-moe-expert-parallel-comm --eval-iters 0 "
+        f"--delay-wgrad-compute --train-iters 4 --save {tmp_path} --save-interval 2"
+    )
+    whole = losses(pretrain(flags, ranks=2, NCCL_ALGO="Ring"))
+    again = losses(pretrain(f"{flags} --load {tmp_path} --ckpt-step 2", ranks=2, NCCL_ALGO="Ring"))
+    assert again == {step: whole[step] for step in (3, 4)}
