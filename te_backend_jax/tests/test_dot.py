@@ -29,6 +29,11 @@ SHAPES = [
     ((), (0,), (5,), (4,)),
     ((), (3,), (0,), (4,)),
 ]
+VARIANTS = {
+    "e4m3": te.TensorwiseScaling(format="e4m3"),
+    "plain-wgrad": te.TensorwiseScaling(fp8_wgrad=False),
+    "hybrid-blocks": te.BlockwiseScaling(format="hybrid"),
+}
 
 
 def assert_close(results, expected, bound=SUM_ERROR):
@@ -79,15 +84,7 @@ def test_any_contraction_equals_numpy(recipe, batch, m, k, n):
         assert_close([each[i] for each in results], linear(*(each[i] for each in operands), recipe))
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        te.TensorwiseScaling(format="e4m3"),
-        te.TensorwiseScaling(fp8_wgrad=False),
-        te.BlockwiseScaling(format="hybrid"),
-    ],
-    ids=["e4m3", "plain-wgrad", "hybrid-blocks"],
-)
+@pytest.mark.parametrize("recipe", VARIANTS.values(), ids=VARIANTS)
 def test_a_recipes_fields_are_honoured(recipe):
     operands = stored_operands()
     assert_close(with_gradients(product(recipe))(*operands), linear(*operands, recipe))
@@ -161,6 +158,13 @@ def test_an_infinity_reaches_the_output_as_nan(recipe):
     x[3, 5] = np.inf
     output, _, grad_weight = with_gradients(product(recipe))(x, weight, grad)
     assert np.isnan(output[3]).all() and np.isnan(grad_weight[5]).all()
+
+
+def test_a_second_derivative_is_refused():
+    x, weight, _ = stored_operands()
+    grad = jax.grad(lambda x: jnp.sum(product(TENSORWISE)(x, weight) ** 2))
+    with pytest.raises(TypeError, match="no second derivative"):
+        jax.eval_shape(jax.grad(lambda x: grad(x).sum()), x)
 
 
 @pytest.mark.parametrize(

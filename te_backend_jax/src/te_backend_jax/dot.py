@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from te_backend_jax import core, history, meshes, plain
+from te_backend_jax import core, history, kernels, meshes, plain
 from te_backend_jax.quantized import MatrixShape
 from te_backend_jax.recipes import DelayedScaling, Recipe
 
@@ -125,7 +125,8 @@ def _contract(
     rhs_free = [axis for axis in range(rhs.ndim) if axis not in (*rhs_batch, *rhs_summed)]
     x, input_shape = _as_matrices(lhs, lhs_batch, lhs_free, lhs_summed)
     weight, weight_shape = _as_matrices(rhs, rhs_batch, rhs_summed, rhs_free)
-    problem = core.Problem(recipe, plain, input_shape, weight_shape, x.dtype, weight.dtype, dtype)
+    ops = kernels if kernels.are_chosen(input_shape, weight_shape) else plain
+    problem = core.Problem(recipe, ops, input_shape, weight_shape, x.dtype, weight.dtype, dtype)
     return core.linear(problem, x, weight, state)
 
 

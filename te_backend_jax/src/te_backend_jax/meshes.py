@@ -11,7 +11,7 @@ def call(product: Callable[..., Array], operands: tuple[Any, ...], result: Any) 
     """Calls `product`, whose result is to be sharded like the abstract `result`."""
     if not hasattr(jax.sharding, "auto_axes"):
         return product(*operands)
-    operands = _vary_alike(operands)
+    operands = vary_alike(operands)  # JAX then sums the gradient of one that devices share.
     mesh = getattr(result.sharding, "mesh", None)
     if mesh is None or not mesh.explicit_axes:
         return product(*operands)
@@ -22,8 +22,14 @@ def call(product: Callable[..., Array], operands: tuple[Any, ...], result: Any) 
     return automatic(*operands)
 
 
-def _vary_alike(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In `shard_map`, this makes JAX sum the gradient of an operand that devices share."""
+def sees_whole_operands() -> bool:
+    """Whether XLA is sure to leave the traced product on one device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() == 1 or len(mesh.manual_axes) == len(mesh.axis_names) > 0
+
+
+def vary_alike(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In `shard_map`, marks each array as varying over every axis that any of them does."""
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(operands)))
 
     def vary(x: Array) -> Array:

@@ -1,5 +1,9 @@
 """Scales and FP8 rounding, written so that XLA cannot change a bit of them."""
 
+import functools
+from typing import NoReturn
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -26,6 +30,7 @@ def scales_for(amax: Array, dtype: DTypeLike, power_of_two: bool) -> tuple[Array
     return _float((127 + exponent) << MANTISSA), _float((127 - exponent) << MANTISSA)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def to_fp8(x: Array, scale: Array, dtype: DTypeLike) -> Array:
     """`x * scale`, saturated and rounded to the nearest. Inf becomes NaN, so it cannot hide."""
     fp8 = jnp.finfo(dtype)
@@ -38,6 +43,12 @@ def to_fp8(x: Array, scale: Array, dtype: DTypeLike) -> Array:
         lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=fp8.nmant),
     )
     return jnp.where(jnp.isfinite(x), rounded, jnp.nan).astype(dtype)
+
+
+@to_fp8.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    """A second derivative would otherwise go through the rounding, and be wrong in silence."""
+    raise TypeError("an FP8 product has no second derivative; use jax.lax.dot_general for that")
 
 
 def _divide(numerator: float, denominator: Array) -> Array:

@@ -1,0 +1,155 @@
+"""The cast and the GEMM of csrc/kernels, with the signatures of those in `plain`.
+
+The layouts are those of te_backend/ops/quantized.py: a matrix has two axes, each padded with zeros
+to a multiple of 16.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import math
+import warnings
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from _te_backend_jax_startup import is_set
+from te_backend_jax import meshes
+from te_backend_jax.quantized import BLOCK, Fp8Matrix, Granularity, MatrixShape, Operand, Scaling
+
+SWITCH = "TE_BACKEND_JAX_KERNELS"
+HANDLERS = ("te_backend_cast", "te_backend_gemm")
+WORKSPACE_BYTES = 32 << 20  # what cuBLASLt recommends for Hopper
+
+
+def are_chosen(*shapes: MatrixShape) -> bool:
+    """Whether the kernels take a product of these shapes. They run only if asked for."""
+    if not is_set(SWITCH) or any(0 in shape.sizes for shape in shapes):
+        return False
+    reason = why_not_on_this_machine()
+    if not reason and not meshes.sees_whole_operands():
+        reason = "XLA would gather their operands, unless shard_map makes every axis manual"
+    if not reason and shapes[0].batch:
+        reason = "they take no batch dimensions"
+    if reason:
+        warnings.warn(f"{SWITCH} is set, but a product runs in plain JAX: {reason}", stacklevel=2)
+        return False
+    _load()
+    return True
+
+
+def cast(
+    x: Array,
+    shape: MatrixShape,
+    scaling: Scaling,
+    *,
+    rowwise: bool,
+    transposed: bool,
+    expected_amax: Array | None = None,
+) -> Operand:
+    rows, cols, granularity = math.prod(shape.rows), math.prod(shape.cols), scaling.granularity
+    amax_count = _blocks(rows) * _blocks(cols) if granularity is Granularity.TILE else 1
+    outputs = (
+        *(_buffers(rows, cols, scaling) if rowwise else _buffers(1, 1, scaling)),
+        *(_buffers(cols, rows, scaling) if transposed else _buffers(1, 1, scaling)),
+        ShapeDtypeStruct((amax_count,), jnp.float32),
+    )
+    data, scales, data_t, scales_t, amax = _call(
+        "te_backend_cast",
+        outputs,
+        x.reshape(rows, cols),
+        jnp.zeros((), jnp.float32) if expected_amax is None else expected_amax,
+        granularity=int(granularity),
+        by_row=rowwise,
+        by_column=transposed,
+    )
+    return Operand(
+        _matrix(data, scales, shape, granularity) if rowwise else None,
+        _matrix(data_t, scales_t, shape.transposed, granularity) if transposed else None,
+        amax[0] if granularity is Granularity.TENSOR else None,
+    )
+
+
+def gemm(a: Fp8Matrix, b: Fp8Matrix, dtype: DTypeLike, *, fast: bool) -> Array:
+    outputs = (
+        ShapeDtypeStruct((len(a.data), len(b.data)), dtype),
+        ShapeDtypeStruct((WORKSPACE_BYTES,), jnp.uint8),
+    )
+    product, _ = _call(
+        "te_backend_gemm",
+        outputs,
+        *(a.data, a.scale_inv, b.data, b.scale_inv),
+        a_granularity=int(a.granularity),
+        b_granularity=int(b.granularity),
+        fast=bool(fast),
+    )
+    rows, cols = a.shape.rows, b.shape.rows
+    return product[: math.prod(rows), : math.prod(cols)].reshape(rows + cols)
+
+
+def _call(
+    name: str, outputs: tuple[ShapeDtypeStruct, ...], *inputs: Array, **attributes: int
+) -> Sequence[Array]:
+    call = jax.ffi.ffi_call(name, outputs, vmap_method="sequential")
+    results = call(*meshes.vary_alike(inputs), **attributes)
+    # In `shard_map`, JAX would take the results to be the same on all devices.
+    return meshes.vary_alike((results, inputs))[0]
+
+
+def _buffers(rows: int, cols: int, scaling: Scaling) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
+    scales = {
+        Granularity.TENSOR: (1,),
+        Granularity.ROW_BLOCK: (_blocks(cols), _padded(rows, 16)),
+        Granularity.TILE: (_blocks(rows), _padded(_blocks(cols), 4)),
+    }[scaling.granularity]
+    data = _padded(rows, 16), _padded(cols, 16)
+    return ShapeDtypeStruct(data, scaling.dtype), ShapeDtypeStruct(scales, jnp.float32)
+
+
+def _matrix(data: Array, scales: Array, shape: MatrixShape, granularity: Granularity) -> Fp8Matrix:
+    if granularity is Granularity.TILE:  # No kernel writes the padding of these scales.
+        scales = scales.at[:, _blocks(math.prod(shape.cols)) :].set(1)
+    return Fp8Matrix(data, scales, shape, granularity)
+
+
+def _blocks(extent: int) -> int:
+    return -(-extent // BLOCK)
+
+
+def _padded(extent: int, multiple: int) -> int:
+    return extent + -extent % multiple
+
+
+def why_not_on_this_machine() -> str | None:
+    if not hasattr(jax.sharding, "auto_axes"):
+        return f"JAX {jax.__version__} is too old for them"
+    devices = jax.local_devices()
+    if getattr(devices[0], "compute_capability", None) != "9.0":
+        return f"they need a Hopper GPU, and the device is {devices[0].device_kind}"
+    if len(devices) > 1:  # One lock guards cuBLASLt, and a GPU that holds it may wait for another.
+        return "they need a process for each GPU"
+    return None
+
+
+def library_path() -> str | None:
+    spec = importlib.util.find_spec("te_backend_jax._handlers")
+    return spec.origin if spec else None
+
+
+@functools.cache
+def _load() -> None:
+    if not (path := library_path()):
+        raise RuntimeError(
+            f"{SWITCH} is set, but the kernels were not compiled; unset it, or keep it set and run "
+            "`pip install --no-build-isolation ./te_backend_jax`"
+        )
+    register(path, "CUDA")
+
+
+def register(path: str, platform: str) -> None:
+    library = ctypes.CDLL(path)
+    for name in HANDLERS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform)

@@ -1,0 +1,81 @@
+"""Paxml's stock language models at a tiny size, on one batch. Nothing here knows of FP8."""
+
+import jax.numpy as jnp
+import numpy as np
+from paxml import experiment_registry, learners, sgf
+from paxml.tasks.lm.params import lm_cloud
+from praxis import base_input, pax_fiddle, py_utils, schedules
+
+
+class OneBatch(base_input.BaseInput):
+    def get_next(self):
+        tokens = np.random.RandomState(0).randint(64, size=(self.batch_size, 17), dtype=np.int32)
+        ones = np.ones_like(tokens[:, 1:])
+        return py_utils.NestedMap(
+            ids=tokens[:, :-1],
+            labels=tokens[:, 1:],
+            paddings=np.zeros(ones.shape, np.float32),
+            weights=np.ones(ones.shape, np.float32),
+            segment_ids=ones,
+            segment_pos=ones.cumsum(1, dtype=np.int32) - 1,
+        )
+
+
+class Tiny:
+    NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS, NUM_HEADS, DIMS_PER_HEAD = 2, 64, 128, 4, 16
+    VOCAB_SIZE, LEARNING_RATE, FPROP_DTYPE = 64, 1e-3, jnp.bfloat16
+
+    def datasets(self):
+        return [pax_fiddle.Config(OneBatch, batch_size=8, is_training=True)]
+
+    def task(self):
+        task = super().task()
+        task.train.learner.optimizer.lr_schedule = pax_fiddle.Config(schedules.Constant, value=1.0)
+        task.train.num_train_steps, task.train.save_interval_steps = 40, 20
+        task.train.summary_interval_steps, task.train.eval_interval_steps = 1, 0
+        task.train.profiler_num_steps, task.train.variable_norm_summary = 0, False
+        return task
+
+
+@experiment_registry.register
+class Spmd(Tiny, lm_cloud.LmCloudSpmdTest):
+    """Scanned and recomputed layers, with data and tensor parallelism."""
+
+    ICI_MESH_SHAPE = (1, 2, 2)
+
+
+@experiment_registry.register
+class Pipeline(Tiny, lm_cloud.LmCloudSpmdPipeline):
+    """It uses each layer once for each microbatch."""
+
+    NUM_STAGES, MICROBATCH_SIZE, ICI_MESH_SHAPE = 2, 2, (2, 1, 2, 1)
+    COMBINE_QKV, USE_GATED_ACTIVATION = False, True
+
+
+@experiment_registry.register
+class Pmap(Tiny, lm_cloud.LmCloudTransformerAdam):
+    """It sums every gradient over the devices."""
+
+
+@experiment_registry.register
+class ManyOptimizers(Spmd):
+    def task(self):
+        task = super().task()
+        task.train.learner = pax_fiddle.Config(
+            learners.MultiOptimizerLearner,
+            name="learner",
+            loss_name="total_loss",
+            optimizer=task.train.learner.optimizer,
+            auxiliary_optimizers=[task.train.learner.optimizer.clone()],
+            auxiliary_regex=[".*softmax.*"],
+            auxiliary_names=["softmax"],
+        )
+        return task
+
+
+@experiment_registry.register
+class Private(Spmd):
+    def task(self):
+        task = super().task()
+        task.train.learner.stochastic_gradient = pax_fiddle.Config(sgf.DpSgdStochasticGradient)
+        return task

@@ -1,0 +1,141 @@
+"""The path through XLA's foreign function interface, if it was compiled.
+
+On Hopper these tests run the kernels. Elsewhere they run host_kernels.cpp in their place.
+"""
+
+import ctypes
+import runpy
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import test_delayed
+import test_dot
+import test_sharding
+from reference import stored_operands
+from support import BLOCKWISE, ROOT, TENSORWISE, both_recipes, product, with_gradients
+from te_backend_jax import kernels
+from te_backend_jax.quantized import MatrixShape, Scaling
+from test_cast import DTYPES, both_dtypes, bytes_of, every_granularity
+
+ON_HOPPER = kernels.why_not_on_this_machine() is None
+only_without_hopper = pytest.mark.skipif(ON_HOPPER, reason="it is about other machines")
+
+
+@pytest.fixture(scope="module")
+def handlers(tmp_path_factory):
+    if not kernels.library_path():
+        pytest.skip("the kernels were not compiled")
+    if ON_HOPPER:
+        return kernels._load()
+    library = tmp_path_factory.mktemp("host") / "handlers.so"
+    flags = "-std=c++17", "-O1", "-w", "-shared", "-Xcompiler=-fPIC", "-o", library
+    toolkit = runpy.run_path(str(ROOT / "tools/cuda_toolkit.py"))["find_toolkit"]()
+    includes = [f"-I{each}" for each in (*toolkit.includes, ROOT / "csrc", jax.ffi.include_dir())]
+    source = Path(__file__).with_name("host_kernels.cpp")
+    subprocess.run([toolkit.nvcc, *flags, *includes, f"-L{toolkit.root}/lib", source], check=True)
+    return kernels.register(str(library), "cpu")
+
+
+@pytest.fixture
+def switched_on(monkeypatch, handlers):
+    monkeypatch.setenv(kernels.SWITCH, "1")
+    if not ON_HOPPER:
+        monkeypatch.setattr(kernels, "why_not_on_this_machine", lambda: None)
+        monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+
+def calls(function, *operands):
+    text = with_gradients(function).lower(*operands).as_text()
+    return [text.count(f"@{name}(") for name in kernels.HANDLERS]
+
+
+def test_the_library_loads_without_a_gpu_and_exports_its_handlers(handlers):
+    library = ctypes.CDLL(kernels.library_path())
+    assert all(hasattr(library, name) for name in kernels.HANDLERS)
+
+
+@both_recipes
+def test_they_run_only_when_asked_for(switched_on, monkeypatch, recipe):
+    assert calls(product(recipe), *stored_operands()) == [3, 3]
+    monkeypatch.delenv(kernels.SWITCH)
+    assert calls(product(recipe), *stored_operands()) == [0, 0]
+
+
+@both_dtypes
+@every_granularity
+def test_buffers_equal_the_torch_sides_padding_included(handlers, torch_results, name, granularity):
+    x, key = stored_operands()[0], f"{name}.{granularity.name}"
+    shape, scaling = MatrixShape((), x.shape[:1], x.shape[1:]), Scaling(DTYPES[name], granularity)
+    made = jax.jit(lambda x: kernels.cast(x, shape, scaling, rowwise=True, transposed=True))(x)
+    rowwise = torch_results[f"{key}.rowwise.bytes"]
+    transposed = torch_results.get(f"{key}.transposed.bytes", rowwise.T)
+    for form, data in (("rowwise", rowwise), ("transposed", transposed)):
+        matrix = getattr(made, form)
+        np.testing.assert_array_equal(bytes_of(matrix.data), data)
+        np.testing.assert_array_equal(matrix.scale_inv, torch_results[f"{key}.{form}.scale_inv"])
+
+
+@pytest.mark.usefixtures("switched_on")
+@pytest.mark.filterwarnings("error:TE_BACKEND_JAX_KERNELS")
+class TestAsThePlainPathIs:
+    @pytest.mark.parametrize("name, recipe", [("tensorwise", TENSORWISE), ("blockwise", BLOCKWISE)])
+    def test_against_torch(self, torch_results, name, recipe):
+        test_dot.test_results_equal_the_torch_sides(torch_results, name, recipe)
+
+    def test_delayed_scaling(self, torch_results):
+        test_delayed.test_five_steps_equal_the_torch_sides(torch_results, "max", 1)
+
+    @both_recipes
+    @pytest.mark.parametrize("sizes", [sizes for sizes in test_dot.SHAPES if not sizes[0]], ids=str)
+    def test_any_shape(self, recipe, sizes):
+        test_dot.test_any_contraction_equals_numpy(recipe, *sizes)
+
+    @pytest.mark.parametrize("recipe", test_dot.VARIANTS.values(), ids=test_dot.VARIANTS)
+    def test_fields(self, recipe):
+        test_dot.test_a_recipes_fields_are_honoured(recipe)
+
+    @both_recipes
+    def test_dtypes_and_transformations(self, recipe):
+        test_dot.test_each_result_is_rounded_once_to_its_dtype(
+            recipe, "bfloat16", "float16", "bfloat16"
+        )
+        test_dot.test_vmap_scales_each_example_by_itself(recipe)
+        test_dot.test_scan_equals_numpy_and_remat_changes_no_bit(recipe)
+
+    @both_recipes
+    def test_without_a_gradient(self, recipe):
+        x, weight, grad = stored_operands()
+        expected = with_gradients(product(recipe))(x, weight, grad)[0]
+        np.testing.assert_array_equal(product(recipe)(x, weight), expected)
+
+    @only_without_hopper
+    def test_shard_map(self, monkeypatch):
+        monkeypatch.setattr(jax, "device_count", lambda: 4)
+        test_sharding.test_shard_map_sums_the_gradients_of_shared_operands()
+
+
+def test_what_they_cannot_take_runs_in_plain_jax_with_a_warning(switched_on, monkeypatch):
+    batched, x = product(TENSORWISE, (((2,), (1,)), ((0,), (0,)))), jnp.ones((2, 2, 2))
+    with pytest.warns(UserWarning, match="no batch dimensions"):
+        assert calls(batched, x, x, x) == [0, 0]
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    with pytest.warns(UserWarning, match="XLA would gather"):
+        assert calls(product(TENSORWISE), *stored_operands()) == [0, 0]
+
+
+@only_without_hopper
+def test_other_machines_run_plain_jax_with_a_warning(monkeypatch):
+    monkeypatch.setenv(kernels.SWITCH, "1")
+    with pytest.warns(UserWarning, match="need a Hopper GPU|too old"):
+        assert calls(product(TENSORWISE), *stored_operands()) == [0, 0]
+
+
+def test_kernels_that_were_not_compiled_are_refused(monkeypatch):
+    monkeypatch.setattr(kernels, "library_path", lambda: None)
+    with pytest.raises(RuntimeError, match="pip install --no-build-isolation"):
+        kernels._load.__wrapped__()
