@@ -138,12 +138,14 @@ class FusedAdam(torch.optim.Optimizer):
             states = [self.initialize_state(parameter) for parameter in parameters]
             grads = [self._grad_of(parameter) for parameter in parameters]
             moments = [[state[name] for state in states] for name in self._moment_dtypes]
+            masters = [[state[MASTER] for state in states]] if self.master_weights else []
+            parameters, grads = _local(parameters), _local(grads)
+            moments, masters = list(map(_local, moments)), list(map(_local, masters))
             step = parameters[0].new_full((), group["step"], dtype=torch.float32)
             if not self._is_precision_aware:
                 grads = [grad.to(parameters[0].dtype) for grad in grads]
                 self._update(group, step, parameters, grads, *moments)
                 continue
-            masters = [[state[MASTER] for state in states]] if self.master_weights else []
             for chunk in _chunks([parameters, grads, *moments, *masters]):
                 self._update_in_fp32(group, step, *chunk)
 
@@ -186,6 +188,13 @@ class FusedAdam(torch.optim.Optimizer):
             amsgrad=False,
             maximize=False,
         )
+
+
+def _local(tensors: list[Tensor]) -> list[Tensor]:
+    """Under FSDP they are `DTensor`s, of which this rank updates its own shards."""
+    if not hasattr(tensors[0], "to_local"):
+        return tensors
+    return [tensor.to_local() for tensor in tensors]  # type: ignore[attr-defined]
 
 
 def _chunks(lists: Sequence[Sequence[Tensor]]) -> Iterator[list[list[Tensor]]]:

@@ -24,6 +24,8 @@ from te_backend.parallel.tensor.bootstrap import BACKENDS
 BACKEND_IMPL = "transformer_engine"  # This value of `transformer_impl` selects the backend.
 NEAREST_RECIPE = "blockwise"  # Like MXFP8 and NVFP4, it has a scale for each small block.
 NEAREST = f"the nearest recipe that works is fp8_recipe={NEAREST_RECIPE!r}"
+MUON = ("muon", "dist_muon")
+_WHOLE_WEIGHT_CAST = "core.fp8_utils:requantize_whole_params_from_high_precision"
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 OFFLOAD_MODULES = (
     *("attn_norm", "qkv_linear", "core_attn", "attn_proj"),
@@ -65,11 +67,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "overlap_dispatch_backward_with_experts_wgrad": (False,),
 }
 
-REFUSED_FLAGS = (
-    "use_legacy_models",
-    "use_megatron_fsdp",
-    "use_torch_fsdp2",
-)
+REFUSED_FLAGS = ("use_legacy_models",)
 REFUSED_OPTIMIZER_FIELDS = ("optimizer_cuda_graph",)
 # The narrower dtypes would need a scale for each tensor.
 OPTIMIZER_DTYPES = {
@@ -131,7 +129,10 @@ def flag_problems(args: Namespace) -> Iterator[str]:
     if args.fp8_param_gather and given("stream_ckpt_dequant"):
         yield unsupported("--fp8-param-gather with --stream-ckpt-dequant; leave the second out")
     if args.fp8_param_gather:
-        yield from fp8_param_optimizer_problems(args)
+        is_plain = not (args.bf16 or args.fp16)
+        yield from fp8_param_optimizer_problems(args, is_plain and not args.use_megatron_fsdp)
+    if args.use_megatron_fsdp and given("megatron_fsdp_version", 1) != 1:
+        yield unsupported("--megatron-fsdp-version 2; leave it out")
     if args.qk_clip and args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
         yield (
             "Megatron's --qk-clip cannot scale the flat shards of --use-distributed-optimizer; "
@@ -174,9 +175,16 @@ def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
             yield f"te-backend's Adam does not support {name}={value} (use {' or '.join(allowed)})"
 
 
-def fp8_param_optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
+def fp8_param_optimizer_problems(
+    config: OptimizerConfig | Namespace, lacks_masters: bool
+) -> Iterator[str]:
+    """Of Megatron's optimizers, only that of its FSDP keeps masters of FP32 parameters."""
+    if lacks_masters:
+        yield unsupported("fp8_param with FP32 parameters; set bf16, or use Megatron's FSDP")
     if config.optimizer_cpu_offload:
         yield unsupported("fp8_param with optimizer_cpu_offload; turn one off")
+    if config.optimizer in MUON and compat.find(_WHOLE_WEIGHT_CAST):
+        return  # Megatron asks for the blockwise recipe itself.
     if config.optimizer not in ("adam", "sgd"):
         yield unsupported(f"fp8_param with optimizer={config.optimizer!r}; choose adam or sgd")
 
@@ -288,10 +296,6 @@ def _unsupported_offload(config: TransformerConfig) -> Iterator[str]:
 
 
 def _unsupported_fp8_params(config: TransformerConfig) -> Iterator[str]:
-    if recipe_name(config) == "blockwise":
-        yield "fp8_param with fp8_recipe='blockwise' (choose tensorwise or delayed)"
-    if config.params_dtype == torch.float32:
-        yield "fp8_param with FP32 parameters (set bf16 or fp16)"
     if config.init_model_with_meta_device:
         yield "fp8_param with init_model_with_meta_device (turn one off)"
 

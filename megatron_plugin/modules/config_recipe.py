@@ -16,7 +16,7 @@ from megatron_plugin.config.recipe import (
 from megatron_plugin.config.summary import announce
 from megatron_plugin.config.validation import check_config
 from megatron_plugin.runtime.refusal import Refusal
-from te_backend.fp8.recipes import Recipe
+from te_backend.fp8.recipes import Recipe, weight_scaling
 from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
@@ -73,7 +73,8 @@ class ConfigRecipe:
         )
         recipe = None if stays_in_bf16 else recipe_in(config, self._options)
         if recipe != core.recipe:
-            if obstacle := self._obstacle(turns_off=recipe is None):
+            before, after = (x and weight_scaling(x) for x in (core.recipe, recipe))
+            if obstacle := self._obstacle(recasts_weights=bool(before) and after != before):
                 raise Refusal(
                     f"the config's FP8 settings were changed after the model was built, which "
                     f"te-backend does not support with {obstacle}; set them before building it"
@@ -88,11 +89,11 @@ class ConfigRecipe:
         if layer_index is not None:
             self._layer_index = layer_index
 
-    def _obstacle(self, turns_off: bool) -> str | None:
+    def _obstacle(self, recasts_weights: bool) -> str | None:
         config, chosen = self._config, self._options
         obstacles = {
             "CUDA graphs, which would replay the old recipe": config.cuda_graph_impl != "none",
-            "fp8_param, whose weights exist only in FP8": self._has_fp8_weights and turns_off,
+            "fp8_param, whose weights exist only in FP8": self._has_fp8_weights and recasts_weights,
             "statistics, dumps or interventions, whose rules were read for the old recipe": (
                 options.has_debug_rules(chosen)
             ),

@@ -32,16 +32,18 @@ class _MegatronWeight(Fp8Parameter):
 def convert_to_fp8_parameters(layer: CoreOwner, names: Sequence[str]) -> None:
     """The last step of a Megatron linear layer's construction."""
     config: Any = layer.config
-    if not (config.fp8_param and layer.core.weight_cast) or are_fp8_parameters_off():
+    cast = layer.core.weight_cast
+    if not (config.fp8_param and cast) or are_fp8_parameters_off():
         return
     for name in names:
         plain = getattr(layer, name)
         # A model that is built under `no_grad` is for inference, and gets no master weights.
-        converted = nn.Parameter(_MegatronWeight(WeightStore(plain, torch.is_grad_enabled())))
+        store = WeightStore(plain, torch.is_grad_enabled(), cast.scaling.granularity)
+        converted = nn.Parameter(_MegatronWeight(store))
         vars(converted).update(vars(plain))
         setattr(layer, name, converted)
-    if not isinstance(layer.core.weight_cast, StackCast):  # That one takes either kind.
-        layer.core.weight_cast = Fp8ParameterCast(layer.core.weight_cast)
+    if not isinstance(cast, StackCast):  # That one takes either kind.
+        layer.core.weight_cast = Fp8ParameterCast(cast)
     layer.register_state_dict_post_hook(_save_dequantized)
 
 

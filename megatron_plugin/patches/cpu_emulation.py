@@ -113,12 +113,22 @@ def _all_gather(
     tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
     """NCCL takes pieces of unequal size, as expert-tensor parallelism has them. gloo does not."""
-    if async_op or all(piece.shape == tensor.shape for piece in tensor_list):
+    if all(piece.shape == tensor.shape for piece in tensor_list):
         return torch.distributed.all_gather(tensor_list, tensor, group, async_op)
     tensor_list[torch.distributed.get_rank(group)].copy_(tensor)
     for rank, piece in enumerate(tensor_list):
-        torch.distributed.broadcast(piece, group=group, group_src=rank)
-    return None
+        work = torch.distributed.broadcast(piece, group=group, group_src=rank, async_op=True)
+        work.wait()
+    return work if async_op else None
+
+
+def _all_gather_bytes(
+    output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """gloo silently garbles tensors of several dtypes whose gathers are coalesced."""
+    if output_tensor.dim() == input_tensor.dim() == 1 and input_tensor.is_contiguous():
+        output_tensor, input_tensor = (x.view(torch.uint8) for x in (output_tensor, input_tensor))
+    return torch.distributed.all_gather_into_tensor(output_tensor, input_tensor, *args, **kwargs)
 
 
 @functools.cache
@@ -132,6 +142,7 @@ def _torch_for_megatron() -> ModuleType:
         is_current_stream_capturing=lambda: False,
         get_device_properties=lambda *_: SimpleNamespace(major=9, minor=0, name="CPU"),
         memory_stats=lambda *_: defaultdict(int),
+        mem_get_info=lambda *_: (0, 0),
         device_memory_used=lambda *_: 0,
         Event=_Event,
         Stream=_Stream,
@@ -147,6 +158,7 @@ def _torch_for_megatron() -> ModuleType:
         torch.distributed,
         init_process_group=_init_process_group,
         all_gather=_all_gather,
+        all_gather_into_tensor=_all_gather_bytes,
         barrier=lambda *args, device_ids=None, **kwargs: torch.distributed.barrier(*args, **kwargs),
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
@@ -170,6 +182,8 @@ def _adapt(module: ModuleType) -> None:
 
 def _adapt_framework(module: ModuleType) -> None:
     _adapt(module)
+    if vars(module).get("dist") is torch.distributed:
+        vars(module)["dist"] = _torch_for_megatron().distributed
     _let_tensors_move_to_cuda()
 
 

@@ -15,7 +15,9 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import get_all_rng_states
 from megatron.core.transformer import cuda_graphs
 
+from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
     Feature,
     IfMissing,
@@ -133,6 +135,16 @@ def _ddp_init(
             torch.cuda.graph.default_capture_stream = stream
 
 
+def _with_local_graphs(original: Original, args: Any, *others: object, **kwargs: object) -> Any:
+    """TE's graphs and Megatron's own both hold single layers, and take the same list of modules.
+    `args` are the flags, or a config."""
+    asked_for = "none" if getattr(args, "external_cuda_graph", False) else "transformer_engine"
+    if uses_backend(args) and args.cuda_graph_impl == asked_for:
+        args.cuda_graph_impl, args.external_cuda_graph = "local", False
+        notice("cuda_graph_impl='transformer_engine' runs as 'local', on Megatron's own graphs")
+    return original(args, *others, **kwargs)
+
+
 def _initialize_rng_tracker(
     original: Original,
     use_te_rng_tracker: bool = False,
@@ -146,11 +158,23 @@ def _initialize_rng_tracker(
 
 
 _GRAPHS = "core.transformer.cuda_graphs"
+_TE_GRAPHS = "that kind of graph is captured by TE"
 _TE_STATE = "under FP8, per-layer CUDA graphs reach for TE's global state"
 
 FEATURE = Feature(
     "CUDA graphs",
     [
+        Patch(
+            "core.transformer.transformer_config:TransformerConfig.__post_init__",
+            wrap(_with_local_graphs),
+            _TE_GRAPHS,
+        ),
+        Patch(
+            "training.arguments:validate_args",
+            wrap(_with_local_graphs),
+            _TE_GRAPHS,
+            everywhere=True,
+        ),
         Patch(
             "core.tensor_parallel.random:initialize_rng_tracker",
             wrap(_initialize_rng_tracker),

@@ -26,12 +26,24 @@ from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch
 from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import Shard, write_shards
+from te_backend.ops.quantized import Granularity, padded
 
 SCALE_BYTES = 16  # cuBLASLt wants a scale aligned to this.
 
 
 def is_float8tensor(tensor: Tensor) -> bool:
     return isinstance(tensor, Fp8Parameter)
+
+
+def is_blockwise_float8tensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, Fp8Parameter) and tensor.store.granularity is Granularity.TILE
+
+
+def requantize_whole_params_from_high_precision(
+    params: Sequence[Fp8Parameter], srcs: Sequence[Tensor]
+) -> None:
+    for weight, values in zip(params, srcs, strict=True):
+        weight.store.write(values.view(weight.shape).to(weight.dtype), is_final=True)
 
 
 def dequantize_fp8_tensor(fp8_tensor: Fp8Parameter) -> Tensor:
@@ -75,10 +87,10 @@ class _ParamDataWithScales:
         if data is not None and stores and data.dtype == torch.uint8:
             start = data.numel() + -data.numel() % SCALE_BYTES
             data.resize_(0).untyped_storage().resize_(0)  # It holds only zeros so far.
-            data.resize_(start + SCALE_BYTES * len(stores)).zero_()
-            slots = data[start:].view(torch.float32).view(len(stores), -1)
-            for store, slot in zip(stores, slots, strict=True):
-                store.relocate_scale(slot[:1])
+            sizes = [padded(store.scale_inv.nbytes, SCALE_BYTES) for store in stores]
+            data.resize_(start + sum(sizes)).zero_()
+            for store, slot in zip(stores, data[start:].split(sizes), strict=True):
+                store.relocate_scale(slot[: store.scale_inv.nbytes].view(torch.float32))
         vars(buffer)["param_data"] = data
 
 
@@ -105,8 +117,11 @@ def _get_megatron_optimizer(
                 f"fp8_param_gather={gathers}; set both or neither"
             )
         if is_fp8:
-            problems += fp8_param_optimizer_problems(config)
-            if not all(getattr(x, "use_distributed_optimizer", False) for x in (config, ddp)):
+            is_plain = chunk.config.params_dtype == torch.float32
+            lacks_masters = is_plain and not getattr(ddp, "use_megatron_fsdp", False)
+            problems += fp8_param_optimizer_problems(config, lacks_masters)
+            is_sharded = all(getattr(x, "use_distributed_optimizer", False) for x in (config, ddp))
+            if not (is_sharded or getattr(config, "use_layer_wise_distributed_optimizer", False)):
                 problems.append("fp8_param needs use_distributed_optimizer to train; turn that on")
     refuse(problems)
     return original(config, model_chunks, *args, **kwargs)
@@ -195,6 +210,16 @@ FEATURE = Feature(
                 quantize_param_shard,
                 post_all_gather_processing,
             )
+        ),
+        *(
+            Patch(
+                f"core.fp8_utils:{function.__name__}",
+                replace_with(function),
+                "the layer-wise optimizer gathers whole weights, and casts them on every rank",
+                everywhere=True,
+                if_missing=IfMissing.SKIP,
+            )
+            for function in (is_blockwise_float8tensor, requantize_whole_params_from_high_precision)
         ),
         Patch(
             "core.distributed.param_and_grad_buffer:_ParamAndGradBuffer.param_data",

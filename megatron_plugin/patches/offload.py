@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
-from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_plugin.config import options
@@ -14,6 +13,7 @@ from megatron_plugin.config.validation import offloads
 from megatron_plugin.modules.offload import BlockOffload
 from megatron_plugin.patches.targets import BLOCKS
 from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.compat import innermost
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
     Feature,
@@ -30,7 +30,7 @@ from te_backend.offload.pool import PoolFull
 def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
     original(model)
     for name in ("encoder", "decoder"):
-        if offload := getattr(getattr(unwrap_model(model), name, None), "activation_offload", None):
+        if offload := getattr(getattr(innermost(model), name, None), "activation_offload", None):
             offload.begin_step()
 
 

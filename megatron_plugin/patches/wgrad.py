@@ -57,7 +57,10 @@ def _make_ddp_hook(
 def _accumulate_only_under_ddp(
     original: Original, layer: ColumnParallelLinear, *args: object, **kwargs: object
 ) -> Any:
-    if "weight" in kwargs and not hasattr(kwargs["weight"], "main_grad"):
+    weight = kwargs.get("weight")
+    if "weight" in kwargs and (
+        hasattr(weight, "__fsdp_param__") or not hasattr(weight, "main_grad")
+    ):
         kwargs["gradient_accumulation_fusion"] = False
     return original(layer, *args, **kwargs)
 

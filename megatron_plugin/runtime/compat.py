@@ -49,6 +49,13 @@ def source_has(target: str, text: str) -> bool:
     return function is not None and text in inspect.getsource(function)
 
 
+def innermost(model: Any) -> Any:
+    """The model inside its wrappers. Megatron's `unwrap_model` stops at its own FSDP."""
+    while "module" in getattr(model, "_modules", ()):
+        model = model.module
+    return model
+
+
 def enum_name(value: Any) -> Any:
     """Megatron holds a choice as a string at first, and may turn it into an enum later."""
     return getattr(value, "name", value)

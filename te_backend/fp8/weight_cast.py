@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from te_backend.fp8 import resting, untracked_writes
@@ -201,12 +202,22 @@ def _is_whole(weight: Fp8Parameter) -> bool:
 def _stack(stores: Sequence[WeightStore], old: Fp8Matrix | None, *, transposed: bool) -> Fp8Matrix:
     source = torch.stack([store.bytes for store in stores])
     count, rows, cols = source.shape
-    layout = grouped_layout(count, count * blocks(rows), cols, E4M3, Granularity.TENSOR, transposed)
+    granularity = stores[0].granularity
+    layout = grouped_layout(count, count * blocks(rows), cols, E4M3, granularity, transposed)
     matrix = old or Fp8Matrix(source.new_zeros(layout.size), layout)
     data = matrix.data.view(torch.uint8)
     (data.t() if transposed else data).unflatten(0, (count, -1))[:, :rows, :cols].copy_(source)
-    torch.cat([store.scale_inv for store in stores], out=matrix.scale_inv)
+    _write_scales(torch.cat([store.scale_inv for store in stores]), matrix, transposed)
     return matrix
+
+
+def _write_scales(scale_inv: Tensor, matrix: Fp8Matrix, transposed: bool) -> None:
+    """The scales of a weight's tiles are transposed along with it."""
+    layout = matrix.layout
+    if transposed and layout.granularity is Granularity.TILE:
+        scale_inv = scale_inv.t()[: blocks(layout.rows)]
+        scale_inv = F.pad(scale_inv, (0, layout.scales_shape[1] - scale_inv.shape[1]), value=1)
+    matrix.scale_inv.copy_(scale_inv)
 
 
 def _matrix_in(form: Operand) -> Fp8Matrix:
@@ -218,12 +229,12 @@ def _matrix_in(form: Operand) -> Fp8Matrix:
 def _form(store: WeightStore, transposed: bool, old: Operand) -> Operand:
     source = store.bytes.t() if transposed else store.bytes
     rows, cols = source.shape
-    layout = layout_of(rows, cols, E4M3, Granularity.TENSOR)
+    layout = layout_of(rows, cols, E4M3, store.granularity)
     if not transposed and source.shape == layout.padded_shape and source.data_ptr() % 16 == 0:
         return Operand(rowwise=BorrowedFp8.of(source.view(-1), store.scale_inv, layout))
     matrix = old.rowwise or old.transposed
     if type(matrix) is not Fp8Matrix or matrix.layout != layout:
         matrix = Fp8Matrix(source.new_zeros(layout.size), layout)
     matrix.data.view(torch.uint8)[:rows, :cols].copy_(source)
-    matrix.scale_inv.copy_(store.scale_inv)
+    _write_scales(store.scale_inv, matrix, transposed)
     return Operand(transposed=matrix) if transposed else Operand(rowwise=matrix)

@@ -216,7 +216,7 @@ def quantize(values: Tensor, amax: Tensor, into: Fp8Matrix) -> None:
     scale = scale_for(amax, layout.dtype, layout.granularity)
     limit = torch.finfo(layout.dtype).max
     values = values.float()
-    scaled = (values * _spread(scale, layout.granularity, rows, cols)).clamp_(-limit, limit)
+    scaled = (values * spread(scale, layout.granularity, rows, cols)).clamp_(-limit, limit)
     scaled.add_(values, alpha=0)  # turns a saturated Inf into NaN, so that it cannot hide
     into.buffer.zero_()
     into.data[:rows, :cols] = scaled
@@ -225,10 +225,10 @@ def quantize(values: Tensor, amax: Tensor, into: Fp8Matrix) -> None:
 
 def _dequantize(data: Tensor, scale_inv: Tensor, layout: Fp8Layout) -> Tensor:
     rows, cols = layout.rows, layout.cols
-    return data[:rows, :cols].float().mul_(_spread(scale_inv, layout.granularity, rows, cols))
+    return data[:rows, :cols].float().mul_(spread(scale_inv, layout.granularity, rows, cols))
 
 
-def _spread(scales: Tensor, granularity: Granularity, rows: int, cols: int) -> Tensor:
+def spread(scales: Tensor, granularity: Granularity, rows: int, cols: int) -> Tensor:
     """The scales in a shape that broadcasts over a [rows, cols] matrix."""
     if granularity is Granularity.TENSOR:
         return scales

@@ -13,12 +13,12 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import Router
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from megatron_plugin.cli.preflight.findings import Memory, Stage
 from megatron_plugin.modules import experts, fused_layer, fused_mlp, head
 from megatron_plugin.modules.moe_dispatcher import LocalDispatcher
+from megatron_plugin.runtime import compat
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.recipes import RECIPES
 from te_backend.layers.owner import CoreOwner
@@ -28,7 +28,7 @@ DTYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
 
 
 def take_stock(chunks: list[nn.Module], optimizer: Any) -> Stage:
-    models = unwrap_model(chunks)
+    models = list(map(compat.innermost, chunks))
     pipeline = parallel_state.get_pipeline_model_parallel_group()
     return Stage(
         rank=dist.get_rank(),

@@ -66,11 +66,11 @@ def next_batch(
     """This rank's part of each sequence. One tensor-parallel rank reads for its whole group."""
     args = get_args()
     first, last, predicts = (
-        getattr(utils.unwrap_model(model), name, False)
+        getattr(compat.innermost(model), name, False)
         for name in ("pre_process", "post_process", "mtp_process")
     )
     if is_scheduled(args):
-        return _next_scheduled(data, utils.unwrap_model(model), predicts)
+        return _next_scheduled(data, compat.innermost(model), predicts)
     batch: dict[str, Any] = dict.fromkeys(KEYS)
     needs_all = predicts or _every_stage_reads()
     if not (first or last or needs_all):

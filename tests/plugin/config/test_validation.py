@@ -44,11 +44,9 @@ def announce(config):
         (dict(fp8="hybrid", fp8_amax_history_len=0), "history length is 0"),
         (dict(fp4="e2m1"), "fp4='e2m1' .set it to None.*nearest .*'blockwise'"),
         (dict(use_kitchen=True, flash_decode=True), "(?s)use_kitchen=True.*flash_decode"),
-        (dict(fp8="e4m3", fp8_recipe="blockwise", fp8_param=True), "fp8_param with fp8_recipe"),
         (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
         (dict(qk_clip=True, attention_output_gate=True), "qk_clip with attention_output_gate"),
         (dict(rmsnorm_impl="liger"), "rmsnorm_impl='liger'"),
-        (dict(external_cuda_graph=True), "cuda_graph_impl='transformer_engine'"),
     ],
 )
 def test_what_is_lacking_is_refused_by_name(fields, message):

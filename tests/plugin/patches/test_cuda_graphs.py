@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.models import GPT, LLAMA, PRECISIONS, Trainer, make_model, start_megatron
 from support.ranks import run_ranks
-from support.releases import has_field
+from support.releases import has_field, require
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +60,13 @@ def test_graphs_equal_eager_over_several_steps(impl, extra):
     for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl, extra)[0].items():
         assert replays >= 4, name
         assert torch.equal(eager, graphed), name
+
+
+def test_tes_kind_of_graph_runs_on_megatrons_own():
+    require(has_field("cuda_graph_modules"), "cuda_graph_modules")
+    [results] = run_ranks(1, eager_and_graphed, "transformer_engine", DROPOUT)
+    for name, (eager, graphed, replays) in results.items():
+        assert replays >= 4 and torch.equal(eager, graphed), name
 
 
 def refusals():

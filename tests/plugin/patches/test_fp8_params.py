@@ -6,7 +6,8 @@ import io
 
 import pytest
 import torch
-from support.jobs import losses, pretrain
+from support import checkpoints
+from support.jobs import TINY, losses, preloaded_python, pretrain
 from support.models import (
     FP8,
     FP32,
@@ -18,16 +19,20 @@ from support.models import (
     start_megatron,
     token_losses,
 )
+from support.numerics import error
 from support.ranks import run_ranks
 
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import Shard, WeightStore, write_shards
 from te_backend.ops.cast import cast
 from te_backend.ops.operand import Request, Scaling
-from te_backend.ops.quantized import E4M3
+from te_backend.ops.quantized import E4M3, Granularity
 
 TENSORWISE, DELAYED = dict(LLAMA, **FP8["tensorwise"]), dict(GPT, **FP8["delayed"])
 EXPERTS = dict(TENSORWISE, num_moe_experts=2, moe_router_topk=1, moe_router_pre_softmax=True)
+BLOCKWISE = dict(
+    EXPERTS, **FP8["blockwise"], moe_layer_freq=[0, 1], hidden_size=144, kv_channels=16
+)
 ODD = dict(hidden_size=72, ffn_hidden_size=108, kv_channels=24)
 RECOMPUTE = dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
 OVERLAP = dict(overlap_grad_reduce=True, overlap_param_gather=True, bucket_size=20_000)
@@ -61,8 +66,9 @@ def assert_flag_changes_no_bit(fields, **ddp):
     for trainer in (plain, held):
         trainer.ddp.start_param_sync(force_sync=True)
     for ours, theirs in zip(held.model.parameters(), plain.model.parameters(), strict=True):
-        expected = WeightStore(theirs, False).read() if isinstance(ours, Fp8Parameter) else theirs
-        assert torch.equal(ours, expected)
+        if isinstance(ours, Fp8Parameter):
+            theirs = WeightStore(theirs, False, ours.store.granularity).read()
+        assert torch.equal(ours, theirs)
     return plain, held
 
 
@@ -81,6 +87,20 @@ def test_a_shard_has_the_bytes_of_a_whole_cast(device, dtype, cut):
         expected = whole.data.view(torch.uint8)[:37, :75].flatten()
         assert torch.equal(store.bytes.flatten(), torch.cat([before, expected[cut:]]))
         assert torch.equal(store.scale_inv, whole.scale_inv)
+
+
+@pytest.mark.parametrize("cut", [0, 1, 128 * 150, 130 * 150 + 7])
+def test_a_shard_of_tiles_has_the_bytes_of_a_whole_cast(device, cut):
+    master = (
+        torch.randn(300, 150, device=device) * torch.logspace(-3, 3, 300, device=device)[:, None]
+    )
+    master.view(-1)[:cut] = 0  # Another rank would have given the amax of that part.
+    master[-1, -1] = torch.inf
+    store = WeightStore(torch.zeros_like(master, dtype=torch.bfloat16), False, Granularity.TILE)
+    write_shards([Shard(store, master.view(-1)[cut:], cut)], None)
+    whole = WeightStore(master.bfloat16(), False, Granularity.TILE)
+    assert torch.equal(store.bytes, whole.bytes) and torch.equal(store.scale_inv, whole.scale_inv)
+    assert 0.02 < error(store.read()[:256], master[:256]) < 0.03
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -138,6 +158,15 @@ def test_one_rank_trains_to_the_same_bits(megatron, fields):
     for layer in held.model.decoder.layers:
         projection = layer.self_attention.linear_proj
         assert isinstance(projection.weight, Fp8Parameter) == bool(projection.core.recipe)
+
+
+@pytest.mark.every_release
+def test_weights_with_a_scale_for_each_tile_resume_exactly(megatron, tmp_path):
+    ddp = dict(use_distributed_optimizer=True, fp8_param_gather=True)
+    model = checkpoints.check_resume(tmp_path, dict(BLOCKWISE, fp8_param=True), **ddp)
+    model.config.fp8_recipe = "tensorwise"
+    with pytest.raises(ValueError, match="fp8_param, whose weights exist only in FP8"):
+        token_losses(model, batch(0))
 
 
 def test_buffers_halve_and_the_gemm_reads_them_in_place(megatron):
@@ -206,7 +235,7 @@ def test_what_cannot_work_is_refused_by_name(megatron):
         (dict(init_model_with_meta_device=True), "fp8_param with init_model_with_meta_device"),
     ):
         with pytest.raises(ValueError, match=message):
-            make_model(**TENSORWISE, **fields, fp8_param=True)
+            make_trainer(True, TENSORWISE | fields)
     for held, ddp, message in (
         (True, dict(use_distributed_optimizer=True), "fp8_param_gather=False; set both"),
         (False, dict(use_distributed_optimizer=True, fp8_param_gather=True), "fp8_param=False"),
@@ -216,7 +245,7 @@ def test_what_cannot_work_is_refused_by_name(megatron):
             Trainer(make_model(**TENSORWISE, fp8_param=held), **ddp)
     chunks = [make_trainer(True, TENSORWISE).ddp]
     for setting, message in (
-        (dict(optimizer="muon"), "fp8_param with optimizer"),
+        (dict(optimizer="soap"), "fp8_param with optimizer"),
         (dict(optimizer_cpu_offload=True), "fp8_param with optimizer_cpu_offload"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -247,7 +276,7 @@ def on_two_ranks(folder):
     from megatron.core.utils import check_param_hashes_across_dp_replicas
 
     start_megatron()
-    for fields in (dict(DELAYED, **ODD), EXPERTS):
+    for fields in (dict(DELAYED, **ODD), EXPERTS, BLOCKWISE):
         assert_flag_changes_no_bit(fields, **OVERLAP)
     plain, held = assert_flag_changes_no_bit(TENSORWISE)
     assert check_param_hashes_across_dp_replicas([held.model], cross_check=True)
@@ -291,6 +320,34 @@ def test_pretrain_resumes_exactly(tmp_path):
     whole = losses(pretrain(flags))
     again = losses(pretrain(f"{flags} --load {tmp_path} --ckpt-step 3"))
     assert whole[6] < whole[1] and again == {step: whole[step] for step in (4, 5, 6)}
+
+
+# Megatron takes Muon from an optional package. torch's own serves as well here.
+WITH_TORCHS_MUON = """
+import torch
+from megatron.core import optimizer
+from megatron_plugin.cli import main
+
+optimizer.HAVE_EMERGING_OPTIMIZERS = True
+vars(optimizer._EMERGING_OPTIMIZERS["muon"]).update(
+    optimizer_cls=torch.optim.Muon, config_to_cls=None, config_to_kwargs=lambda *_: {}
+)
+main()
+"""
+
+
+def test_muon_gathers_whole_weights_to_the_same_bits():
+    flags = (
+        f"pretrain {TINY} --num-layers 1 --global-batch-size 4 --train-iters 3 --eval-iters 0 "
+        "--mock-data --bf16 --fp8-format e4m3 --fp8-recipe blockwise --deterministic-mode "
+        "--optimizer muon --use-distributed-optimizer --layer-wise-param-layout compact "
+        "--clip-grad 0 --overlap-grad-reduce --overlap-param-gather"
+    )
+    plain, held = (
+        preloaded_python("-c", WITH_TORCHS_MUON, *flags.split(), *more, ranks=2, NCCL_ALGO="Ring")
+        for more in ([], ["--fp8-param-gather"])
+    )
+    assert "held in FP8" in held and len(losses(held)) == 3 and losses(held) == losses(plain)
 
 
 def eager_and_graphed(impl):

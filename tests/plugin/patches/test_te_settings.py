@@ -1,5 +1,7 @@
 """Settings for which Megatron would call TE's own modules."""
 
+import contextvars
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from support.models import (
     Trainer,
     assert_same_training,
     fused_blocks_run,
+    make_config,
     make_model,
     start_megatron,
 )
@@ -68,6 +71,23 @@ def test_fp8_output_proj_is_the_fp8_head():
     start_megatron(fp8_output_head=True)
     assert flagged.fused_head.core.recipe
     assert_same_training(Trainer(flagged), Trainer(make_model(**FP8["delayed"])), steps=2)
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(
+    "fields", [dict(cuda_graph_impl="transformer_engine"), dict(external_cuda_graph=True)]
+)
+def test_tes_graphs_are_megatrons_own(fields):
+    from megatron_plugin.config.validation import plans_for_gpu
+
+    def settings(**fields):
+        plans_for_gpu.set(True)
+        return {k: v for k, v in vars(make_config(**fields)).items() if not callable(v)}
+
+    found, expected = (
+        contextvars.Context().run(settings, **x) for x in (fields, dict(cuda_graph_impl="local"))
+    )
+    assert found == expected
 
 
 def test_tes_rng_tracker_is_megatrons_graph_safe_one():

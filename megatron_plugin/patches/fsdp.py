@@ -1,0 +1,231 @@
+"""Megatron's FSDP, and its wrapper for torch's FSDP2."""
+
+import copy
+import os
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+from torch.distributed import DeviceMesh, ProcessGroup
+
+from megatron_plugin.patches.fp8_params import is_float8tensor
+from megatron_plugin.patches.te_names import any_version
+from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.patching import (
+    Feature,
+    IfMissing,
+    Original,
+    Patch,
+    do_nothing,
+    replace_with,
+    wrap,
+)
+from megatron_plugin.runtime.refusal import Refusal, unsupported
+from te_backend.fp8 import saved_state
+from te_backend.fp8.fp8_parameter import Fp8Parameter
+from te_backend.fp8.weight_store import Shard, write_shards
+from te_backend.layers.owner import CoreOwner
+
+_loaded: ContextVar[dict[str, Any] | None] = ContextVar("loaded_checkpoint", default=None)
+
+
+def _init(
+    original: Original,
+    wrapper: nn.Module,
+    config: Any,
+    ddp_config: Any,
+    module: nn.Module,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    is_torchs = "Torch" in type(wrapper).__name__
+    if is_torchs and any(map(is_float8tensor, module.parameters())):
+        raise Refusal(unsupported("fp8_param under torch's FSDP2; turn one off"))
+    for layer in module.modules():
+        if isinstance(layer, CoreOwner):
+            layer.core.caches_weight = False
+    original(wrapper, config, ddp_config, module, *args, **kwargs)
+
+
+def fp8_get_raw_data(tensor: Fp8Parameter, get_transpose: bool = False) -> Tensor:
+    return tensor.store.bytes
+
+
+def fp8_set_raw_data(tensor: Fp8Parameter, data: Tensor, set_transpose: bool = False) -> None:
+    tensor.store.adopt(data)
+
+
+def fp8_quantize(
+    model_params: Sequence[Fp8Parameter],
+    main_params: Sequence[Tensor | None],
+    start_offsets: Sequence[int | None],
+    data_parallel_group: ProcessGroup,
+    fsdp_shard_model_params: Sequence[Sequence[Tensor | None]],
+) -> None:
+    parts = zip(model_params, main_params, start_offsets, fsdp_shard_model_params, strict=True)
+    shards = [
+        Shard(weight.store, torch.empty(0) if master is None else master.view(-1), start or 0, into)
+        for weight, master, start, (into, _) in parts
+    ]
+    write_shards(shards, data_parallel_group)
+
+
+def _scale_first(
+    original: Original,
+    grad_data: Tensor,
+    scaling_factor: float | None,
+    ddp_config: Any,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    ddp_config = copy.copy(ddp_config)
+    ddp_config.gradient_reduce_div_fusion = False
+    return original(grad_data, scaling_factor, ddp_config, *args, **kwargs)
+
+
+def _with_many_queues(original: Original, args: Any, *others: object, **kwargs: object) -> Any:
+    if args.use_megatron_fsdp or args.use_torch_fsdp2:
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
+    return original(args, *others, **kwargs)
+
+
+class _MeshOnCpu(DeviceMesh):
+    @staticmethod
+    def from_group(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        return DeviceMesh.from_group(group, "cpu", *args, **kwargs)
+
+
+def _load_checkpoint(
+    original: Original, ddp_model: Any, optimizer: Any, *args: object, **kwargs: Any
+) -> Any:
+    """Under FSDP2, Megatron loads tensors in place, and calls no `load_state_dict`."""
+    if not kwargs.get("skip_load_to_model_and_opt"):
+        return original(ddp_model, optimizer, *args, **kwargs)
+    token = _loaded.set(state := {})
+    try:
+        result = original(ddp_model, optimizer, *args, **kwargs)
+    finally:
+        _loaded.reset(token)
+    weights = state.get("model", {})
+    if histories := {key: x for key, x in weights.items() if saved_state.version_of(key)}:
+        unwrap_model(ddp_model[0]).load_state_dict(histories, strict=False)
+    if optimizer is not None and state.get("optimizer"):
+        parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        for number, part in enumerate(parts):
+            saved = state["optimizer"][number] if len(parts) > 1 else state["optimizer"]
+            groups = saved.get("optimizer", saved)["param_groups"]
+            for own, group in zip(part.param_groups, groups, strict=True):
+                own.update({"step": group["step"]} if "step" in group else {})
+    return result
+
+
+def _load_base(original: Original, *args: object, **kwargs: object) -> Any:
+    result = original(*args, **kwargs)
+    if (state := _loaded.get()) is not None:
+        state.clear()  # An earlier call only looks at what the checkpoint holds.
+        state.update(result[0] or {})
+    return result
+
+
+def _adapter_patches(target: str) -> list[Patch]:
+    module = target.partition(":")[0]
+    return [
+        Patch(
+            f"{target}.__init__",
+            wrap(_init),
+            "every rank would keep FP8 copies of all weights whole, which is what FSDP avoids",
+        ),
+        Patch(
+            f"{module}:is_te_min_version",
+            replace_with(any_version),
+            "it asks for TE's version under `gradient_accumulation_fusion`",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            f"{module}:DeviceMesh",
+            replace_with(_MeshOnCpu),
+            "its meshes name the device type",
+            when=not torch.cuda.is_available(),
+        ),
+    ]
+
+
+def _megatrons_adapter() -> str:
+    if compat.has_module(module := "core.distributed.fsdp.mcore_adapter_v1"):
+        return f"{module}:FullyShardedDataParallelV1"
+    first = "core.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallelV1"
+    return first if compat.find(first) else first.removesuffix("V1")
+
+
+_SOURCE = "core.distributed.fsdp.src.megatron_fsdp"
+_IN_PLACE = "a resumed job would lose its amax histories, and Adam's count of steps"
+
+FEATURES = (
+    Feature(
+        "use_megatron_fsdp",
+        [
+            *_adapter_patches(_megatrons_adapter()),
+            Patch(
+                f"{_SOURCE}.param_and_grad_buffer:gradient_reduce_preprocessing",
+                wrap(_scale_first),
+                "gloo cannot scale as it sums",
+                when=not torch.cuda.is_available(),
+            ),
+            Patch(
+                f"{_SOURCE}.param_and_grad_buffer:check_gpu_memory",
+                replace_with(do_nothing),
+                "there is no GPU to ask",
+                when=not torch.cuda.is_available(),
+            ),
+            Patch(
+                "training.arguments:validate_args",
+                wrap(_with_many_queues),
+                "either FSDP refuses the one queue that the emulation of a GPU claims",
+                everywhere=True,
+                when=not torch.cuda.is_available(),
+            ),
+        ],
+        is_configured=lambda flags: getattr(flags, "use_megatron_fsdp", False),
+    ),
+    Feature(
+        "fp8_param_gather with use_megatron_fsdp",
+        [
+            Patch(
+                f"{_SOURCE}.mixed_precision:{name}",
+                replace_with(function),
+                "it knows only TE's FP8 tensors",
+                everywhere=True,
+            )
+            for name, function in {
+                "is_float8tensor": is_float8tensor,
+                "fp8_get_raw_data": fp8_get_raw_data,
+                "fp8_set_raw_data": fp8_set_raw_data,
+                "fp8_quantize": fp8_quantize,
+                "fp8_create_transpose_cache": do_nothing,
+                "fp8_discard_transpose_cache": do_nothing,
+            }.items()
+        ],
+        is_configured=lambda flags: (
+            getattr(flags, "use_megatron_fsdp", False) and getattr(flags, "fp8_param_gather", False)
+        ),
+    ),
+    Feature(
+        "use_torch_fsdp2",
+        [
+            *_adapter_patches(
+                "core.distributed.torch_fully_sharded_data_parallel:TorchFullyShardedDataParallel"
+            ),
+            Patch(
+                "training.checkpointing:load_checkpoint",
+                wrap(_load_checkpoint, reads=["skip_load_to_model_and_opt"]),
+                _IN_PLACE,
+                everywhere=True,
+            ),
+            Patch("training.checkpointing:_load_base_checkpoint", wrap(_load_base), _IN_PLACE),
+        ],
+        is_configured=lambda flags: getattr(flags, "use_torch_fsdp2", False),
+    ),
+)

@@ -1,0 +1,54 @@
+"""Megatron's FSDP and torch's FSDP2 in FP8, against Megatron's DDP."""
+
+import functools
+import re
+
+import pytest
+from support.jobs import pretrain
+from support.models import FP8, batch, make_model, token_losses
+
+JOB = (
+    "--num-layers 1 --mock-data --fp8-format hybrid --deterministic-mode --train-iters 4 "
+    "--micro-batch-size 1 --global-batch-size 4 "
+    "--untie-embeddings-and-output-weights --eval-iters 0 --use-distributed-optimizer"
+)
+MEGATRONS = (
+    "--use-megatron-fsdp --ckpt-format fsdp_dtensor --megatron-fsdp-main-grads-dtype fp32 "
+    "--data-parallel-sharding-strategy optim_grads_params"
+)
+
+
+@functools.cache
+def steps(flags):
+    log = pretrain(flags, ranks=2, NCCL_ALGO="Ring", CUDA_DEVICE_MAX_CONNECTIONS="8")
+    found = re.findall(r"lm loss: (\S+).*grad norm: (\S+)", log)
+    return [float(number) for step in found for number in step]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{JOB} --bf16 {MEGATRONS} --fp8-param-gather",
+        f"{JOB.removesuffix('--use-distributed-optimizer')} --bf16 --use-torch-fsdp2 "
+        "--no-gradient-accumulation-fusion",
+    ],
+    ids=["megatron", "torch"],
+)
+def test_it_trains_as_ddp_does_and_resumes_exactly(tmp_path, flags):
+    whole = steps(f"{flags} --save {tmp_path} --save-interval 2")
+    # Under FSDP, each microbatch's gradient passes through autograd in BF16.
+    expected = steps(f"{JOB} --bf16 --no-gradient-accumulation-fusion")
+    assert len(whole) == 8 and whole == pytest.approx(expected, rel=2e-3)
+    assert steps(f"{flags} --load {tmp_path} --ckpt-step 2") == whole[4:]
+
+
+def test_no_rank_keeps_fp8_copies_of_whole_weights(megatron):
+    from megatron.core import distributed
+
+    model = make_model(**FP8["tensorwise"], gradient_accumulation_fusion=False)
+    settings = distributed.TorchFullyShardedDataParallelConfig()
+    wrapped = distributed.TorchFullyShardedDataParallel(model.config, settings, model)
+    model.set_is_first_microbatch()
+    token_losses(wrapped, batch(0)).mean().backward()
+    layer = model.decoder.layers[0].mlp.linear_fc1
+    assert layer.weight.grad.to_local().any() and layer.core.weight_cast._copy.rowwise is None
