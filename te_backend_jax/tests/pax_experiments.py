@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 from paxml import experiment_registry, learners, sgf
-from paxml.tasks.lm.params import lm_cloud
-from praxis import base_input, pax_fiddle, py_utils, schedules
+from paxml.tasks.lm.params import lm_cloud, nvidia
+from praxis import base_input, layers, pax_fiddle, py_utils, schedules
 
 
 class OneBatch(base_input.BaseInput):
@@ -54,7 +54,21 @@ class Pipeline(Tiny, lm_cloud.LmCloudSpmdPipeline):
 
 @experiment_registry.register
 class Pmap(Tiny, lm_cloud.LmCloudTransformerAdam):
-    """It sums every gradient over the devices."""
+    """It sums every gradient over the devices, and here has multi-query attention."""
+
+    def task(self):
+        task = super().task()
+        layer = task.model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl
+        attention = layers.multi_query_attention.MultiQueryDotProductAttention
+        layer.tr_atten_tpl = pax_fiddle.Config(attention)
+        return task
+
+
+@experiment_registry.register
+class Llama(Tiny, nvidia.Llama2_7B):
+    """Its grouped-query attention makes its projections in another way."""
+
+    NUM_KV_HEADS, ICI_MESH_SHAPE, DCN_MESH_SHAPE = 2, (1, 1, 1), (1, 1, 1)
 
 
 @experiment_registry.register

@@ -23,6 +23,7 @@ LAYERS = {
     "Spmd": {"combined_qkv", "post", "ffn_layer1", "ffn_layer2"},
     "Pipeline": {"query", "key", "value", "post", "ffn_layer1", "ffn_layer1_gate", "ffn_layer2"},
     "Pmap": {"query", "key", "value", "post", "ffn_layer1", "ffn_layer2"},
+    "Llama": {"query", "key", "value", "post", "ffn_layer1", "ffn_layer1_gate", "ffn_layer2"},
 }
 
 
@@ -40,6 +41,8 @@ def python(*arguments, **variables):
 
 
 def paxml(experiment, folder, **variables):
+    if experiment == "Llama":
+        variables["XLA_FLAGS"] = ""  # one device
     flags = f"--exp=pax_experiments.{experiment}", f"--job_log_dir={folder}"
     return python("-m", "paxml.main", *flags, "--pmap_use_tensorstore", **variables)
 

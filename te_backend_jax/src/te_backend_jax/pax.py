@@ -65,32 +65,37 @@ def _parse(equation: str, input_axes: int) -> tuple[Any, list[int]]:
 def patch_layers(layers: ModuleType) -> None:
     """Changes the children as they are made, which covers every way to configure a model.
 
-    `Linear` itself stays as it is, since the softmax uses it too.
+    `Linear` and `Einsum` change only where they are projections, and not as in the softmax.
     """
 
-    def einsum(template: Any) -> Any:
+    def einsum(layer: Any, template: Any) -> Any:
         # Any other einsum is one that the experiment has chosen.
         return pax_fiddle.Config(Fp8Einsum) if template.cls is layers.EinsumOp else template
 
-    def feed_forward(template: Any) -> Any:
+    def in_attention(layer: Any, template: Any) -> Any:
+        attention = layers.grouped_query_attention.GroupedQueryAttention
+        return einsum(layer, template) if isinstance(layer.parent, attention) else template
+
+    def feed_forward(layer: Any, template: Any) -> Any:
         if hasattr(getattr(template, "linear_tpl", None), "einsum_tpl"):
             template = template.clone()
-            template.linear_tpl.einsum_tpl = einsum(template.linear_tpl.einsum_tpl)
+            template.linear_tpl.einsum_tpl = einsum(layer, template.linear_tpl.einsum_tpl)
         return template
 
     _change_children(layers.attentions.AttentionProjection, einsum)
     _change_children(layers.attentions.CombinedQKVProjectionLayer, einsum)
     _change_children(layers.multi_query_attention.OneHeadedAttentionProjection, einsum)
+    _change_children(layers.Einsum, in_attention)
     _change_children(layers.TransformerFeedForward, feed_forward)
     logging.info("te-backend: projections and feed-forward layers run in FP8, with %s", RECIPE)
 
 
-def _change_children(kind: Any, change: Callable[[Any], Any]) -> None:
+def _change_children(kind: Any, change: Callable[[Any, Any], Any]) -> None:
     original = kind.create_child
 
     @functools.wraps(original)
     def create_child(self: Any, name: str, params: Any, **options: Any) -> Any:
-        return original(self, name, change(params), **options)
+        return original(self, name, change(self, params), **options)
 
     kind.create_child = create_child
 
