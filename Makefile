@@ -15,7 +15,10 @@ RELEASE_TESTS = -m pytest -p no:cacheprovider tests/plugin -m every_release $(FL
 # Tests start many interpreters, which would otherwise each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint releases test-releases
+FRAMEWORKS = bridge swift verl
+LAYER_PIP = $@/bin/python -m pip install --quiet
+
+.PHONY: demo test lint releases test-releases test-frameworks
 demo: $(BUILT)
 	@$(BIN)/python examples/demo.py $(DATA) $(FLAGS)
 
@@ -32,6 +35,13 @@ test-on-$(OLDEST): build/megatron-$(OLDEST)
 test-on-%: build/megatron-% $(BUILT)
 	PYTHONPATH=$(abspath $<) $(BIN)/python $(RELEASE_TESTS)
 
+test-frameworks: $(addprefix test-in-,$(FRAMEWORKS))
+
+# VENV's own pytest plugins may not suit the versions that a framework pins.
+test-in-%: build/framework-%
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $</bin/python -m pytest -p no:cacheprovider \
+	    tests/frameworks/test_$**.py $(FLAGS)
+
 lint: $(BUILT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +57,29 @@ build/megatron-$(OLDEST): | $(BUILT)
 build/megatron-%: | $(BUILT)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ megatron-core==$*
 	touch $@/megatron/__init__.py
+
+# A framework's venv lies over VENV, and so shares its torch and its extension.
+define layer_over_venv
+	$(BIN)/python -m venv $@
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	    > $$(echo $@/lib/python*/site-packages)/below.pth
+endef
+
+build/framework-bridge: | $(BUILT)
+	$(layer_over_venv)
+	$(LAYER_PIP) --constraint tools/tested-versions.txt 'te-backend[bridge]'
+	$(LAYER_PIP) --no-deps megatron-bridge==0.8.0
+
+build/framework-swift: | $(BUILT)
+	$(layer_over_venv)
+	$(LAYER_PIP) ms-swift==4.6.0 mcore-bridge==1.6.5 megatron-core==0.19.2
+
+# This transformers would fail on the newer `kernels` package that lies below it.
+build/framework-verl: | $(BUILT)
+	$(layer_over_venv)
+	$(LAYER_PIP) verl==0.9.1 megatron-core==0.18.2 'transformers>=5.8.1,<5.9' \
+	    cachetools diffusers nvidia-modelopt six 'kernels<0.13'
+	$(LAYER_PIP) --no-deps megatron-bridge==0.5.1
 
 $(BIN)/python:
 	python=$$(sh tools/find-python $(PYTHON_VERSION)) && "$$python" -m venv $(VENV)

@@ -5,7 +5,8 @@ Usage: step.py BACKEND WORKLOAD[,WORKLOAD...] RECIPE[,RECIPE...] [--split] [--se
 
 BACKEND   te, local or te_backend. Run each in its own process.
 RECIPE    bf16, delayed, tensorwise or blockwise. Append +fuser for TE's operation
-          fuser, and +graph to replay the whole step as one CUDA graph.
+          fuser, and +graph to replay the whole step as one CUDA graph. With
+          +lora, only Megatron-Bridge's adapters on the four dense layers learn.
 --split   Report GPU time by kind of kernel in place of wall time: once the
           profiler has run, every later launch in the process can be slower.
 
@@ -113,6 +114,10 @@ def build(backend: str, workload: str, recipe: str, overrides: dict):
         share_embeddings_and_output_weights=whole,
         position_embedding_type="rope" if rope else "learned_absolute",
     ).cuda().bfloat16()  # fmt: skip
+    if "lora" in options:
+        from megatron.bridge.peft.lora import LoRA
+
+        model = LoRA()(model).cuda()
     ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     return model, DistributedDataParallel(config, ddp_config, model)
 
@@ -202,11 +207,10 @@ def measure(backend: str, workload: str, recipe: str, split: bool, overrides: di
     run = captured(step) if graph else step
     cost = split_by_kernel(run) if split else time_microbatch(run)
     # Backends that compute the same function agree on these to about 2%.
+    grads = [p.main_grad for p in model.parameters() if p.requires_grad]
     checks = {
         "output_rms": round(outputs[0].float().square().mean().sqrt().item(), 4),
-        "grad_norm": round(
-            sum(p.main_grad.norm() ** 2 for p in model.parameters()).item() ** 0.5, 3
-        ),
+        "grad_norm": round(sum(grad.norm() ** 2 for grad in grads).item() ** 0.5, 3),
     }
     return {**memory, **checks, **cost}
 

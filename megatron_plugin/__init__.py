@@ -24,16 +24,14 @@ def enable(options: Options | None = None) -> None:
     Under mpirun or srun it also sets those of torchrun's variables that are missing.
     """
     import os
-    import warnings
 
     from megatron_plugin.config import options as stored
-    from megatron_plugin.runtime import launchers, refusal
+    from megatron_plugin.runtime import import_hook, launchers, refusal
 
     refusal.hide_tracebacks()
     stored.select(options)
     launchers.adopt_launcher()
-    # Megatron warns of slow fallbacks that the patches replace.
-    warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
+    import_hook.ignore_fallback_warnings()
 
     import megatron.core  # noqa: F401  (the start-up hook may call `enable` from within)
 

@@ -131,6 +131,10 @@ def _all_gather_bytes(
     return torch.distributed.all_gather_into_tensor(output_tensor, input_tensor, *args, **kwargs)
 
 
+def _uncompiled(function: Any = None, **options: object) -> Any:
+    return _uncompiled if function is None else function
+
+
 @functools.cache
 def _torch_for_megatron() -> ModuleType:
     cuda = _StandIn(
@@ -163,7 +167,8 @@ def _torch_for_megatron() -> ModuleType:
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
     device = _DeviceType("device", (), {})
-    return _StandIn(torch, cuda=cuda, device=device, distributed=distributed, **factories)
+    others = {"compile": _uncompiled, "device": device}
+    return _StandIn(torch, cuda=cuda, distributed=distributed, **others, **factories)
 
 
 def _adapt(module: ModuleType) -> None:

@@ -65,6 +65,13 @@ def enable_with_megatron(is_selected: Callable[[], bool], enable: Callable[[], N
     finder.is_selected, finder.enable = is_selected, enable
 
 
+def ignore_fallback_warnings() -> None:
+    """As it is imported, Megatron warns of slow fallbacks that the patches replace."""
+    import warnings
+
+    warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
+
+
 def _finder() -> _Finder:
     for finder in sys.meta_path:
         if isinstance(finder, _Finder):
@@ -109,6 +116,8 @@ class _ReportingLoader:
         module.__loader__ = module.__spec__.loader = self._loader
         names = hidden_from_megatron if is_megatron(name) else ()
         hidden = {other: sys.modules.pop(other) for other in names if other in sys.modules}
+        if name == "megatron.core" and self._finder.is_selected():
+            ignore_fallback_warnings()
         _running.add(name)
         try:
             self._loader.exec_module(module)

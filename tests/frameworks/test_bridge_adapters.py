@@ -1,9 +1,13 @@
 """Megatron-Bridge's LoRA and DoRA: transformers must find the adapted model in the export."""
 
+import sys
+from unittest import mock
+
 import pytest
 import torch
 from support import bridge, hugging_face
-from support.models import Trainer, load, save
+from support.jobs import ROOT
+from support.models import Trainer, fused_blocks_run, load, save, seeded_config, start_megatron
 from support.numerics import error
 from support.ranks import run_ranks
 
@@ -102,6 +106,64 @@ def test_split_adapters_get_the_gradients_of_whole_ones(tmp_path, family, layout
     for losses, norm in run_ranks(2, gradients, source, layout, kind, folder):
         assert error(losses, whole_losses) < 1e-5
         assert norm == pytest.approx(whole_norm, rel=1e-4)
+
+
+def costs(source, targets):
+    """Of three steps in FP8: the weights' casts, the FP8 bytes saved, and the fused blocks run."""
+    from megatron.bridge.peft.lora import LoRA
+
+    from te_backend.fp8.weight_cast import WeightCast
+
+    peft = LoRA(target_modules=targets)
+    fp8 = dict(fp8="hybrid", fp8_recipe="tensorwise", apply_rope_fusion=True)
+    trainer, saved = Trainer(bridge.imported(source, "one", peft, **fp8)[1][0].train(), 1), []
+
+    def note(tensor):
+        saved.append(tensor.nbytes * (tensor.element_size() == 1 and tensor.dtype != torch.bool))
+        return tensor
+
+    with (
+        mock.patch.object(WeightCast, "_cast", autospec=True, side_effect=WeightCast._cast) as cast,
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+        fused_blocks_run() as blocks,
+    ):
+        trainer.step()
+        first = cast.call_count
+        trainer.train(2)
+    return first, cast.call_count - first, sum(saved), sorted({*blocks})
+
+
+@pytest.mark.parametrize(
+    ("targets", "blocks"),
+    [
+        (["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"], []),
+        (["linear_qkv"], ["mlp"]),
+        (["linear_proj"], ["mlp", "project_qkv"]),
+        (["linear_fc2"], ["project_qkv"]),
+    ],
+    ids=["all", "qkv", "proj", "fc2"],
+)
+def test_a_frozen_base_is_cast_once_and_only_a_wrapped_block_steps_aside(tmp_path, targets, blocks):
+    source = hugging_face.save_model("llama", tmp_path, torch.bfloat16)
+    ((first_casts, later_casts, saved_bytes, fused),) = run_ranks(1, costs, source, targets)
+    assert first_casts >= 8 and later_casts == 0
+    assert saved_bytes == 0, "nothing is kept for the base's weight gradients"
+    assert fused == blocks
+
+
+def benchmark_model():
+    sys.path.append(str(ROOT / "benchmarks"))
+    import step
+
+    start_megatron()
+    seeded_config()
+    model, _ = step.build("te_backend", "llama8b-layers", "tensorwise+lora", dict(hidden_size=64))
+    return [name for name, value in model.named_parameters() if value.requires_grad]
+
+
+def test_the_benchmark_trains_adapters_on_all_dense_layers():
+    (names,) = run_ranks(1, benchmark_model)
+    assert len(names) == 4 * 4 * 2 and all(".adapter." in name for name in names)
 
 
 def export_adapters(source):

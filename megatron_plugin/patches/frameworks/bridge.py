@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from megatron_plugin.modules.fusion import wait_for_parameters
 from megatron_plugin.runtime.patching import Original, Patch, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
 from te_backend.fp8 import saved_state
+from te_backend.ops.matmul import matmul
 
 
 def built_in_bf16(original: Original, *args: object, **kwargs: object) -> Any:
@@ -20,28 +20,40 @@ def built_in_bf16(original: Original, *args: object, **kwargs: object) -> Any:
         return original(*args, **kwargs)
 
 
+def is_split(adapter: Any) -> bool:
+    """Whether each tensor-parallel rank holds only a part of it."""
+    is_whole = getattr(adapter, "replicate_adapter", False)
+    return not is_whole and get_pg_size(getattr(adapter, "tp_group", None)) > 1
+
+
+def local_matrices(adapter: Any) -> tuple[Tensor, Tensor]:
+    """(up, down), whose product updates this rank's shard of the weight. If the adapter is split,
+    that takes the whole of one of them, whose gradient all ranks then share."""
+    up, down = adapter.linear_out.weight, adapter.linear_in.weight
+    if not is_split(adapter):
+        return up, down
+    if adapter.input_is_parallel:
+        return gather_from_sequence_parallel_region(up, group=adapter.tp_group), down
+    return up, gather_from_sequence_parallel_region(down, group=adapter.tp_group)
+
+
 def _adapter_init(original: Original, adapter: Any, *args: object, **kwargs: object) -> None:
     built_in_bf16(original, adapter, *args, **kwargs)
-    is_split = not adapter.replicate_adapter and get_pg_size(adapter.tp_group) > 1
-    adapter.caller_communicates = is_split and kwargs.get("disable_tensor_parallel_comm")
+    adapter.caller_communicates = is_split(adapter) and kwargs.get("disable_tensor_parallel_comm")
 
 
 def _adapter_forward(
     original: Original, adapter: Any, x: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
-    """Where the caller communicates, a rank gives its columns, or its share of a row layer's sum.
-    For that it needs the whole of one small matrix, whose gradient all ranks then share."""
+    """Where the caller communicates, a rank gives only its own shard's part of the result."""
     if not adapter.caller_communicates:
         return original(adapter, x, *args, **kwargs)
     wait_for_parameters(adapter.linear_in, adapter.linear_out)
-    down, up = adapter.linear_in.weight, adapter.linear_out.weight
-    if adapter.input_is_parallel:
-        up = gather_from_sequence_parallel_region(up, group=adapter.tp_group)
-    else:
-        down = gather_from_sequence_parallel_region(down, group=adapter.tp_group)
+    up, down = local_matrices(adapter)
     drops_input = adapter.dropout_position == "pre"
-    narrow = adapter.activation(F.linear(adapter.dropout(x) if drops_input else x, down))
-    output = F.linear(narrow * (adapter.alpha / adapter.dim), up)
+    rows = (adapter.dropout(x) if drops_input else x).flatten(0, -2)
+    narrow = adapter.activation(matmul(rows, down.t(), x.dtype)) * (adapter.alpha / adapter.dim)
+    output = matmul(narrow, up.t(), x.dtype).unflatten(0, x.shape[:-1])
     return output if drops_input else adapter.dropout(output)
 
 

@@ -3,20 +3,16 @@
 from typing import Any
 
 import torch
-from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
 
 from megatron_plugin.modules.grouped_linear import TEGroupedLinear
+from megatron_plugin.patches.frameworks.bridge import is_split
 from megatron_plugin.runtime.patching import Original, Patch, wrap
-
-
-def _is_split(adapter: Any) -> bool:
-    return not adapter.replicate_adapter and get_pg_size(adapter.tp_group) > 1
 
 
 def _weight_norm(original: Original, layer: Any) -> Tensor:
     norms = original(layer)
-    if not (_is_split(layer.adapter) and layer.adapter.input_is_parallel):
+    if not (is_split(layer.adapter) and layer.adapter.input_is_parallel):
         return norms
     squares = norms.float().square()
     torch.distributed.all_reduce(squares, group=layer.adapter.tp_group)
@@ -25,9 +21,9 @@ def _weight_norm(original: Original, layer: Any) -> Tensor:
 
 def _init_magnitude(original: Original, adapter: Any, value: Tensor) -> None:
     original(adapter, value)
-    if _is_split(adapter) and adapter.input_is_parallel:
+    if is_split(adapter) and adapter.input_is_parallel:
         adapter.weight_magnitude.sequence_parallel = adapter.config.sequence_parallel
-    elif _is_split(adapter):
+    elif is_split(adapter):
         marks = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         vars(adapter.weight_magnitude).update(marks)
 

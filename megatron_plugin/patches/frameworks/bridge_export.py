@@ -15,6 +15,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from megatron_plugin.modules.grouped_linear import TEGroupedLinear
+from megatron_plugin.patches.frameworks.bridge import local_matrices
 from megatron_plugin.runtime.patching import Original, Patch, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
 
@@ -44,17 +45,12 @@ def _merged_parameters(wrapper: Any) -> Iterator[tuple[str, nn.Parameter]]:
 
 @torch.no_grad()
 def _merged(wrapper: Any, name: str) -> Tensor:
-    from megatron.bridge.peft.lora_merge import LoRAMerge
-
     adapter, value = wrapper.adapter, getattr(wrapper.to_wrap, name)
     expert = int(name.removeprefix("weight").removeprefix("bias") or 0)
     merged = value.float()
     if value.dim() == 2:
-        pair = adapter.linear_out.weight, adapter.linear_in.weight
-        up, down = ((x[expert] if x.dim() == 3 else x).float() for x in pair)
-        is_whole = getattr(adapter, "replicate_adapter", False)
-        group = None if is_whole else wrapper.to_wrap.tp_group
-        merged = LoRAMerge().merge(merged, up, down, adapter.alpha, adapter.dim, tp_group=group)
+        up, down = ((x[expert] if x.dim() == 3 else x).float() for x in local_matrices(adapter))
+        merged = merged + adapter.alpha / adapter.dim * up @ down
     if _is_dora(wrapper):
         factors = (adapter.weight_magnitude / wrapper._get_weight_norm()).view(-1, len(value))
         merged = merged * factors[expert].view(-1, *[1] * (value.dim() - 1))
@@ -65,7 +61,7 @@ class _MergedTasks(list[Any]):
     """Conversion tasks whose weights are merged one at a time, as the export reaches them."""
 
     def __init__(self, tasks: Sequence[Any], model: Any, is_stage_alone: bool) -> None:
-        super().__init__(tasks)
+        super().__init__(tasks := [task for task in tasks if task])
         self._places = {
             id(parameter): (wrapper, name)
             for wrapper in _wrappers(model)
@@ -95,16 +91,15 @@ def _export(original: Original, *args: object, **kwargs: object) -> Iterator[Any
     call.apply_defaults()
     given = call.arguments
     model, tasks = given["megatron_model"], given["conversion_tasks"]
-    if given["merge_adapter_weights"]:
+    if given["merge_adapter_weights"] and not isinstance(tasks, _MergedTasks):
         if tasks is None:
             chunks = unwrap_model(model if isinstance(model, list) else [model])
-            dtype, given["weight_dtype"] = given["weight_dtype"], None
-            build = given["self"].build_conversion_tasks
-            tasks = build(given["hf_pretrained"], chunks, weight_dtype=dtype)
-        if any(WRAPPED in task.global_param_name for task in tasks):
+            dtype = {key: given.pop(key) for key in given.keys() & {"weight_dtype"}}
+            tasks = given["self"].build_conversion_tasks(given["hf_pretrained"], chunks, **dtype)
+        if any(task and WRAPPED in task.global_param_name for task in tasks):
             tasks = _MergedTasks(tasks, model, given.get("current_pp_stage_only", False))
         given["conversion_tasks"] = tasks
-    yield from original(*call.args, **call.kwargs)
+    yield from original(**given)
 
 
 def _export_adapters(
@@ -119,10 +114,13 @@ def _export_adapters(
 _CONVERSION = "megatron.bridge.models.conversion"
 
 PATCHES = [
-    Patch(
-        f"{_CONVERSION}.model_bridge:MegatronModelBridge._stream_weight_events_megatron_to_hf",
-        wrap(_export),
-        "the merged model would not be the adapted one",
+    *(
+        Patch(
+            f"{_CONVERSION}.model_bridge:MegatronModelBridge.{method}_megatron_to_hf",
+            wrap(_export),
+            "the merged model would not be the adapted one",
+        )
+        for method in ("stream_weights", "_stream_weight_events")  # The second is the newer.
     ),
     Patch(
         f"{_CONVERSION}.peft_bridge:MegatronPeftBridge.stream_adapter_weights_megatron_to_hf",

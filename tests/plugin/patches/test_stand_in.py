@@ -1,0 +1,75 @@
+"""The `transformer_engine` that frameworks find where the backend is on and TE is absent."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+from support.jobs import python
+from support.models import FP8, LLAMA, Trainer, batch, make_model, token_losses
+
+pytestmark = pytest.mark.every_release
+
+
+@pytest.fixture
+def te(megatron):
+    yield importlib.import_module("transformer_engine.pytorch")
+    for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
+        del sys.modules[name]
+
+
+def test_it_exists_only_after_megatron_and_is_no_package():
+    script = """
+import importlib.metadata, importlib.util, sys
+assert importlib.util.find_spec("transformer_engine") is None
+import megatron.core
+import transformer_engine.pytorch
+import megatron.core.models.T5.t5_spec, megatron.core.optimizer as optimizer
+assert "transformer_engine" not in importlib.metadata.packages_distributions()
+assert sys.modules["transformer_engine.pytorch"] is transformer_engine.pytorch
+print(optimizer.Adam.__module__, megatron.core.extensions.transformer_engine.HAVE_TE)
+"""
+    log = python("-c", script, TE_BACKEND="1")
+    assert log.endswith("te_backend.optimizer False\n")
+    assert "Transformer Engine and Apex are not installed" not in log
+
+
+def test_what_it_lacks_raises_when_used_and_says_so(te):
+    class Subclass(te.TransformerLayer):
+        pass
+
+    lacks = "te-backend stands in for transformer_engine, but does not have transformer_engine"
+    for use in (Subclass, te.ops.Sequential, te.fp8_autocast, lambda: te.Linear(8, 8)):
+        with pytest.raises(ValueError, match=lacks):
+            use()
+    with pytest.raises(AttributeError, match=f"{lacks}.pytorch.moe_permute"):
+        _ = te.moe_permute
+    with pytest.raises(ModuleNotFoundError, match=f"{lacks}.pytorch.tensor"):
+        importlib.import_module("transformer_engine.pytorch.tensor")
+
+
+def test_our_layers_count_as_tes(te):
+    layer = make_model(**LLAMA).decoder.layers[0]
+    assert isinstance(layer.mlp.linear_fc1, te.LayerNormLinear)
+    assert isinstance(layer.mlp.linear_fc2, te.Linear)
+    assert not isinstance(layer.mlp.linear_fc2, te.LayerNormLinear | te.GroupedLinear)
+
+
+@pytest.mark.parametrize("recipe", FP8)
+def test_fp8_can_be_turned_off_for_a_pass(te, recipe):
+    plain, ours, untouched = (make_model(**LLAMA, **x) for x in ({}, FP8[recipe], FP8[recipe]))
+    with te.fp8_autocast(enabled=False):
+        found = token_losses(ours, batch(0))
+    assert torch.equal(found, token_losses(plain, batch(0)))
+    assert torch.equal(Trainer(ours).train(2), Trainer(untouched).train(2))
+
+
+def test_fp8_parameters_can_be_turned_off_for_a_layer(te):
+    fields = dict(LLAMA, **FP8["tensorwise"], fp8_param=True)
+    with te.fp8_model_init(enabled=False):
+        model = make_model(**fields)
+    assert {type(value) for value in model.parameters()} == {torch.nn.Parameter}
+    held = make_model(**fields)
+    assert torch.equal(token_losses(model, batch(0)), token_losses(held, batch(0)))
+    with te.fp8_autocast(enabled=False), pytest.raises(ValueError, match="exists only in FP8"):
+        token_losses(held, batch(0))
