@@ -16,6 +16,7 @@ from te_backend.fp8 import untracked_writes
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 
 _TOKEN = "_resting_token"
+_is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _tokens = itertools.count()
 _SOLE_OWNER = 2  # The parameter holds its storage, and so does the object by which we ask.
 
@@ -36,7 +37,7 @@ def states_of(weights: Sequence[Tensor]) -> list[object] | None:
         storage = weight.untyped_storage()._cdata
         if torch._C._storage_Use_Count(storage) != _SOLE_OWNER:
             return None
-        if not (torch._C._is_cow_tensor(weight) and _TOKEN in vars(weight)):
+        if not (_is_copy_on_write(weight) and _TOKEN in vars(weight)):
             vars(weight)[_TOKEN] = next(_tokens)  # Other layers that share the weight see this too.
         states.append((vars(weight)[_TOKEN], storage, untracked_writes.data_accesses(weight)))
     return states

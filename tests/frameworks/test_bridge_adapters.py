@@ -168,7 +168,7 @@ def test_the_benchmark_trains_adapters_on_all_dense_layers():
 
 def export_adapters(source):
     converter, chunks = adapted(source, "one", "dora")
-    with pytest.raises(ValueError, match="DoRA's adapters alone.*export the merged model"):
+    with pytest.raises(ValueError, match=r"DoRA's adapters alone.*export the merged model"):
         list(converter.export_adapter_weights(chunks))
 
 

@@ -172,4 +172,4 @@ def _is_asked_by_megatron() -> bool:
 
 def install() -> None:
     import_hook.hidden_from_megatron += [f"{PACKAGE}.{path}".rstrip(".") for path in MODULES]
-    sys.meta_path.insert(0, _Importer())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Importer())
