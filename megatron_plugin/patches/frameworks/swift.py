@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from megatron_plugin.patches.frameworks.bridge import built_in_bf16
 from megatron_plugin.runtime.patching import Original, Patch, wrap
+from megatron_plugin.runtime.refusal import Refusal, unsupported
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 
 
@@ -16,7 +18,21 @@ def _get_weight(
     return original(bridge, values, *args, **kwargs)
 
 
+def _set_param(
+    original: Original, bridge: object, param: Tensor, tensor: Tensor, hf_scale_inv: Tensor | None
+) -> None:
+    if hf_scale_inv is not None:
+        what = "ms-swift's import of Hugging Face weights that are stored in FP8"
+        raise Refusal(unsupported(f"{what}; start from BF16 weights"))
+    original(bridge, param, tensor, hf_scale_inv)
+
+
 PATCHES = [
+    Patch(
+        "mcore_bridge.bridge.gpt_bridge:GPTBridge._set_param",
+        wrap(_set_param),
+        "it would fail on TE's extension, and name no cause",
+    ),
     Patch(
         "mcore_bridge.bridge.gpt_bridge:GPTBridge._get_weight",
         wrap(_get_weight),

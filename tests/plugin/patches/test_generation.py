@@ -7,13 +7,16 @@ from support.models import (
     FP8,
     FP32,
     LLAMA,
+    MLA,
     VOCABULARY,
     Trainer,
     load,
     make_config,
     make_model,
     save,
+    start_megatron,
 )
+from support.ranks import run_ranks
 
 PROMPTS = ["5 17 200", "9", "31 32 33 34 35 36 37"]
 NEW_TOKENS = 6
@@ -42,7 +45,7 @@ def engine_for(model, kind):
         TextGenerationController,
     )
 
-    if kind == "static":
+    if kind.startswith("static"):
         context = contexts.StaticInferenceContext(max_batch_size=4, max_sequence_length=32)
     else:
         settings = InferenceConfig(
@@ -57,8 +60,10 @@ def engine_for(model, kind):
         context.memory_buffer.fill_(torch.nan)  # It begins as whatever the memory held.
     wrapper = gpt_inference_wrapper.GPTInferenceWrapper(model, context)
     controller = TextGenerationController(wrapper, Numbers())
-    if kind == "static":
-        return engines.StaticInferenceEngine(controller, legacy=True)
+    if kind.startswith("static"):
+        return engines.StaticInferenceEngine(
+            controller, legacy=kind == "static", buffer_size_gb=0.01
+        )
     return engines.DynamicInferenceEngine(controller, context)
 
 
@@ -68,7 +73,11 @@ def generate(model, kind):
     from megatron.core.inference.utils import InferenceMode
 
     sampling = SamplingParams(
-        top_k=1, num_tokens_to_generate=NEW_TOKENS, return_log_probs=True, termination_id=-1
+        top_k=1,
+        num_tokens_to_generate=NEW_TOKENS,
+        return_log_probs=True,
+        skip_prompt_log_probs=kind == "static-on-dynamic",
+        termination_id=-1,
     )
     try:
         results = engine_for(model.eval(), kind).generate(PROMPTS, sampling_params=sampling)
@@ -106,6 +115,22 @@ def errors(model, generated):
 def test_the_cache_gives_a_whole_passs_probabilities(megatron, kind, fields):
     model = make_model(**SHARP, **FP32, **fields)
     assert errors(model, generate(model, kind)).max() < 1e-4
+
+
+@pytest.mark.parametrize(("kind", "fields"), [("static", MLA), ("static-on-dynamic", {})])
+def test_the_static_engines_other_ways(megatron, kind, fields):
+    model = make_model(**SHARP | FP32 | fields)
+    assert errors(model, generate(model, kind)).max() < 1e-4
+
+
+def on_two_ranks():
+    start_megatron(tp=2)
+    model = make_model(**SHARP, **FP32)
+    return torch.cat([errors(model, generate(model, kind)) for kind in ENGINES])
+
+
+def test_tensor_parallel_ranks_generate_together():
+    assert torch.cat(run_ranks(2, on_two_ranks)).max() < 1e-4
 
 
 @pytest.mark.parametrize("kind", ENGINES)
