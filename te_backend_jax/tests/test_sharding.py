@@ -25,7 +25,7 @@ LAYOUTS = {
     "sequence": (P("data", "tensor"), P(), P("data", "tensor")),
 }
 needs_new_meshes = pytest.mark.skipif(
-    not hasattr(jax.sharding, "auto_axes"), reason="this JAX has no explicit or varying axes"
+    not hasattr(jax.sharding, "auto_axes"), reason="this JAX has no explicit axes"
 )
 
 
@@ -104,7 +104,7 @@ def test_explicit_axes(recipe, layout, out_sharding):
     assert_equal_numpy(results, operands, recipe)
 
 
-@needs_new_meshes
+@pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="this JAX has no varying axes")
 def test_shard_map_sums_the_gradients_of_shared_operands():
     operands, specs = operands_of(128, 128, 256), LAYOUTS["column"]
     per_shard = functools.partial(jax.shard_map, mesh=MESH, in_specs=specs[:2], out_specs=specs[2])

@@ -9,11 +9,9 @@ from jax import Array, lax
 
 def call(product: Callable[..., Array], operands: tuple[Any, ...], result: Any) -> Array:
     """Calls `product`, whose result is to be sharded like the abstract `result`."""
-    if not hasattr(jax.sharding, "auto_axes"):
-        return product(*operands)
     operands = vary_alike(operands)  # JAX then sums the gradient of one that devices share.
     mesh = getattr(result.sharding, "mesh", None)
-    if mesh is None or not mesh.explicit_axes:
+    if mesh is None or not hasattr(jax.sharding, "auto_axes") or not mesh.explicit_axes:
         return product(*operands)
     # Inside, XLA chooses the shardings, as it does on a mesh with automatic axes.
     automatic = jax.sharding.auto_axes(
@@ -44,7 +42,7 @@ def vary_alike(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _varying_axes(x: Array) -> frozenset[str]:
-    kind = jax.typeof(x)
+    kind: Any = jax.typeof(x) if hasattr(jax, "typeof") else None
     if hasattr(kind, "manual_axis_type"):
         return kind.manual_axis_type.varying
     return getattr(kind, "vma", frozenset())
