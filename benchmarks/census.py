@@ -14,6 +14,7 @@ import os
 import re
 import shlex
 import time
+from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
@@ -33,7 +34,7 @@ SHAPE = {
     "--seq-length": 4096,
 }
 TRAINING = {"--train-iters": 1, "--lr": 1e-4, "--micro-batch-size": 1, "--eval-interval": 1}
-NAMES_TE = re.compile(r"(?i:transformer.?engine|\bapex\b)|\bTE\b|\bTE[A-Z]\w+|MagicMock")
+NAMES_TE = re.compile(r"(?i:(?<!')transformer.?engine|\bapex\b)|\bTE\b|\bTE[A-Z]\w+|MagicMock")
 NAMES_PACKAGE = re.compile(r"not installed|No module named|pip install|cannot be imported", re.I)
 JUDGED = ("accepted", "refused", "needs a package")
 
@@ -99,6 +100,10 @@ def plan_of(checkout, name, mode, given):
         flags = SHAPE | ({} if "--hybrid-layer-pattern" in flags else {"--num-layers": 8}) | flags
     if mode == "inference":
         flags = TRAINING | flags | {"--skip-train": True}
+        if (
+            "--fp8-param-gather" in flags
+        ):  # Without this, only a script with gradients off takes it.
+            flags["--use-distributed-optimizer"] = True
     own = scripts_flags(checkout)
     words = [w for k, v in flags.items() if k.split()[0] not in own for w in words_of(k, v)]
 
@@ -120,7 +125,8 @@ def judge(checkout, name, recipe):
     if impl != "transformer_engine" or given.get("--spec") == "local":
         return Row(name, mode, "does not use TE")
     variables = {key: str(value) for key, value in (recipe.get("ENV_VARS") or {}).items()}
-    with mock.patch.dict(os.environ, {"NCCL_ALGO": "Ring", **variables}):
+    variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Hopper's value; some recipes have Blackwell's.
+    with mock.patch.dict(os.environ, {"NCCL_ALGO": "Ring", **variables}), chdir(checkout):
         found = examine(plan_of(checkout, name, mode, given))
     errors = " ".join(found.errors)
     if found.refusals or NAMES_TE.search(errors):
@@ -156,7 +162,7 @@ def summarize(everything):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path)
+    parser.add_argument("checkout", type=lambda text: Path(text).resolve())
     parser.add_argument("--only", default="", help="a regular expression for the recipes' names")
     parser.add_argument("--json", type=Path, help="a file for each recipe's verdict, one a line")
     chosen = parser.parse_args()

@@ -27,6 +27,7 @@ from megatron_plugin.runtime.patching import (
 )
 
 META = torch.device("meta")
+RANKS = (torch.int32, torch.int64)
 # These would write files, reach a service, start a process or ask a GPU.
 SIDE_EFFECTS = (
     "training.global_vars:_set_tensorboard_writer",
@@ -77,6 +78,12 @@ class OnMeta(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        # A device mesh computes with its ranks, so those stay real.
+        if func in (torch.arange, torch.tensor) and kwargs.get("device", "cpu") == "cpu":
+            made = func(*args, **kwargs | {"device": "cpu"})
+            return made.to(META) if made.is_floating_point() else made
+        if args and isinstance(x := args[0], torch.Tensor) and x.is_cpu and x.dtype in RANKS:
+            return func(*args, **kwargs)
         if "device" in kwargs:
             kwargs["device"] = META
         if func in (torch.Tensor.cpu, torch.Tensor.pin_memory):
@@ -86,6 +93,17 @@ class OnMeta(torch.overrides.TorchFunctionMode):
         result = func(*args, **kwargs)
         is_name = func is torch.Tensor.type and isinstance(result, str)
         return result.replace("meta.", "") if is_name else result
+
+
+class _AsIfAllocated(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_asked = func == torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
+        return False if is_asked else func(*args, **(kwargs or {}))
+
+
+def _as_if_allocated(original: Original, *args: object, **kwargs: object) -> None:
+    with _AsIfAllocated():
+        original(*args, **kwargs)
 
 
 def _validate_flags(original: Original, args: Namespace, *others: object, **kwargs: object) -> Any:
@@ -178,6 +196,12 @@ def install(
             "training.training:load_checkpoint",
             replace_with(_no_checkpoint),
             "there is no memory to load into",
+        ),
+        Patch(
+            "core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:"
+            "ParamAndGradBuffer._init_each_parameter_group_buffers",
+            wrap(_as_if_allocated),
+            "Megatron's FSDP insists that its parameters have memory",
         ),
         Patch(
             "core.transformer.cuda_graphs:CudaGraphManager.__init__",

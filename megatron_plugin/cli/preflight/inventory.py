@@ -14,6 +14,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import Router
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from megatron_plugin.cli.preflight.findings import Memory, Stage
 from megatron_plugin.modules import experts, fused_layer, fused_mlp, head
@@ -33,8 +34,8 @@ def take_stock(chunks: list[nn.Module], optimizer: Any) -> Stage:
     return Stage(
         rank=dist.get_rank(),
         pipeline_ranks=dist.get_process_group_ranks(pipeline),
-        parameters=sum(weight.numel() for model in models for weight in model.parameters()),
-        memory=_memory(models, optimizer),
+        parameters=sum(_own_shard(x).numel() for model in models for x in model.parameters()),
+        memory=_memory(chunks, models, optimizer),
         fused=Counter(part for model in models for part in _fused_parts(model)),
         precisions=Counter(layer for model in models for layer in _precisions(model)),
     )
@@ -48,7 +49,8 @@ def _fused_parts(model: Any) -> Iterator[tuple[str, bool]]:
     for module in model.modules():
         if isinstance(module, TransformerLayer) and [*module.self_attention.parameters()]:
             is_called = not model.config.overlap_moe_expert_parallel_comm  # That calls its parts.
-            is_fused = is_called and fused_layer.can_fuse(module, x, given)
+            own = x.to(next(module.parameters()).dtype)  # Between passes, FSDP shows the masters.
+            is_fused = is_called and fused_layer.can_fuse(module, own, given)
             yield "attention's norm, QKV and RoPE", is_fused
         elif isinstance(module, MoELayer):
             yield "experts' two GEMMs and activation", experts.can_fuse(module.experts)  # type: ignore[arg-type]
@@ -74,12 +76,12 @@ def _precisions(model: Any) -> Iterator[tuple[str, str]]:
             yield re.sub(r"\.\d+", "", in_layer), next(kinds, plain)
 
 
-def _memory(models: list[nn.Module], optimizer: Any) -> Memory:
+def _memory(chunks: list[Any], models: list[nn.Module], optimizer: Any) -> Memory:
     """Each buffer is counted whole, and once, however many tensors are views of it."""
     seen: set[int] = set()
 
     def size(tensors: Iterable[object]) -> int:
-        storages = (x.untyped_storage() for x in tensors if isinstance(x, Tensor))
+        storages = (_own_shard(x).untyped_storage() for x in tensors if isinstance(x, Tensor))
         new = {storage._cdata: storage for storage in storages if storage._cdata not in seen}
         seen.update(new)
         kept.extend(new.values())
@@ -92,6 +94,14 @@ def _memory(models: list[nn.Module], optimizer: Any) -> Memory:
         fp8_copies=sum(size for model in models for size in _fp8_copies(model)),
         gradients=size(getattr(weight, "main_grad", None) for weight in weights),
     )
+    if groups := [group for chunk in chunks for group in _fsdp_groups(chunk)]:
+        seen.clear()  # Megatron's FSDP shows its masters as the model's parameters.
+        memory.weights, memory.gradients, memory.optimizer = (
+            size(getattr(getattr(group, f"{name}_buffer"), "data", None) for group in groups)
+            for name in ("model_weight", "main_grad", "main_weight")
+        )
+    elif any(isinstance(weight, DTensor) for weight in weights):  # FSDP2 fills `.grad`.
+        memory.gradients = memory.weights
     for part in _parts(optimizer):
         inner = part.optimizer
         if isinstance(inner, HybridDeviceOptimizer):
@@ -104,6 +114,14 @@ def _memory(models: list[nn.Module], optimizer: Any) -> Memory:
             part.init_state_fn(inner, part.config)
         memory.optimizer += size(x for state in inner.state.values() for x in state.values())
     return memory
+
+
+def _own_shard(x: Tensor) -> Tensor:
+    return x._local_tensor if isinstance(x, DTensor) else x
+
+
+def _fsdp_groups(chunk: Any) -> list[Any]:
+    return getattr(getattr(chunk, "param_and_grad_buffer", None), "parameter_groups", [])
 
 
 def _add_offloaded(optimizer: HybridDeviceOptimizer, memory: Memory) -> None:

@@ -7,6 +7,7 @@ import logging
 import logging.handlers
 import multiprocessing
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -27,6 +28,7 @@ from megatron_plugin.runtime.refusal import Refusal, refuse, together
 
 # These notices are about the machine that runs the preflight.
 LOCAL_NOTICES = ("running the plain-torch", "this install cannot")
+PLACE = re.compile(r"( when instantiating \w+)+$")  # Megatron's `build_module` appends this.
 REMOTE = "If it is only on the machine that will run the job, pass --remote"
 
 
@@ -79,13 +81,8 @@ def _examine_rank(plan: Plan, rank: int, is_cured: bool) -> Findings:
 
 
 def _record(error: BaseException, found: Findings) -> None:
-    # Megatron's `build_module` raises a constructor's error anew, with a longer text.
-    while type(first := error.__context__) is type(error) and str(error).startswith(
-        f"{first} when"
-    ):
-        error = first
     if isinstance(error, Refusal):
-        found.refusals += error.args
+        found.refusals += (PLACE.sub("", problem) for problem in error.args)
         return
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}"
@@ -121,6 +118,7 @@ def _edit_flags(plan: Plan, is_cured: bool, flags: argparse.Namespace) -> None:
         if not (size := getattr(flags, "padded_vocab_size", None) or flags.vocab_size):
             raise Refusal("--remote does not read the tokenizer; give its size in --vocab-size")
         vars(flags).update(tokenizer_type="NullTokenizer", vocab_size=size, metadata_path=None)
+        flags.async_save = False  # It takes a package, and changes nothing that is built.
 
 
 def _model_config(name: str) -> type | None:

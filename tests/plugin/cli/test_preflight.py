@@ -20,6 +20,7 @@ LLAMA_70B = """
     --tokenizer-type HuggingFaceTokenizer --tokenizer-model /nowhere --vocab-size 131072
     --data-path /nowhere --split 9,1,0
 """
+LINEAR = 8192 * (10240 + 8192 + 3 * 28672) // 8  # A layer's weights, on one of eight ranks.
 # After a real step: the bytes of the weights, the gradients, and the optimizer on either side.
 BESIDE_A_REAL_JOB = """
 import gc, sys, torch
@@ -67,13 +68,24 @@ def test_a_large_job_is_built_at_full_size_without_its_files():
     assert report.endswith("This job would start on 64 ranks.\n")
     assert row(report, "MLP's norm, two GEMMs and activation") == [80, 0]
     assert row(report, "mlp.linear_fc1") == [78, 2] and row(report, "output_layer") == [0, 1]
-    linear = 8192 * (10240 + 8192 + 3 * 28672) // 8
-    first = 40 * (linear + 2 * 8192) + 131072 * 8192 // 8
+    first = 40 * (LINEAR + 2 * 8192) + 131072 * 8192 // 8
     for name, count in (("stage 0, rank 0", first), ("stage 1, rank 32", first + 8192)):
-        held = [2 * count, 2 * 39 * linear, 4 * count, 12 * count / 4]
+        held = [2 * count, 2 * 39 * LINEAR, 4 * count, 12 * count / 4]
         parameters, *gib = row(report, name)
         assert parameters == count
         assert gib == pytest.approx([size / 2**30 for size in (*held, sum(held), 0)], abs=0.006)
+
+
+def test_under_fsdp_a_rank_holds_its_shards():
+    flags = LLAMA_70B.replace("--pipeline-model-parallel-size 2", "").replace("local", "none")
+    flags += " --num-layers 4 --use-megatron-fsdp --ckpt-format fsdp_dtensor"
+    flags += " --megatron-fsdp-main-grads-dtype fp32"
+    flags += " --data-parallel-sharding-strategy optim_grads_params"
+    report = preflight(f"--world-size 32 --remote {flags}")
+    count = (4 * LINEAR + 2 * 131072 * 8192 // 8) / 4
+    expected = [count * size / 2**30 for size in (2, 0, 4, 12, 18, 0)]
+    assert row(report, "stage 0, rank 0")[1:] == pytest.approx(expected, abs=0.006)
+    assert row(report, "attention's norm, QKV and RoPE") == [4, 0]
 
 
 @pytest.mark.parametrize(
