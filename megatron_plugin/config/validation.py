@@ -133,10 +133,11 @@ def flag_problems(args: Namespace) -> Iterator[str]:
         yield from fp8_param_optimizer_problems(args, is_plain and not args.use_megatron_fsdp)
     if args.use_megatron_fsdp and given("megatron_fsdp_version", 1) != 1:
         yield unsupported("--megatron-fsdp-version 2; leave it out")
-    if args.qk_clip and args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
+    has_flat_shards = args.use_distributed_optimizer and args.optimizer in ("adam", "sgd")
+    if args.qk_clip and (has_flat_shards or args.use_megatron_fsdp or args.use_torch_fsdp2):
         yield (
-            "Megatron's --qk-clip cannot scale the flat shards of --use-distributed-optimizer; "
-            "leave one of the two out, or use Muon"
+            "Megatron's --qk-clip cannot scale the flat shards of FSDP or of the distributed Adam; "
+            "do without those, or use Muon"
         )
     if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
         yield (

@@ -144,11 +144,13 @@ FEATURES = (
         "context parallelism",
         [
             Patch("core.utils:tex", replace_with(_TEX), _PARTITION),
-            Patch(
-                "core.datasets.data_schedule:tex",
-                replace_with(_TEX),
-                _PARTITION,
-                if_missing=IfMissing.SKIP,
+            *(
+                Patch(target, replace_with(value), _PARTITION, if_missing=IfMissing.SKIP)
+                for target, value in {
+                    "core.datasets.data_schedule:tex": _TEX,
+                    "core.ssm.mamba_context_parallel:tex": _TEX,
+                    "core.ssm.mamba_context_parallel:is_te_min_version": any_version,
+                }.items()
             ),
             Patch(
                 "core.utils:get_thd_batch_on_this_cp_rank",

@@ -104,7 +104,8 @@ def _load_checkpoint(
     """Under FSDP2, Megatron loads tensors in place, and calls no `load_state_dict`."""
     if not kwargs.get("skip_load_to_model_and_opt"):
         return original(ddp_model, optimizer, *args, **kwargs)
-    token = _loaded.set(state := {})
+    state: dict[str, Any] = {}
+    token = _loaded.set(state)
     try:
         result = original(ddp_model, optimizer, *args, **kwargs)
     finally:

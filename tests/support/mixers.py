@@ -10,7 +10,7 @@ from support.releases import has_module
 
 
 def _scan(zxBCdt, conv_weight, conv_bias, dt_bias, A, D, headdim, ngroups, **_):
-    """Mamba-2's convolution, recurrence and gate, token by token."""
+    """Mamba-2's convolution, recurrence and gate, token by token. Packed sequences run as one."""
     (batch, length, _), heads = zxBCdt.shape, len(A)
     z, xBC, dt = zxBCdt.float().split([heads * headdim, len(conv_weight), heads], -1)
     past = F.pad(xBC.mT, (conv_weight.shape[1] - 1, 0))
@@ -56,7 +56,10 @@ def stand_in():
 
     if not _can_run("mamba_ssm"):
         vars(mamba_mixer).update(
-            HAVE_MAMBA_SSM=True, ExtendedRMSNorm=_GroupNorm, mamba_split_conv1d_scan_combined=_scan
+            _check_mamba_sequence_packing_support=lambda **_: (True, None),
+            HAVE_MAMBA_SSM=True,
+            ExtendedRMSNorm=_GroupNorm,
+            mamba_split_conv1d_scan_combined=_scan,
         )
     for name in ("core.ssm.gated_delta_net", "core.ssm.gated_delta_net.common"):
         if has_module(name) and not _can_run("fla"):

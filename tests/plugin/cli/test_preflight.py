@@ -109,13 +109,13 @@ def test_refusals_of_the_flags_and_of_the_build_come_together(one_rank):
     require(has_module("training"), "a trainer")
     flags = (
         f"--world-size 2 {TINY} --bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --num-experts 2 "
-        "--disable-bias-linear --expert-model-parallel-size 2 --cuda-graph-impl local "
+        "--disable-bias-linear --moe-grouped-gemm --moe-apply-probs-on-input "
         "--moe-token-dispatcher-type alltoall --data-path /nowhere --split 9,1,0"
     )
     _, problems = preflight(flags, check=False).split(
         "This job would not start. It has 3 problems:"
     )
-    for text in ("nearest recipe", "pass --remote", "experts whose counts are read back"):
+    for text in ("nearest recipe", "pass --remote", "needs moe_router_topk=1\n"):
         assert problems.count(text) == 1, text
 
 

@@ -1,6 +1,5 @@
 """The schedule that overlaps the experts' all-to-all, against Megatron's ordinary one."""
 
-
 import pytest
 import torch
 from support.jobs import losses, pretrain

@@ -2,6 +2,7 @@
 
 import pytest
 from support import checkpoints, mixers
+from support.attention import share
 from support.models import (
     FP8,
     FP32,
@@ -17,6 +18,7 @@ from support.numerics import error
 from support.plain import assert_trains_as_plain_torch
 from support.ranks import run_ranks
 from support.releases import has_field
+from support.sequences import SLOTS, packed_losses
 
 MAMBA = dict(mamba_state_dim=8, mamba_head_dim=8, mamba_num_groups=2)
 DELTA = dict(
@@ -40,6 +42,7 @@ MODELS = {
         num_layers=1,
     ),
 }
+MODELS["sparse"] = MODELS["dsa"] | dict(pattern="D")
 
 
 def fields_of(name):
@@ -79,10 +82,14 @@ def train_all(folder, tp):
     for name in ("mamba", "delta", "dsa"):
         model = make_model(**fields_of(name), **FP32, init_method_std=0.1, sequence_parallel=tp > 1)
         found[name] = train((load if tp > 1 else save)(model, folder / name))
-    return found
+    start_megatron(cp=tp)
+    model = load(make_model(**fields_of("mamba"), **FP32), folder / "mamba")
+    losses, norms = train(model, forward=packed_losses)
+    own = losses if tp > 1 else share(losses.t(), SLOTS, 2, rank=0).t()
+    return found | {"packed mamba, across ranks": (own, norms)}
 
 
-def test_tensor_and_sequence_parallelism_match_one_rank(one_rank, tmp_path):
+def test_tensor_sequence_and_context_parallelism_match_one_rank(one_rank, tmp_path):
     expected = train_all(tmp_path, 1)
     for name, found in run_ranks(2, train_all, tmp_path, 2)[0].items():
         assert error(found[0], expected[name][0]) < 1e-4, name

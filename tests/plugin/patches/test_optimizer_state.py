@@ -121,9 +121,9 @@ def test_what_the_optimizer_lacks_is_refused():
 )
 def test_two_ranks_train_and_resume_through_the_trainer(tmp_path, flags):
     job = (
-        "--num-layers 1 --global-batch-size 4 --mock-data --bf16 --fp8-format hybrid --deterministic-mode "
-        "--eval-iters 0 --use-distributed-optimizer --use-precision-aware-optimizer "
-        f"--save {tmp_path} --save-interval 3 {flags}"
+        "--num-layers 1 --global-batch-size 4 --mock-data --bf16 --fp8-format hybrid "
+        "--deterministic-mode --eval-iters 0 --use-distributed-optimizer "
+        f"--use-precision-aware-optimizer --save {tmp_path} --save-interval 3 {flags}"
     )
     whole = pretrain(job, ranks=2, NCCL_ALGO="Ring")
     resumed = pretrain(f"{job} --load {tmp_path} --ckpt-step 3", ranks=2, NCCL_ALGO="Ring")
