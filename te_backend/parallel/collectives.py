@@ -1,11 +1,12 @@
 """torch.distributed's collectives on [tokens, features] matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _coalescing_manager
 
 
 class Pending(NamedTuple):
@@ -33,6 +34,19 @@ def gather_rows(shard: Tensor, group: dist.ProcessGroup) -> Tensor:
     whole = shard.new_empty(shard.shape[0] * group.size(), *shard.shape[1:])
     dist.all_gather_into_tensor(whole, shard, group)
     return whole
+
+
+def gather_together(
+    wholes: Sequence[Tensor], shards: Sequence[Tensor], group: dist.ProcessGroup
+) -> Callable[[], object]:
+    """Starts several all-gathers as one collective, and returns the wait for it. On one hardware
+    queue, a second collective would hold up the GEMM that is to hide the first."""
+    if len(wholes) == 1:
+        return dist.all_gather_into_tensor(wholes[0], shards[0], group, async_op=True).wait
+    with _coalescing_manager(group, async_ops=True) as together:
+        for whole, shard in zip(wholes, shards, strict=True):
+            dist.all_gather_into_tensor(whole, shard, group)
+    return together.wait
 
 
 def sum_partial(partial: Tensor, group: dist.ProcessGroup, scatter: bool) -> Pending:

@@ -1,7 +1,7 @@
 """Context parallelism: three ways for a rank's queries to meet every rank's keys."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from te_backend.attention.choice import attend, attend_backward
 from te_backend.attention.packing import Reorder
 from te_backend.attention.problem import Attended, Grads, Problem
-from te_backend.parallel.collectives import Pending, gather_rows, sum_partial
+from te_backend.parallel.collectives import gather_rows, sum_partial
 from te_backend.parallel.context.zigzag import AttentionPiece, Zigzag, gathered_pieces, ring_piece
+
+ShareOf = Callable[[AttentionPiece, Tensor], Tensor]  # a piece's gradient for `kv[piece.cols]`
 
 
 class Local:
@@ -54,54 +56,78 @@ class _InPieces(Local):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
     ) -> Grads:
         dq, head_dim = torch.zeros_like(q, dtype=torch.float32), [k.shape[3]]
+        states = iter(result.state)
 
-        def shares() -> Iterator[tuple[slice, Tensor, Tensor]]:
-            pieces = self.pieces(torch.cat([k, v], 3), problem)
-            for ((rows, cols, own), kv), state in zip(pieces, result.state, strict=True):
-                whole = Attended(result.output[rows], result.lse[rows], state)
-                keys, values = kv[cols].tensor_split(head_dim, 3)
-                own_dq, dk, dv, _ = attend_backward(grad[rows], q[rows], keys, values, whole, own)
-                dq[rows].add_(own_dq)
-                yield cols, torch.cat([dk, dv], 3), kv
+        def share_of(piece: AttentionPiece, kv: Tensor) -> Tensor:
+            rows, cols, own = piece
+            whole = Attended(result.output[rows], result.lse[rows], next(states))
+            keys, values = kv[cols].tensor_split(head_dim, 3)
+            own_dq, dk, dv, _ = attend_backward(grad[rows], q[rows], keys, values, whole, own)
+            dq[rows].add_(own_dq)
+            return torch.cat([dk, dv], 3)
 
-        dk, dv = self.bring_home(shares()).to(k.dtype).tensor_split(head_dim, 3)
+        joined = self.sum_shares(torch.cat([k, v], 3), problem, share_of)
+        dk, dv = joined.to(k.dtype).tensor_split(head_dim, 3)
         return dq.to(q.dtype), dk, dv, None
 
-    def bring_home(self, shares: Iterator[tuple[slice, Tensor, Tensor]]) -> Tensor:
-        """Sums each piece's gradient for `kv[cols]` on the ranks that own those keys."""
+    def sum_shares(self, kv: Tensor, problem: Problem, share_of: ShareOf) -> Tensor:
+        """Runs the pieces in forward's order, and sums their gradients on the keys' own ranks."""
         raise NotImplementedError
 
 
 class Ring(_InPieces):
-    """Keys and values go round the ranks, the next while the last is at work. So do their
-    gradients, one step behind."""
+    """Keys and values go round the ranks, the next while the last is at work.
+
+    A piece's gradient goes straight to the keys' owner, together with the next step's keys. So it
+    travels once, as the kernel rounded it, and is still summed in FP32.
+    """
 
     def pieces(self, kv: Tensor, problem: Problem) -> Iterator[tuple[AttentionPiece, Tensor]]:
         rank, ranks = self.group.rank(), self.group.size()
         for step in range(ranks):
-            coming = self._pass_on(kv) if step < ranks - 1 else Pending(kv)
-            yield ring_piece(self.queries, self.keys, problem, rank, (rank - step) % ranks), kv
-            kv = coming.wait()
+            coming = torch.empty_like(kv) if step < ranks - 1 else kv
+            wait = self._exchange([(kv, coming, 1)] if step < ranks - 1 else [])
+            yield self._piece(problem, rank, rank - step), kv
+            wait()
+            kv = coming
 
-    def bring_home(self, shares: Iterator[tuple[slice, Tensor, Tensor]]) -> Tensor:
-        coming = None
-        for cols, share, kv in shares:
-            total = coming.wait() if coming else torch.zeros_like(kv, dtype=torch.float32)
-            total[cols].add_(share)
-            coming = self._pass_on(total)
-        assert coming is not None
-        return coming.wait()
+    def sum_shares(self, kv: Tensor, problem: Problem, share_of: ShareOf) -> Tensor:
+        rank, ranks = self.group.rank(), self.group.size()
+        total, share = torch.zeros_like(kv, dtype=torch.float32), None
+        for step in range(ranks + 1):
+            coming = torch.empty_like(kv) if step < ranks - 1 else kv
+            transfers = [(kv, coming, 1)] if step < ranks - 1 else []
+            if share is not None:  # It is that of the last step, so it goes as far back.
+                target = total[self._piece(problem, rank + step - 1, rank).cols]
+                arrived = share if step == 1 else kv.new_empty(target.shape)
+                transfers += [(share, arrived, 1 - step)] if step > 1 else []
+            wait = self._exchange(transfers)
+            if step < ranks:
+                share = share_of(self._piece(problem, rank, rank - step), kv)
+            wait()
+            if step:
+                target.add_(arrived)
+            kv = coming
+        return total
 
-    def _pass_on(self, x: Tensor) -> Pending:
-        group, received = self.group, torch.empty_like(x)
-        after, before = ((group.rank() + step) % group.size() for step in (1, -1))
-        transfers = dist.batch_isend_irecv(
-            [
-                dist.P2POp(dist.isend, x, group=group, group_peer=after),
-                dist.P2POp(dist.irecv, received, group=group, group_peer=before),
-            ]
-        )
-        return Pending(received, lambda: [transfer.wait() for transfer in transfers])
+    def _piece(self, problem: Problem, rank: int, source: int) -> AttentionPiece:
+        ranks = self.group.size()
+        return ring_piece(self.queries, self.keys, problem, rank % ranks, source % ranks)
+
+    def _exchange(self, transfers: Sequence[tuple[Tensor, Tensor, int]]) -> Callable[[], object]:
+        """Each is what to send, where to receive, and how many ranks ahead to send it. They start
+        as one batch, since on one hardware queue a second would hold up the attention kernel."""
+        group, rank, ranks = self.group, self.group.rank(), self.group.size()
+        operations = [
+            dist.P2POp(function, tensor, group=group, group_peer=peer % ranks)
+            for sent, received, distance in transfers
+            for function, tensor, peer in (
+                (dist.isend, sent, rank + distance),
+                (dist.irecv, received, rank - distance),
+            )
+        ]
+        started = dist.batch_isend_irecv(operations) if operations else []
+        return lambda: [one.wait() for one in started]
 
 
 class AllGather(_InPieces):
@@ -112,11 +138,11 @@ class AllGather(_InPieces):
         for piece in gathered_pieces(self.queries, self.keys, problem, self.group.rank()):
             yield piece, kv
 
-    def bring_home(self, shares: Iterator[tuple[slice, Tensor, Tensor]]) -> Tensor:
+    def sum_shares(self, kv: Tensor, problem: Problem, share_of: ShareOf) -> Tensor:
         total = None
-        for cols, share, kv in shares:
-            total = torch.zeros_like(kv) if total is None else total
-            total[cols].add_(share)
+        for piece, whole in self.pieces(kv, problem):
+            total = torch.zeros_like(whole) if total is None else total
+            total[piece.cols].add_(share_of(piece, whole))
         assert total is not None
         by_rank = total.index_select(0, self.keys.orders()[1]).flatten(1)
         return sum_partial(by_rank, self.group, scatter=True).wait().unflatten(1, total.shape[1:])

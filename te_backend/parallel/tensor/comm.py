@@ -10,7 +10,7 @@ from torch import Tensor
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import BoundGemm, Matrix
 from te_backend.ops.operand import Operand, Request, Scaling
-from te_backend.parallel.collectives import Pending, largest_amax, sum_partial
+from te_backend.parallel.collectives import Pending, gather_together, largest_amax, sum_partial
 from te_backend.parallel.tensor.shards import (
     ShardPiece,
     assembly_of,
@@ -88,33 +88,21 @@ class TensorParallelComm:
         whole = assembly.view(memory, own)
         for piece in assembly.common:
             memory[piece.target : piece.target + piece.width] = _runs(own, piece)[0]
-        arrivals = [self._gather_piece(own, piece, memory) for piece in assembly.pieces]
+        places = [_place(memory, piece, self.group.size()) for piece in assembly.pieces]
+        # A piece of several runs lands rank by rank, and is then copied to its place.
+        landed = [x if x.shape[1] == 1 else x.new_empty(x.shape) for x in places]
+        sources = [_runs(own, piece).contiguous().view(-1) for piece in assembly.pieces]
+        wait = gather_together([x.view(-1) for x in landed], sources, self.group)
 
         def finish() -> Operand:
-            for arrive in arrivals:
-                arrive()
+            wait()
+            for place, arrived in zip(places, landed, strict=True):
+                if arrived is not place:  # torch copies single bytes slowly
+                    word = torch.int64 if place.shape[2] % 8 == 0 else torch.uint8
+                    place.view(word).copy_(arrived.view(word))
             return whole
 
         return Deferred(finish)
-
-    def _gather_piece(
-        self, own: Operand, piece: ShardPiece, memory: Tensor
-    ) -> Callable[[], object]:
-        ranks, height, width = self.group.size(), piece.height, piece.width
-        target = memory.as_strided(
-            (ranks, height, width), (width, piece.target_pitch, 1), piece.target
-        )
-        landed = (
-            target
-            if height == 1
-            else torch.empty_like(target, memory_format=torch.contiguous_format)
-        )
-        source = _runs(own, piece).contiguous().view(-1)
-        work = dist.all_gather_into_tensor(landed.view(-1), source, self.group, async_op=True)
-        if height == 1:
-            return work.wait
-        word = torch.int64 if width % 8 == 0 else torch.uint8  # torch copies bytes slowly
-        return lambda: (work.wait(), target.view(word).copy_(landed.view(word)))
 
 
 class TensorParallelComms(NamedTuple):
@@ -123,6 +111,11 @@ class TensorParallelComms(NamedTuple):
     forward: TensorParallelComm
     backward_gather: TensorParallelComm
     backward_sum: TensorParallelComm
+
+
+def _place(memory: Tensor, piece: ShardPiece, ranks: int) -> Tensor:
+    shape, strides = (ranks, piece.height, piece.width), (piece.width, piece.target_pitch, 1)
+    return memory.as_strided(shape, strides, piece.target)
 
 
 def _runs(own: Operand, piece: ShardPiece) -> Tensor:
