@@ -12,10 +12,13 @@ from te_backend import (
     Attention,
     BlockwiseScaling,
     DelayedScaling,
+    GroupedMLP,
     Linear,
+    Packing,
     TensorwiseScaling,
     begin_step,
 )
+from te_backend.attention.choice import KERNELS
 from te_backend.fp8.recipes import Recipe
 from te_backend.ops import activation, cast, cross_entropy, norm, rope, scale_update, sum_parts
 from te_backend.ops.extension import why_reference
@@ -153,6 +156,26 @@ def _gemms(recipe: Recipe | None, draw: Draw) -> Results:
         yield from torch.autograd.grad(output, [x, layer.weight], draw(*output.shape))
 
 
+def _experts(draw: Draw) -> Results:
+    """In BF16, since one rounding of the hidden rows would move their FP8 bytes."""
+    x, counts = draw(ROWS, COLS).requires_grad_(), [130, 0, ROWS - 130]
+    mlp = GroupedMLP(len(counts), COLS, 272, device=x.device, dtype=x.dtype)
+    for weight in mlp.parameters():
+        weight.data.copy_(draw(*weight.shape) / COLS**0.5)
+    yield (output := mlp(x, torch.tensor(counts, device=x.device)))
+    yield from torch.autograd.grad(output, [x, *mlp.parameters()], draw(*output.shape))
+
+
+def _packed_attention(kernel: str, draw: Draw) -> Results:
+    layer, inputs = Attention(), [draw(256, 1, heads, 128).requires_grad_() for heads in (4, 2, 2)]
+    layer._kernels = (kernel,)
+    packing = Packing(torch.tensor([0, 100, 101, 256], device=inputs[0].device))
+    yield (output := layer(*inputs, packing=packing))
+    yield from torch.autograd.grad(output, inputs, draw(*output.shape))
+    if output.is_cuda and layer.kernel != kernel:
+        raise RuntimeError(f"packed attention fell back from {kernel} to the {layer.kernel} kernel")
+
+
 def _attention(draw: Draw) -> Results:
     """The plain case goes through torch. A window builds a graph through cuDNN's frontend."""
     for layer in (Attention(), Attention(window=(100, 0))):
@@ -173,5 +196,7 @@ CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "rope": (_rope, BF16),
     "cross_entropy": (_cross_entropy, BF16),
     **{f"gemm {name}": (partial(_gemms, each), TENSOR_CORES) for name, each in RECIPES.items()},
+    "experts": (_experts, TENSOR_CORES),
     "attention": (_attention, TENSOR_CORES),
+    **{f"packed {name}": (partial(_packed_attention, name), TENSOR_CORES) for name in KERNELS},
 }

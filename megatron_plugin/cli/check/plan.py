@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_plugin.cli.check import kernels, machine, report, schedules, training
+from megatron_plugin.cli.check import kernels, machine, report, schedules, sharing, training
 from megatron_plugin.cli.check.outcome import Outcome
 from megatron_plugin.cli.check.session import Session
 from megatron_plugin.runtime.driver import why_gpu_is_unusable
@@ -20,6 +20,7 @@ from te_backend.parallel.tensor.userbuffers_comm import UserbuffersKey
 
 SIZES = {"cuda": (8192, 8192), "cpu": (256, 64)}  # tokens, and the hidden size: Llama-70B's on GPUs
 NO_PEERS = Outcome("skipped", "there is one tensor-parallel rank, and so nothing to overlap")
+NO_REPLICAS = Outcome("skipped", "there is one data-parallel rank; a smaller --tp gives more")
 
 
 def run(flags: Namespace, launcher: str, rank: int, size: int) -> None:
@@ -57,17 +58,23 @@ class _Plan:
             sizes = (self._link, device, flags.tokens, flags.hidden_size)
             for name, recipe in product(schedules.CASES, kernels.RECIPES):
                 check(f"{name} {recipe}", partial(schedules.check_schedule, name, recipe, *sizes))
+            for exchange in sharing.EXCHANGES:
+                where = (self._link.group, device, flags.tokens)
+                check(f"context {exchange}", partial(sharing.check_context, exchange, *where))
 
         trainer = training.Training(flags, device, self._timeout)
         check("Megatron", trainer.start)
-        check("training without overlap", partial(trainer.train, False))
+        check("training without overlap", partial(trainer.train, training.Overlap.NONE))
         if flags.tp > 1:
-            check("training with overlap", partial(trainer.train, True))
+            check("training with overlap", partial(trainer.train, training.Overlap.TENSOR))
             for figure in training.BOUNDS:
                 check(f"same {figure.replace('_', ' ')}", partial(trainer.compare, figure))
             check("time step", trainer.time_step)
             for site in training.SITES:
                 check(f"time {site}", partial(trainer.time_layer, site))
+            check("experts", partial(sharing.check_experts, device, flags.tokens))
+        has_replicas = session.size > flags.tp
+        check("DDP overlap", trainer.overlap_ddp if has_replicas else lambda: NO_REPLICAS)
 
     def _claim_device(self) -> Outcome:
         self._device = machine.claim_device()
@@ -130,5 +137,5 @@ class _Plan:
             if total.item() != sum(rank + 1 for rank in dist.get_process_group_ranks(each)):
                 raise RuntimeError(f"{backend}'s all-reduce gives a wrong sum")
         own = self._facts["groups"][session.rank // tp]
-        sharing = " on a shared card" * own["shares_a_card"]
-        return Outcome("passed", f"{backend}; group of {report.name_ranks(own['ranks'])}{sharing}")
+        card = " on a shared card" * own["shares_a_card"]
+        return Outcome("passed", f"{backend}; group of {report.name_ranks(own['ranks'])}{card}")

@@ -53,6 +53,8 @@ class Session:
     def check(self, name: str, work: Callable[[], Outcome], collective: bool = True) -> None:
         """An exception in a `collective` check ends the job, as peers may be waiting inside it."""
         self._started, self._name, self._is_busy = time.monotonic(), name, True
+        if self.rank == 0:
+            print(f"checking {name}", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(self.timeout + SLACK, exit=True)  # needs no GIL
         try:
             outcome, stops = work(), False

@@ -1,6 +1,7 @@
 """A few Megatron steps without overlap and with it, and the time of each site."""
 
 import dataclasses
+import enum
 import gc
 import math
 import statistics
@@ -36,10 +37,16 @@ SITES = {
 }
 
 
+class Overlap(enum.Enum):
+    NONE = enum.auto()
+    TENSOR = enum.auto()  # `tp_comm_overlap`
+    DATA = enum.auto()  # DDP's, of both gradients and parameters
+
+
 class Training:
     def __init__(self, flags: Namespace, device: torch.device, timeout: int) -> None:
         self._flags, self._device, self._timeout = flags, device, timeout
-        self._runs: dict[bool, dict[str, Any]] = {}
+        self._runs: dict[Overlap, dict[str, Any]] = {}
         self._model: Any = None
 
     def start(self) -> Outcome:
@@ -53,6 +60,8 @@ class Training:
 
         parallel_state.initialize_model_parallel(
             self._flags.tp,
+            expert_model_parallel_size=self._flags.tp,
+            expert_tensor_parallel_size=1,
             distributed_timeout_minutes=math.ceil(self._timeout / 60),
             create_gloo_process_groups=False,
         )
@@ -62,17 +71,17 @@ class Training:
         replicas = parallel_state.get_data_parallel_world_size()
         return Outcome("passed", f"tensor-parallel size {self._flags.tp}, data-parallel {replicas}")
 
-    def train(self, overlap: bool) -> Outcome:
+    def train(self, overlap: Overlap) -> Outcome:
         self._model = None
         gc.collect()  # of the earlier model
         torch.cuda.empty_cache()
-        self._model = self._build(overlap)
-        self._runs[overlap] = run = self._steps()
+        self._model = self._build(overlap is Overlap.TENSOR)
+        self._runs[overlap] = run = self._steps(overlap is Overlap.DATA)
         (first, *_, last), norms = run["loss"], run["gradient_norm"]
         if not all(math.isfinite(value) and value > 0 for value in (*run["loss"], *norms)):
             return Outcome("failed", f"losses {run['loss']}, gradient norms {norms}", run)
         detail = f"loss {first:.4f} to {last:.4f}, {run['step_seconds'] * 1e3:.1f} ms a step"
-        if not overlap:
+        if overlap is not Overlap.TENSOR:
             return Outcome("passed", detail, run)
         routes = [route for site in SITES for route in self._layer(site).core.comms]
         if not any(isinstance(route, UserbuffersComm) for route in routes):
@@ -80,12 +89,24 @@ class Training:
         return unless_fallen_back(Outcome("passed", detail, run), self._link)
 
     def compare(self, figure: str) -> Outcome:
-        pairs = zip(self._runs[False][figure], self._runs[True][figure], strict=True)
+        return unless_fallen_back(self._compared(Overlap.TENSOR, figure), self._link)
+
+    def overlap_ddp(self) -> Outcome:
+        trained = self.train(Overlap.DATA)
+        for outcome in (trained, *(self._compared(Overlap.DATA, figure) for figure in BOUNDS)):
+            if outcome.status == "failed":
+                return outcome
+        plain = self._runs[Overlap.NONE]["step_seconds"]
+        return dataclasses.replace(trained, detail=f"{trained.detail}, {plain * 1e3:.1f} without")
+
+    def _compared(self, overlap: Overlap, figure: str) -> Outcome:
+        pairs = zip(self._runs[Overlap.NONE][figure], self._runs[overlap][figure], strict=True)
         errors = [abs(ours / plain - 1) if plain else math.nan for plain, ours in pairs]
-        return unless_fallen_back(within(errors, BOUNDS[figure]), self._link)
+        return within(errors, BOUNDS[figure])
 
     def time_step(self) -> Outcome:
-        return self._timed({"step": [self._runs[each]["step_seconds"] for each in (False, True)]})
+        runs = self._runs[Overlap.NONE], self._runs[Overlap.TENSOR]
+        return self._timed({"step": [run["step_seconds"] for run in runs]})
 
     def time_layer(self, site: str) -> Outcome:
         schedules = schedules_for(self._model.config, site)
@@ -151,16 +172,22 @@ class Training:
         model = GPTModel(config, spec, vocabulary, flags.tokens, position_embedding_type="rope")
         return model.to(self._device, torch.bfloat16)
 
-    def _steps(self) -> dict[str, Any]:
+    def _steps(self, overlaps_ddp: bool) -> dict[str, Any]:
         from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
         config, tokens, device = self._model.config, self._flags.tokens, self._device
-        settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        sharded: dict[str, Any] = dict.fromkeys(
+            ("use_distributed_optimizer", "overlap_param_gather"), overlaps_ddp
+        )
+        settings = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=overlaps_ddp, **sharded
+        )
         ddp = DistributedDataParallel(config, settings, self._model)
+        config.no_sync_func = ddp.no_sync if overlaps_ddp else None
         rate = 0.02 / config.hidden_size  # low enough that rounding does not part the two runs
-        adam = OptimizerConfig(lr=rate, bf16=True, params_dtype=torch.bfloat16)
+        adam = OptimizerConfig(lr=rate, bf16=True, params_dtype=torch.bfloat16, **sharded)
         optimizer = get_megatron_optimizer(adam, [ddp], use_gloo_process_groups=False)
         generator = torch.Generator().manual_seed(self._replica)
         data = torch.randint(VOCABULARY, (STEPS, MICROBATCHES, 1, tokens + 1), generator=generator)

@@ -64,10 +64,12 @@ def test_two_ranks_pass_under_mpirun(tmp_path):
 
     every_kernel = {f"kernel {name}" for name in kernels.CASES}
     timings = {f"time {name}" for name in ("step", "qkv", "proj", "fc1", "fc2")}
-    assert names(checks, "skipped") == (set() if ON_GPU else every_kernel)
+    assert names(checks, "skipped") == {"DDP overlap"} | (set() if ON_GPU else every_kernel)
     assert names(checks, "measured") == timings
     assert names(checks, "passed") == set(checks) - timings - names(checks, "skipped")
     assert {"transport", "pipelined sum blockwise", "same gradient norm"} <= set(checks)
+    assert {"context p2p", "context all_gather", "context a2a", "experts"} <= set(checks)
+    assert re.findall("^checking (.*)", log, re.MULTILINE) == list(checks)
     assert len(set(checks["training with overlap"]["ranks"][1]["figures"]["loss"])) == 6
     assert checks["time fc1"]["ranks"][0]["figures"]["backward_sum"]["overlapped_seconds"] > 0
     assert log.count("these timings show no overlap gain") == 1
@@ -81,6 +83,25 @@ def test_two_ranks_pass_under_mpirun(tmp_path):
 def test_one_rank_trains():
     log = preloaded_python("-m", "megatron_plugin", "check", *SMALL)
     assert re.search(r"passed.*loss [\d.]+ to [\d.]+", log) and "FAILED" not in log
+
+
+def test_replicas_train_with_ddps_overlap(tmp_path):
+    overlapped = run(tmp_path, "--tp", 1)[2]["DDP overlap"]
+    assert overlapped["status"] == "passed" and "without" in overlapped["detail"]
+
+
+def test_a_lost_piece_of_context_and_misplaced_rows_of_experts_are_named(tmp_path):
+    fault = """
+from megatron_plugin.cli.check import schedules
+from te_backend.ops.moe.token_permutation import TokenPermutation
+from te_backend.parallel.context.strategies import Ring
+schedules.CASES.clear()
+if is_faulty:
+    Ring.sum_shares = lambda *args, real=Ring.sum_shares: real(*args).roll(1, 0)
+    real = TokenPermutation.of_chunks
+    TokenPermutation.of_chunks = lambda sizes, order, rows: real(sizes, order.flip(0), rows)
+"""
+    assert names(run(tmp_path, fault=fault)[2], "failed") == {"context p2p", "experts"}
 
 
 def test_a_wrong_sum_and_then_an_exception_name_their_rank(tmp_path):
