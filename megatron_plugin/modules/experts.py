@@ -3,6 +3,7 @@
 Megatron's class still gives the checkpoint keys, and the activations that no kernel has.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Self
 
@@ -101,13 +102,13 @@ def fused(
     """With an `order`, `x` and the result are tokens, and the block permutes them itself."""
     activation, (first, second) = kernel_activation(experts), _layers_of(experts)
     assert activation is not None
-    wait_for_parameters(first, second)
-    biases = second.skipped_biases()
-    if biases is None:
-        return grouped_linear.fused_mlp(first, activation, second, x, groups, weights, order)
+    wait_for_parameters(first)
+    wait = functools.partial(wait_for_parameters, second)
+    if not second.te_return_bias:
+        return grouped_linear.fused_mlp(first, activation, second, x, groups, weights, order, wait)
     rows = x if order is None else permutation.permute_tokens(x, order)
-    rows = grouped_linear.fused_mlp(first, activation, second, rows, groups, weights)
-    rows = _apply_bias(experts, rows, biases, groups, weights)
+    rows = grouped_linear.fused_mlp(first, activation, second, rows, groups, weights, None, wait)
+    rows = _apply_bias(experts, rows, second.skipped_biases(), groups, weights)
     return rows if order is None else permutation.unpermute_rows(rows, order)
 
 

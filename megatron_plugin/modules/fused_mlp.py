@@ -1,5 +1,7 @@
 """The short path through Megatron's `MLP`, where that is built from our layers."""
 
+import functools
+
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
@@ -55,6 +57,7 @@ def fused(mlp: MLP, x: Tensor, branch: Tensor | None = None) -> Tensor:
     """With a `branch`, both residual adds join the block."""
     activation, (first, second) = kernel_activation(mlp), layers_of(mlp)
     assert activation is not None
-    wait_for_parameters(first, second)
+    wait_for_parameters(first)
     x = x.to(first.weight.dtype) if x.is_floating_point() else x
-    return fused_blocks.mlp(first, activation, second, x, branch, first.skip_bias_add)
+    wait = functools.partial(wait_for_parameters, second)
+    return fused_blocks.mlp(first, activation, second, x, branch, first.skip_bias_add, wait)

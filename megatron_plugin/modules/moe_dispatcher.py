@@ -1,6 +1,6 @@
 """Takes tokens to their experts and back, in place of TE's permutation and router kernels."""
 
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.moe import token_dispatcher
@@ -14,9 +14,11 @@ from megatron_plugin.modules import experts as grouped_experts
 from megatron_plugin.modules.fusion import (
     has_unknown_settings,
     is_patched,
+    is_stock,
     is_unmodified,
     is_watched,
 )
+from te_backend.layers.moe.grouped_linear import groups_of
 from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Groups
@@ -58,12 +60,7 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
             rows = int(self.routing_map.sum())  # Nobody expects spare rows.
         permutation = TokenPermutation.of_choices(self.routing_map, rows)
         counts, weights = permutation.counts, row_weights(probs, permutation)
-        if (
-            config.moe_permute_fusion
-            and is_unmodified(experts, TEGroupedMLP)
-            and grouped_experts.can_fuse(experts)
-            and not config.moe_apply_probs_on_input
-        ):
+        if _block_can_permute(experts):
             groups = Groups(counts, rows, tokens)
             return grouped_experts.fused(experts, tokens, groups, weights.float(), permutation)
         output, _ = experts(permute_tokens(tokens, permutation), counts, weights)
@@ -103,6 +100,44 @@ def choose_for_pass(layer: MoELayer) -> None:
     if local is not None and layer.token_dispatcher in (local, local.stock):
         chosen = local.stock if is_patched(local.stock) else local
         vars(layer)["token_dispatcher"] = chosen
+
+
+def _block_can_permute(experts: TEGroupedMLP) -> bool:
+    return (
+        is_unmodified(experts, TEGroupedMLP)
+        and experts.config.moe_permute_fusion
+        and grouped_experts.can_fuse(experts)
+        and not experts.config.moe_apply_probs_on_input
+    )
+
+
+def can_fold_second_permutation(layer: MoELayer) -> bool:
+    """Whether the experts' block may read the all-to-all's rows where they have arrived."""
+    dispatcher, config = layer.token_dispatcher, layer.config
+    return (
+        type(dispatcher) is token_dispatcher.MoEAlltoAllTokenDispatcher
+        and dispatcher.ep_size > 1 == dispatcher.tp_size
+        and dispatcher.num_local_experts > 1
+        and not dispatcher.drop_and_pad
+        and grouped_experts.are_ours(layer.experts)
+        and _block_can_permute(cast(TEGroupedMLP, layer.experts))
+        and not ("dispatcher" in EDITED or is_patched(dispatcher) or has_unknown_settings(config))
+        and is_stock(token_dispatcher, "sort_chunks_by_idxs")
+        and not config.overlap_moe_expert_parallel_comm  # Its schedule frees those rows.
+        and not getattr(config, "overlap_dispatch_backward_with_experts_wgrad", False)
+    )
+
+
+def compute_after_all_to_all(layer: MoELayer, rows: Tensor, probs: Tensor) -> Tensor:
+    """The rows come and go rank by rank. Megatron has read the counts back before it sent them."""
+    dispatcher: Any = layer.token_dispatcher
+    sizes = dispatcher.num_global_tokens_per_local_expert.ravel()
+    by_expert = TokenPermutation.of_chunks(sizes, dispatcher.sort_input_by_local_experts, len(rows))
+    groups = groups_of(rows, dispatcher.tokens_per_expert)
+    dispatcher.tokens_per_expert = None
+    weights = row_weights(probs[:, None], by_expert).float()
+    experts = cast(TEGroupedMLP, layer.experts)
+    return grouped_experts.fused(experts, rows, groups, weights, by_expert)
 
 
 def _are_watched(experts: TEGroupedMLP) -> bool:

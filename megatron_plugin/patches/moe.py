@@ -144,6 +144,8 @@ def _routed_experts_compute(
     if isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher):
         grouped = cast(TEGroupedMLP, layer.experts)
         return layer.token_dispatcher.compute(grouped, hidden_states, probs), None
+    if len(hidden_states) and moe_dispatcher.can_fold_second_permutation(layer):
+        return moe_dispatcher.compute_after_all_to_all(layer, hidden_states, probs), None
     return original(layer, hidden_states, probs)
 
 

@@ -1,9 +1,9 @@
-"""Runs of layers as single autograd nodes, in which each kernel writes FP8 for the next GEMM.
+"""Runs of layers as few autograd nodes, in which each kernel writes FP8 for the next GEMM.
 
 They round wherever the single layers do, so both ways give the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,11 +22,12 @@ from te_backend.layers.dense.linear import Linear, NormLinear
 from te_backend.layers.dense.norm import LayerNorm, RMSNorm
 from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
+from te_backend.layers.handoff import Handoff, nothing_to_wait_for
 from te_backend.layers.shapes import as_rows, check_input, from_rows
 from te_backend.ops.activation import Activation, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.norm import Norm, NormInput, norm_forward
-from te_backend.ops.operand import PLAIN
+from te_backend.ops.operand import PLAIN, Request
 from te_backend.ops.rope import Rotation, gather_heads
 
 
@@ -65,18 +66,24 @@ def mlp(
     x: Tensor,
     branch: Tensor | None = None,
     skip_bias_add: bool = False,
+    wait_for_second: Callable[[], None] = nothing_to_wait_for,
 ) -> Tensor:
     """`second(activation(first(x)))`. With a `branch`, the input is `x + branch`, and is added to
     the output as its residual.
 
     With `skip_bias_add` the GEMMs add no bias, as in Megatron's MLP. The first bias joins the
-    rounded product, and the second is left to the caller.
+    rounded product, and the second is left to the caller. `wait_for_second` is called before
+    anything of `second` is read.
     """
     check_input(x, first.weight)
-    up, down = first._norm_call(not skip_bias_add), second._call(not skip_bias_add)
+    up, handoff = first._norm_call(not skip_bias_add), Handoff()
     hidden_bias = first.bias if skip_bias_add else None
-    parameters = (*up.parameters, down.weight, down.bias)
-    return _Mlp.apply(up, activation, down, x, branch, hidden_bias, *parameters)
+    link = _MlpUp.apply(handoff, up, x, branch, hidden_bias, *up.parameters)
+    wait_for_second()
+    down = second._call(not skip_bias_add)
+    sums_hidden = hidden_bias is not None and hidden_bias.requires_grad
+    after = _Downstream(up.linear, activation, down, sums_hidden, x.shape)
+    return _MlpDown.apply(handoff, after, link, down.weight, down.bias)
 
 
 class _HeadNorm(NamedTuple):
@@ -144,13 +151,12 @@ class _ProjectQkv(torch.autograd.Function):
         return None, None, None, None, grad_input.view(grad_residual.shape), *of_call, *of_norms
 
 
-class _Mlp(torch.autograd.Function):
+class _MlpUp(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
+        handoff: Handoff,
         up: NormLinearCall,
-        activation: Activation,
-        down: LinearCall,
         x: Tensor,
         branch: Tensor | None,
         hidden_bias: Tensor | None,
@@ -159,31 +165,58 @@ class _Mlp(torch.autograd.Function):
         hidden, kept = up.forward(as_rows(x), None if branch is None else as_rows(branch))
         if hidden_bias is not None:
             hidden += hidden_bias
-        activated, kept_hidden = activation_forward(hidden, activation, down.input_request())
+        ctx.up, ctx.hidden_bias, ctx.shape = up, hidden_bias, x.shape
+        ctx.save_for_backward(*kept, *parameters)
+        return handoff.link(ctx, hidden, None if branch is None else kept.x)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, _: None) -> Grads:
+        up, (grad_hidden, grad_residual) = ctx.up, ctx.handoff.take()
+        accumulate = up.linear.accumulate_main_grad
+        grad_bias = vector_grad(ctx.hidden_bias, grad_hidden.column_sums, accumulate)
+        kept = NormInput(*ctx.saved_tensors[:3])
+        grad_input, grads = up.backward(grad_hidden, kept, grad_residual)
+        grad_input = grad_input.view(ctx.shape)
+        grad_branch = None if grad_residual is None else grad_input
+        return None, None, grad_input, grad_branch, grad_bias, *grads
+
+
+class _Downstream(NamedTuple):
+    """What follows FC1's GEMM in a dense MLP."""
+
+    up: LinearCall
+    activation: Activation
+    down: LinearCall
+    sums_hidden: bool  # whether a bias that was added after that GEMM learns
+    shape: torch.Size
+
+    def hidden_grad_request(self) -> Request:
+        request = self.up.grad_request()
+        return request._replace(column_sums=True) if self.sums_hidden else request
+
+
+class _MlpDown(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, handoff: Handoff, after: _Downstream, link: Tensor, *parameters: Tensor | None
+    ) -> Tensor:
+        hidden, residual = handoff.take()
+        activated, kept = activation_forward(hidden, after.activation, after.down.input_request())
         del hidden
-        output = down.forward(activated)
-        ctx.calls, ctx.has_residual = (up, activation, down), branch is not None
-        ctx.hidden_bias = hidden_bias
-        save(ctx, kept_hidden, *kept, *parameters)
-        return from_rows(output if branch is None else output.add_(kept.x), x.shape)
+        output = after.down.forward(activated)
+        ctx.handoff, ctx.after, ctx.has_residual = handoff, after, residual is not None
+        save(ctx, kept, *parameters)
+        return from_rows(output if residual is None else output.add_(residual), after.shape)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        up, activation, down = ctx.calls
-        hidden, *kept = saved(ctx)[:4]
-        grad_rows = as_rows(grad_output)
-        grad = cast(grad_rows, down.grad_request())
-        request = up.linear.grad_request()
-        if ctx.needs_input_grad[5]:
-            request = request._replace(column_sums=True)
-        grad_hidden, down_grads = activated_linear_backward(down, grad, hidden, activation, request)
-        del grad
-        grad_bias = vector_grad(
-            ctx.hidden_bias, grad_hidden.column_sums, up.linear.accumulate_main_grad
+        after, grad_rows = ctx.after, as_rows(grad_output)
+        grad = cast(grad_rows, after.down.grad_request())
+        grad_hidden, grads = activated_linear_backward(
+            after.down, grad, saved(ctx)[0], after.activation, after.hidden_grad_request()
         )
-        grad_residual = grad_rows if ctx.has_residual else None
-        grad_input, up_grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
-        grad_input = grad_input.view(grad_output.shape)
-        grad_branch = grad_input if ctx.has_residual else None
-        return None, None, None, grad_input, grad_branch, grad_bias, *up_grads, *down_grads
+        if ctx.needs_input_grad[2]:
+            ctx.handoff.give(grad_hidden, grad_rows if ctx.has_residual else None)
+        return None, None, None, *grads

@@ -1,10 +1,10 @@
 """The autograd functions of experts.
 
-The MLP as one node and the MLP as three keep the same tensors for backward, and give the same bits.
+The fused MLP and the single layers keep the same tensors for backward, and give the same bits.
 Neither keeps the activation's output. A node that permutes too keeps tokens in place of rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from te_backend.layers.dense.functions import (
     saved,
 )
 from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.handoff import Handoff
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.layers.shapes import as_rows
@@ -61,14 +62,17 @@ def activate(
 def mlp(
     up: GroupedCall,
     activation: Activation,
-    down: GroupedCall,
+    make_down: Callable[[], GroupedCall],
     x: Tensor,
     weights: Tensor | None,
     permutation: TokenPermutation | None,
 ) -> Tensor:
     """With a `permutation`, `x` and the result are tokens, whose permuted copy is never stored."""
-    parameters = (up.weight, up.bias, down.weight, down.bias)
-    return _Mlp.apply(up, activation, down, permutation, x, weights, *parameters)
+    handoff = Handoff()
+    link = _MlpUp.apply(handoff, up, permutation, x, up.weight, up.bias)
+    down = make_down()
+    after = _Downstream(up, activation, down, permutation, x.requires_grad)
+    return _MlpDown.apply(handoff, after, link, weights, down.weight, down.bias)
 
 
 def add_weighted_biases(
@@ -79,59 +83,89 @@ def add_weighted_biases(
     return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights)
 
 
-class _Mlp(torch.autograd.Function):
+def _rows_of(matrix: Tensor, permutation: TokenPermutation | None, request: Request) -> Operand:
+    return cast(matrix, request) if permutation is None else permute(matrix, permutation, request)
+
+
+class _MlpUp(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
+        handoff: Handoff,
         up: GroupedCall,
-        activation: Activation,
-        down: GroupedCall,
         permutation: TokenPermutation | None,
         x: Tensor,
-        weights: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
         x = as_rows(x)
-        if permutation is None:
-            rows = cast(x, up.input_request(keep_transposed=True))
-        else:
-            rows = permute(x, permutation, up.input_request())
-        hidden, kept_input = up.forward(rows), rows.transposed or x
-        del rows
-        activated, kept_hidden = activation_forward(
-            hidden, activation, down.input_request(), weights
+        # Tokens that several experts share are smaller than the FP8 copy of their rows.
+        request = up.input_request(keep_transposed=len(x) >= up.groups.rows)
+        rows = _rows_of(x, permutation, request)
+        ctx.up, ctx.permutation = up, permutation
+        save(ctx, (rows.transposed or x) if up.needs_weight_grad else None)
+        return handoff.link(ctx, up.forward(rows))
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, _: None) -> Grads:
+        up, permutation, (grad_hidden,), (x,) = (
+            ctx.up,
+            ctx.permutation,
+            ctx.handoff.take(),
+            saved(ctx),
         )
-        del hidden
+        if isinstance(x, Tensor):
+            rows = _rows_of(x, permutation, up.rebuild_request())
+        else:
+            rows = Operand(transposed=x)
+        grad_input, *grads = up.backward(grad_hidden, rows, ctx.needs_input_grad[3])
+        if permutation is not None and grad_input is not None:
+            grad_input = unpermute(grad_input, permutation)
+        return None, None, None, grad_input, *grads
+
+
+class _Downstream(NamedTuple):
+    """What follows FC1's GEMM in the experts' MLP."""
+
+    up: GroupedCall
+    activation: Activation
+    down: GroupedCall
+    permutation: TokenPermutation | None
+    needs_input_grad: bool
+
+
+class _MlpDown(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        handoff: Handoff,
+        after: _Downstream,
+        link: Tensor,
+        weights: Tensor | None,
+        *parameters: Tensor | None,
+    ) -> Tensor:
+        _, activation, down, permutation, _ = after
+        activated, kept = activation_forward(
+            handoff.take()[0], activation, down.input_request(), weights
+        )
         output = down.forward(activated)
-        ctx.calls = (up, activation, down, permutation)
-        save(ctx, kept_input if up.needs_weight_grad else None, kept_hidden, weights)
+        ctx.handoff, ctx.after = handoff, after
+        save(ctx, kept, weights)
         return output if permutation is None else unpermute(output, permutation)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        up, activation, down, permutation = ctx.calls
-        x, hidden, weights = saved(ctx)
-        needs_input_grad = ctx.needs_input_grad[4]
-
-        def rows_of(matrix: Tensor, request: Request) -> Operand:
-            return (
-                cast(matrix, request)
-                if permutation is None
-                else permute(matrix, permutation, request)
-            )
-
-        grad = rows_of(as_rows(grad_output), down.grad_request())
+        up, activation, down, permutation, needs_input_grad = ctx.after
+        hidden, weights = saved(ctx)
+        grad = _rows_of(as_rows(grad_output), permutation, down.grad_request())
         grad_weights = None if weights is None else torch.empty_like(weights)
-        grad_hidden, down_grads = activated_linear_backward(
+        grad_hidden, grads = activated_linear_backward(
             down, grad, hidden, activation, up.grad_request(needs_input_grad), weights, grad_weights
         )
-        del grad
-        rows = rows_of(x, up.rebuild_request()) if isinstance(x, Tensor) else Operand(transposed=x)
-        grad_input, *up_grads = up.backward(grad_hidden, rows, needs_input_grad)
-        if permutation is not None and grad_input is not None:
-            grad_input = unpermute(grad_input, permutation)
-        return None, None, None, None, grad_input, grad_weights, *up_grads, *down_grads
+        if ctx.needs_input_grad[2]:
+            ctx.handoff.give(grad_hidden)
+        return None, None, None, grad_weights, *grads
 
 
 class _Activation(torch.autograd.Function):

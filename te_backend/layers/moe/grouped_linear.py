@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from te_backend.fp8.recipes import Recipe
 from te_backend.layers.core import LinearCore
 from te_backend.layers.dense.linear import Settings
+from te_backend.layers.handoff import nothing_to_wait_for
 from te_backend.layers.moe import grouped_functions
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.permutation import permute_tokens, unpermute_rows
@@ -188,12 +189,18 @@ def fused_mlp(
     groups: Groups,
     weights: Tensor | None,
     permutation: TokenPermutation | None = None,
+    wait_for_second: Callable[[], None] = nothing_to_wait_for,
 ) -> Tensor:
-    """With a `permutation`, `x` and the result are tokens."""
-    (x,) = autocast(x)
-    up, down = first._call(groups), second._call(groups)
+    """With a `permutation`, `x` and the result are tokens. `wait_for_second` is called before
+    anything of `second` is read."""
+
+    def down() -> GroupedCall:
+        wait_for_second()
+        return second._call(groups)
+
+    (x,), up = autocast(x), first._call(groups)
     check_input(x, up.weight)
-    if weights is None or down.bias is None:
+    if weights is None or not second._added_biases():
         return grouped_functions.mlp(up, activation, down, x, weights, permutation)
     if permutation is None:
         return weigh(grouped_functions.mlp(up, activation, down, x, None, None), groups, weights)

@@ -83,7 +83,7 @@ def test_fusions_and_hooks_change_no_bit(megatron, precision):
         assert_same_training(
             Trainer(make_model(**fields, **FUSIONS)), Trainer(make_model(**fields))
         )
-    permutes = [len(call.args) == 7 and call.args[6] is not None for call in fused.call_args_list]
+    permutes = [call.args[6] is not None for call in fused.call_args_list]
     assert permutes == [not has_bias] * 12 + [False] * 12
     hooked, seen = make_model(**fields, **FUSIONS), []
     for module in (

@@ -45,7 +45,8 @@ def nodes_of(tensor):
 
 def fused_blocks(model):
     names = nodes_of(token_losses(model, batch(0)))
-    return [names.count(f"_{name}Backward") for name in ("ProjectQkv", "Mlp", "LinearCrossEntropy")]
+    kinds = ("ProjectQkv", "MlpDown", "LinearCrossEntropy")
+    return [names.count(f"_{kind}Backward") for kind in kinds]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)

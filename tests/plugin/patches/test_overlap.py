@@ -160,3 +160,15 @@ def test_cuda_graphs_with_overlap_give_the_eager_losses(tmp_path, graphs):
     )
     assert "overlap fell back" not in log
     assert losses(log) == losses(pretrain(flags, ranks=2))
+
+
+def test_an_interleaved_pipeline_on_four_ranks_matches_the_run_without_overlap():
+    flags = (
+        "--mock-data --bf16 --fp8-format hybrid --tensor-model-parallel-size 2 --sequence-parallel "
+        "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
+        "--deterministic-mode --train-iters 3 --use-distributed-optimizer --overlap-grad-reduce"
+    )
+    log = pretrain(f"{flags} --tp-comm-overlap", ranks=4)
+    assert "communication overlaps the GEMMs" in log and "overlap fell back" not in log
+    plain = losses(pretrain(flags, ranks=4))
+    assert len(plain) == 3 and losses(log) == pytest.approx(plain, rel=1e-3)
