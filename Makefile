@@ -46,7 +46,7 @@ lint: $(BUILT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $$(find csrc -type f)
+	$(BIN)/clang-format --dry-run --Werror $$(find csrc -type f) te_backend_jax/*.cpp te_backend_jax/tests/*.cpp
 
 build/megatron-$(OLDEST): | $(BUILT)
 	python=$$(PYTHON= sh tools/find-python 3.11) && "$$python" -m venv $@
@@ -87,4 +87,33 @@ $(BIN)/python:
 $(BUILT): pyproject.toml setup.py te_backend_startup.pth $(wildcard tools/*.py) $(shell find csrc -type f) | $(BIN)/python
 	@echo "Installing torch and Megatron, and compiling the kernels. This takes several minutes."
 	$(BIN)/python -m pip install --constraint tools/tested-versions.txt --editable '.[dev]'
+	touch $@
+
+# The JAX package has venvs of its own, without torch.
+JAX_PIP = -m pip install --quiet --no-compile --constraint te_backend_jax/tested-versions.txt
+JAX_SETUP = $(addprefix te_backend_jax/,pyproject.toml setup.py tested-versions.txt)
+
+.PHONY: test-jax test-jax-kernels test-paxml
+test-jax: build/jax/.built
+	cd te_backend_jax && ../build/jax/bin/mypy
+	cd te_backend_jax && ../build/jax/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal \
+	    --ignore tests/test_kernels.py --ignore tests/test_paxml.py
+
+test-jax-kernels: build/jax/.built
+	build/jax/bin/python $(JAX_PIP) --no-deps 'setuptools>=77' nvidia-cublas
+	TE_BACKEND_JAX_KERNELS=1 build/jax/bin/python $(JAX_PIP) --no-build-isolation --editable te_backend_jax
+	cd te_backend_jax && ../build/jax/bin/python -m pytest tests/test_kernels.py
+
+test-paxml: build/paxml/.built
+	cd te_backend_jax && ../build/paxml/bin/python -m pytest \
+	    tests/test_cast.py tests/test_dot.py tests/test_sharding.py tests/test_paxml.py
+
+build/jax/.built: $(JAX_SETUP)
+	python=$$(PYTHON= sh tools/find-python) && "$$python" -m venv $(@D)
+	$(@D)/bin/python $(JAX_PIP) --editable 'te_backend_jax[dev]'
+	touch $@
+
+build/paxml/.built: $(JAX_SETUP)
+	python=$$(PYTHON= sh tools/find-python 3.10) && "$$python" -m venv $(@D)
+	$(@D)/bin/python $(JAX_PIP) paxml jaxlib pytest safetensors --editable te_backend_jax
 	touch $@

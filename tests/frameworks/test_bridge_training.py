@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 from support import bridge, hugging_face
-from support.jobs import ROOT, preloaded_python
+from support.jobs import ROOT, preloaded_python, python, search_path
+from support.jobs import losses as logged_losses
 from support.ranks import run_ranks
 from support.tokenizer import WORDS
 
@@ -146,6 +147,19 @@ def test_finetuning_on_packed_examples_learns_and_resumes_exactly(source, tmp_pa
     assert {recipe for recipe, _ in layers} == {"DelayedScaling"}
     assert losses[-1] < 0.7 * losses[0]
     assert run_ranks(*arguments, STEPS // 2)[0][0] == losses[STEPS // 2 :]
+
+
+@pytest.mark.skipif(
+    "TE_PATH" not in os.environ, reason="needs Transformer Engine, in the folder TE_PATH"
+)
+def test_beside_real_te_the_example_logs_the_same_losses(source, tmp_path):
+    data, logs = write_examples(tmp_path / "data.jsonl"), []
+    for with_te in (False, True):
+        flags = f"--model {source} --data {data} --output {tmp_path / str(with_te)} --steps 3"
+        example = ROOT / "examples" / "finetune.py"
+        logs.append(python(example, *flags.split(), PYTHONPATH=search_path(with_te)))
+    alone, beside = map(logged_losses, logs)
+    assert len(alone) == 3 and beside == alone
 
 
 def test_the_example_teaches_a_model_what_transformers_then_generates(source, tmp_path):
