@@ -16,7 +16,10 @@ from te_backend.parallel.collectives import group_size
 from te_backend.parallel.context.zigzag import Zigzag
 
 
-def rotate(t: Tensor, freqs: Tensor, interleaved: bool = False, **_: object) -> Tensor:
+def rotate(
+    t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
+) -> Tensor:
+    """As Megatron's wrapper of TE's kernel, which ignores `transpose_output_memory` too."""
     return RopeFunction.apply(Rotation(freqs.float().contiguous(), interleaved), t)
 
 

@@ -1,6 +1,8 @@
 """A short pass through every feature. CI runs it on each supported release of megatron-core."""
 
+import ast
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -47,6 +49,16 @@ def test_every_feature_finds_its_targets():
     assert not [one.obstacle for one in patching.FEATURES.values() if one.obstacle]
     assert compat.IS_TESTED and not known_fields.NEW_FIELDS
     assert not known_code.EDITED
+
+
+def test_rope_has_the_parameters_of_the_function_that_megatron_defines_beside_te():
+    from megatron.core.extensions import transformer_engine
+
+    from megatron_plugin.modules.rope import rotate
+
+    nodes = ast.walk(ast.parse(inspect.getsource(transformer_engine)))
+    (theirs,) = (x for x in nodes if getattr(x, "name", None) == "fused_apply_rotary_pos_emb")
+    assert [x.arg for x in theirs.args.args] == list(inspect.signature(rotate).parameters)
 
 
 def test_it_trains_as_megatrons_own_layers_do(tmp_path):

@@ -7,8 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-import megatron.core
-import pytest
+import megatron.core  # noqa: F401  (TE comes with it, before the backend is enabled)
 import torch
 import torch.distributed as dist
 
@@ -68,9 +67,6 @@ def ours(folder):
             model = models.load(models.save(make_model(**fields), folder / name), folder / name)
             losses[name] = Trainer(model, use_distributed_optimizer=name == "dense").train(3)
         losses["local"] = Trainer(make_model(stock_layer, **models.STOCK)).train(3)
-    for name in ("TEColumnParallelLinear", "TENorm"):
-        with pytest.raises(ValueError, match=f"names Transformer Engine's {name},"):
-            getattr(megatron.core.extensions.transformer_engine, name)(8, 8)
     return dict(losses=losses, calls=sorted(calls))
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.jobs import ROOT, losses, pretrain, python, search_path
+from support.jobs import losses, pretrain, python, search_path
 
 pytestmark = pytest.mark.skipif(
     "TE_PATH" not in os.environ, reason="needs Transformer Engine, in the folder TE_PATH"
@@ -13,8 +13,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def train(folder, with_te, *arguments):
-    program = ROOT / "tests" / "support" / "beside_te.py"
-    python(program, folder / "found", *arguments, PYTHONPATH=search_path(with_te))
+    python("-m", "support.beside_te", folder / "found", *arguments, PYTHONPATH=search_path(with_te))
     return torch.load(folder / "found")
 
 
@@ -28,6 +27,7 @@ def test_enabled_it_runs_none_of_tes_code_and_gives_the_same_bits(tmp_path):
 
 def test_a_whole_job_logs_the_same_losses():
     flags = "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --log-params-norm"
+    flags += " --position-embedding-type rope"
     flags += " --cuda-graph-impl local" * torch.cuda.is_available()
     with ThreadPoolExecutor() as pool:
         alone, beside = pool.map(lambda te: pretrain(flags, PYTHONPATH=search_path(te)), (0, 1))
