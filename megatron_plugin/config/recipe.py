@@ -1,7 +1,7 @@
 """Which FP8 recipe a layer gets, from Megatron's config."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -68,6 +68,11 @@ def building_bf16_layers() -> contextlib.AbstractContextManager[None]:
 def without_fp8_passes() -> contextlib.AbstractContextManager[None]:
     """Forward passes inside, and their backward passes, are in the parameters' dtype."""
     return _set(_fp8_passes_off)
+
+
+def in_current_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that backward will run again, outside any `without_fp8_passes`."""
+    return _set(_fp8_passes_off)(function) if are_fp8_passes_off() else function
 
 
 def without_fp8_parameters() -> contextlib.AbstractContextManager[None]:

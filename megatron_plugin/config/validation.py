@@ -133,12 +133,8 @@ def flag_problems(args: Namespace) -> Iterator[str]:
         yield from fp8_param_optimizer_problems(args, is_plain and not args.use_megatron_fsdp)
     if args.use_megatron_fsdp and given("megatron_fsdp_version", 1) != 1:
         yield unsupported("--megatron-fsdp-version 2; leave it out")
-    has_flat_shards = args.use_distributed_optimizer and args.optimizer in ("adam", "sgd")
-    if args.qk_clip and (has_flat_shards or args.use_megatron_fsdp or args.use_torch_fsdp2):
-        yield (
-            "Megatron's --qk-clip cannot scale the flat shards of FSDP or of the distributed Adam; "
-            "do without those, or use Muon"
-        )
+    if args.qk_clip:
+        yield from qk_clip_problems(args, args.use_megatron_fsdp or args.use_torch_fsdp2)
     if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
         yield (
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
@@ -174,6 +170,14 @@ def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
     for name, allowed in OPTIMIZER_DTYPES.items():
         if (value := getattr(config, name)) not in (*allowed, *allowed.values()):
             yield f"te-backend's Adam does not support {name}={value} (use {' or '.join(allowed)})"
+
+
+def qk_clip_problems(config: OptimizerConfig | Namespace, has_fsdp: bool) -> Iterator[str]:
+    if has_fsdp or (config.use_distributed_optimizer and config.optimizer in ("adam", "sgd")):
+        yield (
+            "Megatron's --qk-clip cannot scale the flat shards of FSDP or of the distributed Adam; "
+            "do without those, or use Muon"
+        )
 
 
 def fp8_param_optimizer_problems(
@@ -244,6 +248,13 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield from _unsupported_moe_graphs(config)
     if config.overlap_moe_expert_parallel_comm and offloads(config):  # It skips the block.
         yield "overlap_moe_expert_parallel_comm with activation offload (turn one off)"
+    if config.overlap_moe_expert_parallel_comm and compat.cuda_graph_impl(config) == "local":
+        yield "per-layer CUDA graphs with overlap_moe_expert_parallel_comm, which replays none"
+    if getattr(config, "sequence_packing_scheduler", None) and config.cuda_graph_impl != "none":
+        yield "sequence_packing_scheduler with CUDA graphs (turn one off)"
+    for name in ("glu_linear_offset", "activation_func_clamp_value"):
+        if config.use_te_activation_func and getattr(config, name):
+            yield f"use_te_activation_func with {name}, which it would drop (turn the first off)"
     if config.delay_wgrad_compute and config.tp_comm_overlap:  # Its buffers are soon used again.
         yield "delay_wgrad_compute with tp_comm_overlap (turn one off)"
     if offloads(config):

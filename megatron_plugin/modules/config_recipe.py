@@ -55,10 +55,9 @@ class ConfigRecipe:
             self._follow_config(core)
             self._fields = fields
         if is_off and core.recipe:
-            if self._has_fp8_weights:
+            if obstacle := self._obstacle(recasts_weights=True):
                 raise Refusal(
-                    "fp8_autocast(enabled=False) cannot apply to a layer whose weight exists only "
-                    "in FP8; turn off fp8_param, or build it in fp8_model_init(enabled=False)"
+                    f"te-backend does not support fp8_autocast(enabled=False) with {obstacle}"
                 )
             self._suspended = core.recipe
             core.set_recipe(None)

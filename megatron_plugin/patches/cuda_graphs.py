@@ -153,7 +153,8 @@ def _initialize_rng_tracker(
     *args: object,
     **kwargs: object,
 ) -> None:
-    is_graph_safe = (use_te_rng_tracker or use_cudagraphable_rng) and torch.cuda.is_available()
+    """Only graphs get the graph-safe form, whose live generators recompute would not rewind."""
+    is_graph_safe = use_cudagraphable_rng and torch.cuda.is_available()
     original(False, inference_rng_tracker, is_graph_safe, *args, **kwargs)
 
 
@@ -178,7 +179,7 @@ FEATURE = Feature(
         Patch(
             "core.tensor_parallel.random:initialize_rng_tracker",
             wrap(_initialize_rng_tracker),
-            "jobs ask for TE's tracker to get one that is graph-safe, as Megatron's own can be",
+            "Megatron's own tracker serves in place of TE's",
             everywhere=True,
         ),
         Patch(

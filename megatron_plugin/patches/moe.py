@@ -125,8 +125,11 @@ def _layer_init(original: Original, layer: MoELayer, *args: object, **kwargs: ob
 
 def _graph_would_read_counts(layer: MoELayer) -> bool:
     config = layer.config
+    parts = compat.cuda_graph_modules(config)
+    # For "attn", Megatron's own graphs take each layer that has attention, and take it whole.
+    is_beside_attention = "attn" in parts and not config.is_hybrid_model
     return (
-        compat.cuda_graph_modules(config) <= {"full_iteration"}
+        (parts <= {"full_iteration"} or is_beside_attention)
         and config.moe_token_dispatcher_type in ("alltoall", "allgather")
         and not config.moe_pad_expert_input_to_capacity
         and not isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher)

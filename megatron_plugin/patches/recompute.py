@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_plugin.config.recipe import in_current_precision
 from megatron_plugin.modules import masks
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
@@ -13,6 +14,7 @@ from megatron_plugin.runtime.refusal import Refusal
 def _checkpoint(
     original: Original, function: Original, distribute_saved_activations: bool, *args: object
 ) -> Any:
+    function = in_current_precision(function)
     kept = {place: arg for place, arg in enumerate(args) if _cannot_be_saved(arg)}
 
     def with_kept(*inputs: Any) -> Any:
@@ -34,6 +36,12 @@ def _without_te_state(
     original: Original, checkpoint: object, fp8: object = None, *args: object, **kwargs: object
 ) -> None:
     original(checkpoint, None, *args, **kwargs)
+
+
+def _checkpoint_without_output(
+    original: Original, checkpoint: object, run_function: Original, *args: object, **kwargs: object
+) -> Any:
+    return original(checkpoint, in_current_precision(run_function), *args, **kwargs)
 
 
 def _without_padding_mask(
@@ -65,6 +73,11 @@ FEATURE = Feature(
             "core.tensor_parallel:CheckpointWithoutOutput.__init__",
             wrap(_without_te_state),
             "it takes even False for FP8, and then reaches for TE's global state",
+        ),
+        Patch(
+            "core.tensor_parallel:CheckpointWithoutOutput.checkpoint",
+            wrap(_checkpoint_without_output),
+            "a pass for which FP8 was turned off would be recomputed in FP8",
         ),
         Patch(
             "core.transformer.multi_token_prediction:"

@@ -34,13 +34,16 @@ class WeightCast:
         self._announced_at: int | None = None  # as a count of optimizer steps
         self._copy = EMPTY
         self._made_from: object = None
+        self.has_learnt = False  # whether any pass has wanted the weight's gradient
         self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
 
-    def of_resting(self, weight: Any, transposed: bool) -> Operand | None:
+    def of_resting(self, weight: Any, transposed: bool, trains: bool) -> Operand | None:
         """The copy of a weight that is frozen, or in inference mode, which outlasts steps."""
         members = self._members(weight)
-        # A graph would replay the GEMM without this check.
-        if (states := resting.states_of(members)) is None or is_capturing(members[0].device):
+        if not trains and isinstance(members[0], Fp8Parameter):  # A copy would double its memory.
+            return None
+        states = resting.states_of(members, self.has_learnt)
+        if states is None or is_capturing(members[0].device):  # A replay would skip this check.
             return None
         has_transposed = self._copy.transposed is not None
         if states != self._rests_on or (transposed and not has_transposed):

@@ -292,9 +292,11 @@ class LinearCall:
     def _fp8_weight(self, weight: Any, transposed: bool) -> Operand:
         cast = self._weight_cast
         assert cast is not None
-        if self.core.caches_weight and (kept := cast.of_resting(weight, transposed)):
+        cast.has_learnt |= self.needs_weight_grad
+        reuses = self._reuses_weight
+        if self.core.caches_weight and (kept := cast.of_resting(weight, transposed, reuses)):
             return kept
-        return (cast.of if self._reuses_weight else cast.afresh)(weight, transposed)
+        return (cast.of if reuses else cast.afresh)(weight, transposed)
 
     def _weight_product(self, grad: Operand, x: Operand) -> Tensor | None:
         main_grad = main_grad_of(self.weight, self.accumulate_main_grad)

@@ -41,10 +41,13 @@ def gather_together(
 ) -> Callable[[], object]:
     """Starts several all-gathers as one collective, and returns the wait for it. On one hardware
     queue, a second collective would hold up the GEMM that is to hide the first."""
-    if len(wholes) == 1:
-        return dist.all_gather_into_tensor(wholes[0], shards[0], group, async_op=True).wait
+    pairs = list(zip(wholes, shards, strict=True))
+    # At that level of debugging, torch wraps each group in one that cannot coalesce.
+    if len(pairs) == 1 or dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        started = [dist.all_gather_into_tensor(*pair, group, async_op=True) for pair in pairs]
+        return lambda: [one.wait() for one in started]
     with _coalescing_manager(group, async_ops=True) as together:
-        for whole, shard in zip(wholes, shards, strict=True):
+        for whole, shard in pairs:
             dist.all_gather_into_tensor(whole, shard, group)
     return together.wait
 

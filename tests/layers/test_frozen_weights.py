@@ -1,5 +1,6 @@
 """A frozen weight is cast once, and again only after it has been written to in any way."""
 
+import ctypes
 import io
 
 import pytest
@@ -146,6 +147,39 @@ def test_inference_mode_casts_once_and_training_goes_on(device, casts):
     assert torch.equal(step(layer), uncached_step(layer))
     with torch.inference_mode():
         assert torch.equal(layer(x), 2 * first)
+
+
+def write_as_cudas_multi_tensor_kernels_do(weight):
+    """Doubles it through its address, which leaves the copy-on-write mark and the version alone."""
+    address = torch._C._data_address(weight)
+    values = (ctypes.c_float * weight.numel()).from_address(address)
+    torch.frombuffer(values, dtype=torch.float32).mul_(2)
+
+
+@pytest.mark.parametrize("writer", ["foreach", "fused optimizer", "replayed optimizer"])
+def test_a_write_that_keeps_the_mark_is_seen(writer):
+    layer, x = Linear(64, 64, False, recipe=RECIPES[0], device="cpu"), torch.randn(4, 64)
+    layer.requires_grad_(writer != "foreach")
+    if writer == "replayed optimizer":
+        layer(x).sum().backward()
+    with torch.inference_mode():
+        before = layer(x)
+    write_as_cudas_multi_tensor_kernels_do(layer.weight)
+    if writer == "foreach":
+        torch.autograd.graph.increment_version(layer.weight)
+    elif writer == "fused optimizer":
+        torch.optim.SGD(nn.Linear(2, 2).parameters()).step()
+    with torch.inference_mode():
+        assert torch.equal(layer(x), 2 * before)
+
+
+def test_inference_keeps_no_second_copy_of_fp8_experts(device):
+    layer = frozen(device, kind=GroupedLinear)
+    for name, weight in list(layer.named_parameters()):
+        setattr(layer, name, nn.Parameter(Fp8Parameter(WeightStore(weight, False)), False))
+    with torch.inference_mode():
+        layer(torch.randn(32, 64, device=device), [20, 12])
+    assert layer.core.weight_cast._copy.rowwise is None
 
 
 def test_a_weight_that_was_cast_can_be_saved_shared_and_freed():

@@ -154,3 +154,12 @@ def test_the_census_sorts_a_checkouts_recipes(tmp_path):
     rows = map(json.loads, (tmp_path / "rows").read_text().splitlines())
     assert {row["name"]: row["status"] for row in rows} == {f"gpt/{x}": x for x in recipes}
     assert re.search(r"1 of +2  in all", output)
+
+
+def test_a_graph_of_attention_is_refused_where_it_would_hold_experts_that_read_counts_back():
+    experts = "--num-experts 4 --moe-grouped-gemm --disable-bias-linear --bf16"
+    graphs = "--cuda-graph-impl transformer_engine --cuda-graph-modules attn"
+    flags = f"--world-size 2 {TINY} --mock-data {experts} {graphs}"
+    preflight(f"{flags} --moe-token-dispatcher-type alltoall")
+    split = "--moe-token-dispatcher-type alltoall --expert-model-parallel-size 2"
+    assert "experts whose counts are read back" in preflight(f"{flags} {split}", check=False)

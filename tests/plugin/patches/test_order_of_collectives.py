@@ -100,6 +100,20 @@ def test_an_fp8_gather_is_one_collective(recipe):
     assert len([name for name in names if "allgather" in name]) == 1
 
 
+def gather_while_debugging():
+    from te_backend.parallel.collectives import gather_together
+
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    shards = [torch.full((size,), dist.get_rank(), device=DEVICE) for size in (1, 2)]
+    wholes = [shard.repeat(2) for shard in shards]
+    gather_together(wholes, shards, dist.new_group())()
+    return torch.cat(wholes).tolist()
+
+
+def test_pieces_are_gathered_under_torchs_detailed_debugging():
+    assert run_ranks(2, gather_while_debugging) == [[0, 1, 0, 0, 1, 1]] * 2
+
+
 def ring_events():
     from te_backend.parallel.context import strategies
 

@@ -64,6 +64,20 @@ def test_fp8_can_be_turned_off_for_a_pass(te, recipe):
     assert torch.equal(Trainer(ours).train(2), Trainer(untouched).train(2))
 
 
+def test_a_pass_without_fp8_is_recomputed_without_it(te):
+    recompute = dict(
+        recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
+    )
+    fields = dict(LLAMA, **FP8["tensorwise"], gradient_accumulation_fusion=False)
+    kept, recomputed = make_model(**fields), make_model(**fields, **recompute)
+    for model in (kept, recomputed):
+        with te.fp8_autocast(enabled=False):
+            losses = token_losses(model, batch(0))
+        losses.sum().backward()
+    for first, second in zip(kept.parameters(), recomputed.parameters(), strict=True):
+        assert torch.equal(first.grad, second.grad)
+
+
 def test_fp8_parameters_can_be_turned_off_for_a_layer(te):
     fields = dict(LLAMA, **FP8["tensorwise"], fp8_param=True)
     with te.fp8_model_init(enabled=False):
@@ -71,5 +85,5 @@ def test_fp8_parameters_can_be_turned_off_for_a_layer(te):
     assert {type(value) for value in model.parameters()} == {torch.nn.Parameter}
     held = make_model(**fields)
     assert torch.equal(token_losses(model, batch(0)), token_losses(held, batch(0)))
-    with te.fp8_autocast(enabled=False), pytest.raises(ValueError, match="exists only in FP8"):
+    with te.fp8_autocast(enabled=False), pytest.raises(ValueError, match="exist only in FP8"):
         token_losses(held, batch(0))

@@ -90,13 +90,34 @@ def test_tes_graphs_are_megatrons_own(fields):
     assert found == expected
 
 
-def test_tes_rng_tracker_is_megatrons_graph_safe_one():
+def test_tes_rng_tracker_is_megatrons_which_recompute_can_rewind():
     from megatron.core.tensor_parallel import random
 
     random.model_parallel_cuda_manual_seed(1, te_rng_tracker=True, force_reset_rng=True)
     tracker = random.get_cuda_rng_tracker()
     assert type(tracker) is random.CudaRNGStatesTracker
-    assert tracker.use_cudagraphable_rng == torch.cuda.is_available()
+    assert not tracker.use_cudagraphable_rng
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        (dict(use_te_activation_func=True, glu_linear_offset=1.0), "with glu_linear_offset"),
+        (dict(cuda_graph_impl="local", overlap_moe_expert_parallel_comm=True), "replays none"),
+        (dict(cuda_graph_impl="local", sequence_packing_scheduler="dp_balanced"), "scheduler with"),
+    ],
+)
+def test_pairs_of_which_one_would_be_lost_are_refused(fields, problem):
+    from megatron_plugin.config.validation import config_problems
+
+    config = make_config(**LLAMA)
+    vars(config).update(fields)
+    assert any(problem in found for found in config_problems(config))
+
+
+def test_qk_clip_is_refused_with_the_distributed_adam_in_the_core_api_too():
+    with pytest.raises(ValueError, match="cannot scale the flat shards"):
+        Trainer(make_model(**LLAMA, qk_clip=True), use_distributed_optimizer=True)
 
 
 @pytest.mark.every_release
