@@ -93,7 +93,8 @@ class Ring(_InPieces):
 
     def sum_shares(self, kv: Tensor, problem: Problem, share_of: ShareOf) -> Tensor:
         rank, ranks = self.group.rank(), self.group.size()
-        total, share = torch.zeros_like(kv, dtype=torch.float32), None
+        total = torch.zeros_like(kv, dtype=torch.float32)
+        share: Tensor | None = None
         for step in range(ranks + 1):
             coming = torch.empty_like(kv) if step < ranks - 1 else kv
             transfers = [(kv, coming, 1)] if step < ranks - 1 else []
