@@ -5,6 +5,8 @@ import io
 import re
 import resource
 import shutil
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -27,7 +29,9 @@ def size_limit(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        # A module that is first imported now would leave its bytecode cut short, for all to read.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
