@@ -86,9 +86,9 @@ def test_two_ranks_overlap_tensor_parallel_communication(launch):
 
 
 def test_a_refused_job_hears_all_its_problems_at_once(environment):
-    flags = f"{JOB} --fp8-recipe mxfp8 --use-precision-aware-optimizer".split()
+    flags = f"{JOB} --fp8-recipe mxfp8 --symmetric-ar-type one_shot".split()
     script = CHECKOUTS[0] / "pretrain_gpt.py"
     log = python(script, *flags, check=False, TE_BACKEND="1", **environment)
     message = log[log.index("error: this job has 2 problems:") :]
-    assert "fp8_recipe='mxfp8'" in message and "use_precision_aware_optimizer" in message
+    assert "fp8_recipe='mxfp8'" in message and "symmetric_ar_type" in message
     assert len(message.splitlines()) == 3 and "Traceback" not in log
