@@ -7,6 +7,9 @@ import torch
 from support import releases
 from support.jobs import DATA, ROOT
 
+from megatron_plugin.runtime import log
+from te_backend.ops import extension
+
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "support" / "site")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -53,6 +56,13 @@ def pytest_runtest_setup(item):
 def seeded():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet():
+    """A process says each text once, so a test would miss what an earlier one has said."""
+    log.notice.cache_clear()
+    extension.warn_of_fallback.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

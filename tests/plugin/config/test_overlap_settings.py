@@ -8,7 +8,6 @@ import megatron_plugin
 from megatron_plugin import Options
 from megatron_plugin.config import options, overlap_settings
 from megatron_plugin.config.overlap_settings import schedules_for, select
-from megatron_plugin.runtime import log
 from te_backend.parallel.tensor.schedule import Schedule, Schedules
 
 RING, BULK, PIPELINE = Schedule("ring_exchange"), Schedule("bulk"), Schedule("pipeline")
@@ -39,7 +38,6 @@ fc2_wgrad: {method: external}
 @pytest.fixture(autouse=True)
 def nothing_selected(megatron, monkeypatch):
     monkeypatch.setattr(overlap_settings, "_selected", None)
-    log.notice.cache_clear()
 
 
 @pytest.fixture

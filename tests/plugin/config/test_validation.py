@@ -25,7 +25,6 @@ from support.releases import OLD_FIELDS
 import megatron_plugin
 from megatron_plugin import Options
 from megatron_plugin.config import options
-from megatron_plugin.runtime import log
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -103,7 +102,6 @@ def test_enable_keeps_earlier_options():
 
 def test_the_notice_lists_only_changed_options(capsys):
     megatron_plugin.enable(Options(overlap_auto=True))
-    log.notice.cache_clear()
     announce(make_config())
     assert "te-backend: options: overlap_auto=True\n" in capsys.readouterr().out
 
@@ -118,7 +116,6 @@ def test_the_notice_lists_only_changed_options(capsys):
 )
 def test_options_without_effect_are_named(capsys, fields, idle):
     start_megatron(fast_backward=True, async_amax_reduction=True, overlap_auto=True)
-    log.notice.cache_clear()
     announce(make_config(**fields))
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[1] for line in lines if "has no effect" in line] == idle
@@ -126,7 +123,6 @@ def test_options_without_effect_are_named(capsys, fields, idle):
 
 def test_a_call_without_labels_says_that_it_passes_the_head_by(capsys):
     start_megatron(loss_chunk_tokens=8)
-    log.notice.cache_clear()
     tokens = torch.arange(8, device=DEVICE)[None]
     assert make_model()(tokens, tokens, None).shape == (1, 8, 256)
     assert "without `labels=` takes Megatron's output head" in capsys.readouterr().out
@@ -175,7 +171,6 @@ def test_an_unknown_setting_turns_fusion_off_and_is_named(monkeypatch, capsys):
 def test_notices_go_through_logging(caplog):
     logger = logging.getLogger("te_backend")
     logger.addHandler(caplog.handler)
-    log.notice.cache_clear()
     try:
         make_model()
     finally:

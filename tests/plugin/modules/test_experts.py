@@ -25,8 +25,6 @@ from support.models import (
 from support.numerics import error
 from support.ranks import run_ranks
 
-from megatron_plugin.runtime import log
-
 ROUTED = dict(num_moe_experts=4, moe_ffn_hidden_size=48, moe_token_dispatcher_type="alltoall")
 MOE = dict(LLAMA, **ROUTED)
 FUSIONS = dict(moe_permute_fusion=True, moe_router_fusion=True)
@@ -250,7 +248,6 @@ def test_expert_and_expert_tensor_parallelism_together(alone):
 @pytest.mark.parametrize("fields", [SHARED, dict(moe_grouped_gemm=False)], ids=["shared", "apart"])
 def test_experts_that_keep_no_fp8_output_say_so(megatron, capsys, fields):
     start_megatron(fp8_fc1_output=True)
-    log.notice.cache_clear()
     make_model(**MOE, **fields)
     assert "which fp8_fc1_output passes by" in capsys.readouterr().out
 

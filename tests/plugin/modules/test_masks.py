@@ -7,7 +7,6 @@ from support.models import DEVICE, FP32, LLAMA, SEQUENCE, batch, make_config, ma
 from support.numerics import error
 
 import megatron_plugin
-from megatron_plugin.runtime import log
 
 pytestmark = pytest.mark.usefixtures("megatron")
 LENGTH, ROWS, HEADS = 8, 4, 4  # as many rows as heads, so that a mask could pass for the heads'
@@ -114,7 +113,6 @@ def test_generation_keeps_the_mask_after_the_prompt(kind):
 def test_attention_backend_picks_the_kernel(capsys, backend, deterministic, kernel, says):
     from megatron.core.transformer.enums import AttnBackend
 
-    log.notice.cache_clear()
     fields = dict(attention_backend=AttnBackend[backend], deterministic_mode=deterministic)
     layer = core_attention("causal", **fields)
     layer(*(x.requires_grad_() for x in qkv(dtype=torch.bfloat16)), None)
