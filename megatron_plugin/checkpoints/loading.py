@@ -24,7 +24,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_plugin.checkpoints import damage, local_spec
+from megatron_plugin.checkpoints import damage, gated_shards, local_spec
 from megatron_plugin.checkpoints.history_reader import read_histories
 from megatron_plugin.runtime.patching import Original
 from te_backend.fp8 import saved_state
@@ -64,6 +64,7 @@ def load_part(
 
 
 def _fit(request: ShardedStateDict, folder: str, strategy: Any) -> ShardedStateDict:
+    request = gated_shards.fit(request, folder)
     shards = list(filter(_is_history, nested_values(request)))
     has_our_layers = bool(shards) or any(map(_is_empty_extra_state, nested_values(request)))
     local_spec.check_optimizer(request, folder, has_our_layers)

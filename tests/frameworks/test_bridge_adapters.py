@@ -17,6 +17,7 @@ ADAPTERS = {
     "lora-op-fuser": dict(use_transformer_engine_op_fuser=True),
     "dora": {},
 }
+RESHARDABLE = "fully_reshardable"
 
 
 def adapted(source, layout, kind, **fields):
@@ -88,9 +89,6 @@ def gradients(source, layout, kind, folder):
             if name.endswith("linear_out.weight"):
                 torch.nn.init.normal_(value, std=0.1)
         save(model, folder)
-    for layer in model.modules():
-        if hasattr(layer, "_get_weight_norm"):  # Bridge does not reshard FC1's magnitudes.
-            layer.adapter.weight_magnitude.data.copy_(1.1 * layer._get_weight_norm())
     trainer = Trainer(model)
     losses = trainer.gradients()
     return losses, float(trainer.optimizer.step()[1])
@@ -106,6 +104,63 @@ def test_split_adapters_get_the_gradients_of_whole_ones(tmp_path, family, layout
     for losses, norm in run_ranks(2, gradients, source, layout, kind, folder):
         assert error(losses, whole_losses) < 1e-5
         assert norm == pytest.approx(whole_norm, rel=1e-4)
+
+
+def resumed_dora(source, layout, folder):
+    """The losses of the two steps after the save. The first run makes it."""
+    from megatron.core import dist_checkpointing
+
+    model = adapted(source, layout, "dora")[1][0].train()
+    trainer = Trainer(model, use_distributed_optimizer=True)
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = 0.01
+
+    def shards(**settings):
+        state, metadata = model.sharded_state_dict(), dict(distrib_optim_sharding_type=RESHARDABLE)
+        moments = trainer.optimizer.sharded_state_dict(state, metadata=metadata, **settings)
+        return dict(model=state, optimizer=moments)
+
+    if (folder / ".metadata").exists():
+        state = dist_checkpointing.load(shards(is_loading=True), str(folder))
+        model.load_state_dict(state["model"])
+        trainer.optimizer.load_state_dict(state["optimizer"])
+        trainer.steps = 2
+    else:
+        trainer.train(2)
+        folder.mkdir(exist_ok=True)
+        dist_checkpointing.save(shards(), str(folder))
+    return trainer.train(2)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [("tp", "one"), ("one", "sp"), ("sp", "tp")])
+def test_dora_resumes_under_another_tensor_parallel_size(tmp_path, saved, loaded):
+    source, folder = hugging_face.save_model("llama", tmp_path / "source"), tmp_path / "saved"
+    straight, resumed = (
+        run_ranks(bridge.rank_count(layout), resumed_dora, source, layout, folder)[0]
+        for layout in (saved, loaded)
+    )
+    assert error(resumed, straight) < 1e-5
+
+
+def with_and_without_dropout(source, layout):
+    from megatron.bridge.peft.dora import DoRA
+
+    chunks = bridge.imported(source, layout, DoRA(dim=4, dropout=0.5))[1]
+    for name, value in chunks[0].named_parameters():
+        if name.endswith("weight_magnitude"):
+            value.data.mul_(1.5)
+    without_update = bridge.logits(chunks, backward=True), bridge.logits(chunks)
+    for name, value in chunks[0].named_parameters():
+        if name.endswith("linear_out.weight"):
+            torch.nn.init.normal_(value, std=0.1)
+    return without_update, (bridge.logits(chunks, backward=True), bridge.logits(chunks))
+
+
+def test_doras_dropout_acts_on_the_update_alone(tmp_path):
+    source = hugging_face.save_model("qwen2", tmp_path)  # Its QKV layer has a norm and a bias.
+    without_update, with_update = run_ranks(2, with_and_without_dropout, source, "sp")[0]
+    assert error(*without_update) < 1e-6
+    assert error(*with_update) > 0.01
 
 
 def costs(source, targets):

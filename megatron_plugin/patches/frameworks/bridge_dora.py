@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_plugin.checkpoints.gated_shards import GatedShard
 from megatron_plugin.modules.grouped_linear import TEGroupedLinear
 from megatron_plugin.patches.frameworks.bridge import is_split
 from megatron_plugin.runtime.patching import Original, Patch, wrap
@@ -26,6 +27,23 @@ def _init_magnitude(original: Original, adapter: Any, value: Tensor) -> None:
     elif is_split(adapter):
         marks = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         vars(adapter.weight_magnitude).update(marks)
+
+
+def _shard(original: Original, adapter: Any, *args: object, **kwargs: object) -> Any:
+    shards = original(adapter, *args, **kwargs)
+    if "linear_fc1" in adapter.base_linear_name and adapter.config.gated_linear_unit:
+        (key,) = (key for key in shards if key.endswith("weight_magnitude"))
+        shards[key].__class__ = GatedShard
+    return shards
+
+
+def _forward(original: Original, layer: nn.Module, *args: object, **kwargs: object) -> Any:
+    """The wrapper's own mode only selects its correction. The adapter still drops its input."""
+    training, layer.training = layer.training, False
+    try:
+        return original(layer, *args, **kwargs)
+    finally:
+        layer.training = training
 
 
 def _transform(
@@ -50,6 +68,16 @@ PATCHES = [
         f"{_LAYERS}:ParallelLinearDoRAAdapter.init_weight_magnitude",
         wrap(_init_magnitude),
         "Megatron must know how the magnitudes' gradients are spread over the ranks",
+    ),
+    Patch(
+        f"{_LAYERS}:ParallelLinearDoRAAdapter.sharded_state_dict",
+        wrap(_shard),
+        "under another TP size, FC1's magnitudes would load in the wrong order",
+    ),
+    Patch(
+        f"{_LAYERS}:DoRALinear.forward",
+        wrap(_forward),
+        "its correction for dropout would apply the layer's norm and add its bias a second time",
     ),
     Patch("megatron.bridge.peft.dora:DoRA.transform", wrap(_transform), "it knows no experts"),
 ]
