@@ -14,6 +14,7 @@ from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch
 from megatron_plugin.runtime.refusal import Refusal
 from te_backend import Packing
 
+NAME = "generation"
 _HAS_FLASH_ATTN = torch.cuda.is_available() and (
     any(getattr(attention, flag, False) for flag in ("HAVE_FA3", "HAVE_FA4"))
     or attention.flash_attn_with_kvcache is not None
@@ -22,6 +23,11 @@ _HAS_FLASH_ATTN = torch.cuda.is_available() and (
 
 def prepare_model_for_fp8_inference(model: nn.Module) -> nn.Module:
     return model
+
+
+def _context_init(original: Original, context: object, *args: object, **kwargs: object) -> None:
+    patching.require(NAME)
+    original(context, *args, **kwargs)
 
 
 def _decode_and_prefill(
@@ -49,8 +55,13 @@ def _decode_and_prefill(
 
 FEATURES = (
     Feature(
-        "generation",
+        NAME,
         [
+            Patch(
+                "core.inference.contexts.dynamic_context:DynamicInferenceContext.__init__",
+                wrap(_context_init),
+                "no setting shows that a job generates, so this is where it is refused",
+            ),
             Patch(
                 "core.fp8_utils:prepare_model_for_fp8_inference",
                 replace_with(prepare_model_for_fp8_inference),

@@ -159,3 +159,12 @@ def test_flash_decode_needs_only_its_package(megatron, monkeypatch):
         make_config(flash_decode=True)
     monkeypatch.setattr(attention, "flash_attn_with_kvcache", print)
     assert make_config(flash_decode=True).flash_decode
+
+
+def test_a_megatron_that_cannot_be_patched_is_refused_by_name(megatron, monkeypatch):
+    from megatron_plugin.runtime import patching
+
+    model = make_model(**SHARP)
+    monkeypatch.setattr(patching.FEATURES["generation"], "obstacle", "its attention has moved")
+    with pytest.raises(ValueError, match=r"does not support generation.*its attention has moved"):
+        engine_for(model, "dynamic")
