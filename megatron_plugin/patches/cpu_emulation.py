@@ -262,6 +262,12 @@ FEATURE = Feature(
             everywhere=True,
         ),
         Patch(
+            "core.distributed.param_and_grad_buffer:dist_all_gather_func",
+            replace_with(_all_gather_bytes),
+            "it was taken from the real torch, before the stand-in was in place",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
             "core.inference.contexts.dynamic_context:triton_append_key_value_cache",
             replace_with(None),
             "without this Triton kernel, Megatron writes its KV cache with torch",

@@ -85,19 +85,13 @@ class _ParamDataWithScales:
     def __set__(self, buffer: Any, data: Tensor | None) -> None:
         stores = [weight.store for weight in buffer.params if isinstance(weight, Fp8Parameter)]
         if data is not None and stores and data.dtype == torch.uint8:
-            start = data.numel() + -data.numel() % SCALE_BYTES
+            start = padded(data.numel(), SCALE_BYTES)
             data.resize_(0).untyped_storage().resize_(0)  # It holds only zeros so far.
             sizes = [padded(store.scale_inv.nbytes, SCALE_BYTES) for store in stores]
             data.resize_(start + sum(sizes)).zero_()
             for store, slot in zip(stores, data[start:].split(sizes), strict=True):
                 store.relocate_scale(slot[: store.scale_inv.nbytes].view(torch.float32))
         vars(buffer)["param_data"] = data
-
-
-def _gather_bytes(original: Original, whole: Tensor, shard: Tensor, **kwargs: object) -> Any:
-    if whole.is_cpu:
-        whole, shard = whole.view(torch.uint8), shard.view(torch.uint8)
-    return original(whole, shard, **kwargs)
 
 
 def _get_megatron_optimizer(
@@ -226,11 +220,6 @@ FEATURE = Feature(
             replace_with(_ParamDataWithScales()),
             "weights that are restored from a copy of the buffer would keep later scales",
             if_missing=IfMissing.DEFINE,
-        ),
-        Patch(
-            "core.distributed.param_and_grad_buffer:dist_all_gather_func",
-            wrap(_gather_bytes),
-            "gloo silently garbles FP8 and BF16 buckets that are gathered in one call",
         ),
         Patch(
             "core.optimizer:get_megatron_optimizer",

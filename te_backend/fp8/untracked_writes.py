@@ -22,7 +22,7 @@ def start_counting() -> None:
 
 def state_of(weight: Tensor) -> tuple[int, int, int]:
     """Its address, its version, and how often `.data` has been used since this was first asked."""
-    return weight.data_ptr(), weight._version, weight.__dict__.setdefault(_COUNTER, 0)
+    return weight.data_ptr(), weight._version, data_accesses(weight)
 
 
 def data_accesses(weight: Tensor) -> int:

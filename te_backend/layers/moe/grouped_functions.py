@@ -108,12 +108,8 @@ class _MlpUp(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, _: None) -> Grads:
-        up, permutation, (grad_hidden,), (x,) = (
-            ctx.up,
-            ctx.permutation,
-            ctx.handoff.take(),
-            saved(ctx),
-        )
+        up, permutation = ctx.up, ctx.permutation
+        (grad_hidden,), (x,) = ctx.handoff.take(), saved(ctx)
         if isinstance(x, Tensor):
             rows = _rows_of(x, permutation, up.rebuild_request())
         else:
