@@ -22,7 +22,9 @@ from megatron_plugin.modules.moe_dispatcher import LocalDispatcher
 from megatron_plugin.runtime import compat
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.recipes import RECIPES
+from te_backend.fp8.weight_cast import StackCast
 from te_backend.layers.owner import CoreOwner
+from te_backend.ops.quantized import BLOCK, padded
 
 PLAIN_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear, Router)
 DTYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
@@ -100,20 +102,43 @@ def _memory(chunks: list[Any], models: list[nn.Module], optimizer: Any) -> Memor
             size(getattr(getattr(group, f"{name}_buffer"), "data", None) for group in groups)
             for name in ("model_weight", "main_grad", "main_weight")
         )
-    elif any(isinstance(weight, DTensor) for weight in weights):  # FSDP2 fills `.grad`.
-        memory.gradients = memory.weights
+    elif any(isinstance(weight, DTensor) for weight in weights):
+        # FSDP2 fills `.grad`, which is freed if a master takes a copy.
+        memory.gradients = sum(_own_shard(x).nbytes for x in weights if x.dtype == torch.float32)
+    memory.gradients += sum(_widened_gradients(chunks, weights))
+    is_narrow = any(_grad_dtype(weight) != torch.float32 for weight in weights)
     for part in _parts(optimizer):
         inner = part.optimizer
         if isinstance(inner, HybridDeviceOptimizer):
             memory.optimizer += size(inner.param_to_inner_param)
-            _add_offloaded(inner, memory)
+            _add_offloaded(inner, memory, is_narrow)
             continue
         masters = [weight for group in inner.param_groups for weight in group["params"]]
         memory.optimizer += size(masters)
         if getattr(part, "init_state_fn", None):
             part.init_state_fn(inner, part.config)
         memory.optimizer += size(x for state in inner.state.values() for x in state.values())
+        if isinstance(inner, torch.optim.SGD) and inner.defaults["momentum"]:  # Its step makes it.
+            memory.optimizer += sum(_own_shard(master).nbytes for master in masters)
     return memory
+
+
+def _grad_dtype(weight: Tensor) -> torch.dtype:
+    return getattr(weight, "main_grad", weight).dtype
+
+
+def _widened_gradients(chunks: list[Any], weights: list[nn.Parameter]) -> Iterator[int]:
+    """For its step, each FP32 master gets an FP32 copy of a narrower gradient."""
+    for weight in weights:
+        master = getattr(weight, "main_param", None)
+        if master is not None and _grad_dtype(weight) != torch.float32:
+            yield _own_shard(master).nbytes
+    for chunk in chunks:
+        for group in _fsdp_groups(chunk):
+            masters, grads = group.main_weight_buffer, group.main_grad_buffer
+            is_decoupled = getattr(chunk.param_and_grad_buffer, "use_decoupled_grad", False)
+            if masters and grads and grads.dtype != masters.dtype and not is_decoupled:
+                yield masters.data.nbytes
 
 
 def _own_shard(x: Tensor) -> Tensor:
@@ -124,16 +149,18 @@ def _fsdp_groups(chunk: Any) -> list[Any]:
     return getattr(getattr(chunk, "param_and_grad_buffer", None), "parameter_groups", [])
 
 
-def _add_offloaded(optimizer: HybridDeviceOptimizer, memory: Memory) -> None:
+def _add_offloaded(
+    optimizer: HybridDeviceOptimizer, memory: Memory, has_narrow_grads: bool
+) -> None:
     """It makes its state only in its first step. All of it is in FP32."""
     moments = 1 if "momentum" in optimizer.defaults else 2
     for weight, master in optimizer.param_to_inner_param.items():
-        if (
-            weight in optimizer.gpu_params_map_cpu_copy
-        ):  # With a master, and a copy of the gradient.
+        if weight in optimizer.gpu_params_map_cpu_copy:
+            # The host also holds a master, and a copy of the gradient.
             memory.optimizer_on_host += 4 * (moments + 2) * weight.numel()
         else:
             memory.optimizer += 4 * (moments + (master is not weight)) * weight.numel()
+            memory.gradients += 4 * (has_narrow_grads and master is not weight) * weight.numel()
 
 
 def _parts(optimizer: Any) -> Iterator[Any]:
@@ -145,11 +172,17 @@ def _parts(optimizer: Any) -> Iterator[Any]:
 
 
 def _fp8_copies(model: Any) -> Iterator[int]:
-    """A byte for each element by rows, unless the weight itself is that, and one transposed."""
+    """A byte for each element by rows, unless the weight itself is that, and one transposed.
+
+    Experts are always copied into a stack, in which each has whole tiles of rows.
+    """
     for module in model.modules():
         if isinstance(module, CoreOwner) and module.core.recipe and module.core.caches_weight:
             weights = list(module.parameters(recurse=False))
             if isinstance(module, head.Head):
                 weights = [model.shared_embedding_or_output_weight()]
             for weight in (weight for weight in weights if weight.dim() == 2):
-                yield weight.numel() * (1 if isinstance(weight, Fp8Parameter) else 2)
+                if isinstance(module.core.weight_cast, StackCast):
+                    yield 2 * padded(len(weight), BLOCK) * padded(weight.shape[1])
+                else:
+                    yield weight.numel() * (1 if isinstance(weight, Fp8Parameter) else 2)

@@ -19,8 +19,8 @@ def lines(plan: Plan, found: Findings) -> Iterator[str]:
     yield from _memory(found.stages)
     if found.notices:
         yield from ("Notices", *(f"  {notice}" for notice in found.notices), "")
-    unchecked = "data, tokenizer, GPU packages, " if plan.is_remote else ""
-    yield f"Not checked: {unchecked}checkpoints, GPUs, and the memory for activations."
+    unchecked = "data, tokenizer, GPU packages" if plan.is_remote else "what the data files hold"
+    yield f"Not checked: {unchecked}, checkpoints, GPUs, and the memory for activations."
     yield f"This job would start on {plan.world_size} rank{'s' * (plan.world_size > 1)}."
 
 

@@ -16,7 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from megatron.training import get_args
+
 from megatron_plugin.cli.errors import reason_of
+from megatron_plugin.cli.preflight import first_step
 from megatron_plugin.cli.preflight.findings import Findings, Plan
 from megatron_plugin.cli.preflight.inventory import take_stock
 from megatron_plugin.cli.preflight.models import MODELS
@@ -73,6 +76,7 @@ def _examine_rank(plan: Plan, rank: int, is_cured: bool) -> Findings:
                 _set_up(plan, rank, is_cured)
             except dry_run.Built as built:
                 found.stages.append(take_stock(built.chunks, built.optimizer))
+                found.errors += first_step.problems(get_args(), built.chunks)
             except (Exception, SystemExit) as error:
                 _record(error, found)
     texts = (record.getMessage() for record in notices.buffer)

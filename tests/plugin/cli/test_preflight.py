@@ -47,6 +47,33 @@ def step_and_count(optimizer):
 DistributedOptimizer.step_with_ready_grads = step_and_count
 command.run(command.configure(), lambda: None)
 """
+# The same for all the tensors that a process holds, whoever owns them.
+BESIDE_ALL_TENSORS = """
+import gc, sys, torch
+from megatron.training import training
+from megatron_plugin.cli.preflight.command import Plan, examine
+from megatron_plugin.cli.pretrain import command
+
+[stage] = examine(Plan(tuple(sys.argv[1:]), 1)).stages
+print("told", stage.memory.on_gpu + stage.memory.optimizer_on_host)
+step = training.train_step
+
+def tensors():
+    gc.unfreeze()
+    gc.collect()
+    found = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    return found + [x.grad for x in found if x.is_leaf and x.grad is not None]
+
+def step_and_count(*args, **kwargs):
+    result = step(*args, **kwargs)
+    storages = [x.untyped_storage() for x in tensors() if x.is_cpu]
+    print("held", sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
+    return result
+
+training.train_step = step_and_count
+command.run(command.configure(), lambda: None)
+"""
+EXPERTS = "--num-experts 4 --moe-grouped-gemm --disable-bias-linear"
 
 
 def without_gpu(*arguments, **settings):
@@ -104,6 +131,47 @@ def test_the_memory_is_what_a_real_job_holds(flags):
     assert told == held
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--optimizer sgd",
+        f"{EXPERTS} --moe-ffn-hidden-size 192 --fp8-format e4m3 --fp8-recipe tensorwise "
+        "--fp8-param-gather --use-distributed-optimizer",
+    ],
+    ids=["momentum", "FP8 experts"],
+)
+def test_a_real_job_with_narrow_gradients_holds_nothing_large_besides(flags):
+    job = f"{TINY} --num-layers 1 --hidden-size 256 --train-iters 1 --eval-iters 0 --mock-data"
+    job += f" --global-batch-size 2 --bf16 --grad-reduce-in-bf16 {flags}"
+    output = without_gpu("-c", BESIDE_ALL_TENSORS, *job.split())
+    [told], [held] = (re.findall(rf"^{word} (\d+)$", output, re.M) for word in ("told", "held"))
+    assert 0 <= int(held) - int(told) < 50_000  # Scales and the generators' states are left out.
+
+
+@pytest.mark.parametrize(
+    ("flags", "problems"),
+    [
+        (
+            f"--tensor-model-parallel-size 2 {EXPERTS} --moe-router-topk 5 --full-validation "
+            "--context-parallel-size 4 --cp-comm-type a2a",
+            ["--sequence-parallel", "only 4 experts", "together", "2 heads among 4 ranks"],
+        ),
+        (
+            "--tensor-model-parallel-size 4 --sequence-parallel --seq-length 30 "
+            "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
+            f"--global-batch-size 6 {EXPERTS} --moe-router-topk 3 --moe-router-num-groups 2 "
+            "--moe-router-group-topk 1",
+            ["30 positions over 4 ranks", "a step has 3", "hold only 2 experts"],
+        ),
+    ],
+    ids=["one stage", "virtual stages"],
+)
+def test_what_would_stop_the_first_step_fails_it(flags, problems):
+    report = preflight(f"--world-size 8 {TINY} --mock-data {flags}", check=False)
+    assert f"It has {len(problems)} problems" in report
+    assert all(problem in report for problem in problems), report
+
+
 @pytest.mark.every_release
 def test_refusals_of_the_flags_and_of_the_build_come_together(one_rank):
     require(has_module("training"), "a trainer")
@@ -157,9 +225,8 @@ def test_the_census_sorts_a_checkouts_recipes(tmp_path):
 
 
 def test_a_graph_of_attention_is_refused_where_it_would_hold_experts_that_read_counts_back():
-    experts = "--num-experts 4 --moe-grouped-gemm --disable-bias-linear --bf16"
     graphs = "--cuda-graph-impl transformer_engine --cuda-graph-modules attn"
-    flags = f"--world-size 2 {TINY} --mock-data {experts} {graphs}"
+    flags = f"--world-size 2 {TINY} --mock-data {EXPERTS} --bf16 {graphs}"
     preflight(f"{flags} --moe-token-dispatcher-type alltoall")
     split = "--moe-token-dispatcher-type alltoall --expert-model-parallel-size 2"
     assert "experts whose counts are read back" in preflight(f"{flags} {split}", check=False)

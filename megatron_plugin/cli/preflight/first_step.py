@@ -1,0 +1,80 @@
+"""Finds what would stop a job in its first step, though nothing in its set-up objects."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import nn
+
+from megatron_plugin.config.validation import needs_document_masks
+from megatron_plugin.modules.attention import TEDotProductAttention
+from megatron_plugin.runtime import compat
+from te_backend.parallel.collectives import group_size
+
+
+def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
+    if args.skip_train:  # Such a script may choose its own batches.
+        return
+    config: Any = compat.innermost(chunks[0]).config
+    modules = [module for chunk in chunks for module in chunk.modules()]
+    if args.multiple_validation_sets != args.full_validation:
+        yield "Megatron needs --full-validation and --multiple-validation-sets together, or neither"
+    if any(isinstance(module, MoELayer) for module in modules):
+        yield from _experts(config)
+    if config.variable_seq_lengths:  # The data then decides the lengths and the microbatches.
+        return
+    if config.pipeline_model_parallel_size > 1 and len(chunks) > 1:
+        yield from _interleaving(config)
+    ranks = config.tensor_model_parallel_size * config.context_parallel_size
+    if config.sequence_parallel and not args.sft and args.seq_length % ranks:
+        yield (
+            f"sequence parallelism cannot split {args.seq_length} positions over {ranks} ranks; "
+            f"make --seq-length a multiple of {ranks}"
+        )
+    if not needs_document_masks(args):  # Attention with a mask gathers its keys.
+        for module in modules:
+            if isinstance(module, TEDotProductAttention):
+                yield from _head_exchange(module)
+
+
+def _experts(config: Any) -> Iterator[str]:
+    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
+        yield "Megatron trains experts under tensor parallelism only with --sequence-parallel"
+    experts, chosen = config.num_moe_experts, config.moe_router_topk
+    groups = config.moe_router_group_topk
+    if chosen > experts:
+        yield f"--moe-router-topk is {chosen}, but there are only {experts} experts; lower it"
+    elif groups and chosen // groups > (each := experts // config.moe_router_num_groups):
+        yield (
+            f"--moe-router-topk is {chosen}, but the router's chosen groups hold only "
+            f"{groups * each} experts; lower it, or raise --moe-router-group-topk"
+        )
+
+
+def _interleaving(config: Any) -> Iterator[str]:
+    stages, count = config.pipeline_model_parallel_size, get_num_microbatches()
+    run = config.microbatch_group_size_per_vp_stage
+    if run < stages:
+        yield f"make --microbatch-group-size-per-virtual-pipeline-stage {stages} or more"
+    elif count < run or 0 < count % run < stages:
+        yield (
+            f"virtual pipeline stages take microbatches in groups of {run}, but a step has "
+            f"{count}; change --global-batch-size to give a multiple of {run}"
+        )
+
+
+def _head_exchange(layer: TEDotProductAttention) -> Iterator[str]:
+    if layer.exchange == "a2a":
+        ranks = group_size(layer.group)
+    elif layer.exchange == "a2a+p2p" and layer.subgroups and layer.window == (-1, -1):
+        ranks = group_size(layer.subgroups[0])
+    else:
+        return
+    heads = layer.config.num_attention_heads // layer.config.tensor_model_parallel_size
+    if heads % ranks:
+        yield (
+            f"--cp-comm-type {layer.exchange} cannot divide a tensor-parallel rank's {heads} heads "
+            f"among {ranks} ranks; choose p2p"
+        )
