@@ -16,6 +16,8 @@ FROM_INTEGER(Activation);
 FROM_TUPLE(DeviceStream, int, Address);
 FROM_TUPLE(Matrix, DType, int64_t, int);
 FROM_TUPLE(Groups, Address, int, int);
+FROM_TUPLE(Gate, float, float);
+FROM_TUPLE(RowBiases, Address, Address, Groups);
 FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
 FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
 FROM_TUPLE(GemmOperand, DType, int64_t, int64_t, bool, Granularity);
@@ -62,6 +64,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("spread_over_choices", &spread_over_choices);
   module.def("permute", &permute);
   module.def("unpermute", &unpermute);
+  module.def("add_biases", &add_biases);
+  module.def("biases_backward", &biases_backward);
   module.def("grouped_gemm", &grouped_gemm);
   module.def("grouped_weight_grad", &grouped_weight_grad);
   module.def("gather_heads", &gather_heads);

@@ -6,15 +6,17 @@
 
 namespace te_backend {
 
-// SiLU and GELU's tanh form are both x * sigmoid(a x + b x^3).
+// SiLU, quick GELU and GELU's tanh form are all x * sigmoid(a x + b x^3).
 struct Nonlinearity {
   Activation function;
   float a, b;
 
   explicit Nonlinearity(Activation function)
       : function(function),
-        a(function == Activation::kSilu ? 1.f : 1.5957691216057308f),
-        b(function == Activation::kSilu ? 0.f : 1.5957691216057308f * 0.044715f) {}
+        a(function == Activation::kSilu        ? 1.f
+          : function == Activation::kQuickGelu ? 1.702f
+                                               : 1.5957691216057308f),
+        b(function == Activation::kGeluTanh ? a * 0.044715f : 0.f) {}
 
   // A caller that ignores `slope` does not pay for it.
   template <int N>
@@ -43,6 +45,42 @@ struct Nonlinearity {
         value.at[i] = x * sigmoid;
         slope.at[i] = fmaf(value.at[i] * (1 - sigmoid), fmaf(3 * bx, x, a), sigmoid);
       }
+    }
+  }
+};
+
+inline bool is_plain(Gate gate) { return gate.limit == INFINITY && gate.offset == 0; }
+
+// Applies a Gate. The comparisons let a NaN through. Most models have a plain one, and their
+// kernels are built without `kMayAct`. Those of the FP8 input branch instead, to build faster.
+template <bool kMayAct>
+struct Gating : Gate {
+  bool acts;
+
+  explicit Gating(Gate gate) : Gate(gate), acts(!is_plain(gate)) {}
+
+  template <int N>
+  __device__ __forceinline__ Floats<N> argument(Floats<N> values) const {
+    if (!(kMayAct && acts)) return values;
+    for (float& x : values.at) x = x > limit ? limit : x;
+    return values;
+  }
+  template <int N>
+  __device__ __forceinline__ Floats<N> factor(Floats<N> values) const {
+    if (!(kMayAct && acts)) return values;
+    for (float& x : values.at) x = (fabsf(x) > limit ? copysignf(limit, x) : x) + offset;
+    return values;
+  }
+  // As with torch's clamp, an input that is exactly at the limit still gets its gradient.
+  template <int N>
+  __device__ __forceinline__ void stop_clamped(const Floats<N>& argument, Floats<N>& grad_argument,
+                                               const Floats<N>& factor,
+                                               Floats<N>& grad_factor) const {
+    if (!(kMayAct && acts)) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (argument.at[i] > limit) grad_argument.at[i] = 0;
+      if (fabsf(factor.at[i]) > limit) grad_factor.at[i] = 0;
     }
   }
 };

@@ -53,7 +53,7 @@ struct Fp8Input {
   }
 };
 
-template <typename T, int kParts, typename Input, bool kWeighted>
+template <typename T, int kParts, typename Input, bool kWeighted, bool kGates>
 struct ActivationGradient : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = 1 + kParts, kRowsInFlight = sizeof(T) == 2 ? 4 : 2;
@@ -67,6 +67,7 @@ struct ActivationGradient : NumberedColumns {
   };
 
   Nonlinearity nonlinearity;
+  Gating<kGates> gating;
   const T* grad_output;
   Input input;
   const float* weights;
@@ -90,12 +91,15 @@ struct ActivationGradient : NumberedColumns {
     const Floats<N> unweighted = widen(in.grad);
     const Floats<N> grad = kWeighted ? times(unweighted, in.weight) : unweighted;
     Floats<N> value, slope;
-    nonlinearity.apply(Input::decode(in.parts[0]), value, slope);
+    const Floats<N> argument = Input::decode(in.parts[0]);
+    nonlinearity.apply(gating.argument(argument), value, slope);
     slope = times(slope, grad);
     if constexpr (kParts == 2) {
-      const Floats<N> factor = Input::decode(in.parts[1]);
-      results[2] = narrow<T>(times(value, grad));
+      const Floats<N> second = Input::decode(in.parts[1]), factor = gating.factor(second);
+      Floats<N> grad_factor = times(value, grad);
       slope = times(slope, factor);
+      gating.stop_clamped(argument, slope, second, grad_factor);
+      results[2] = narrow<T>(grad_factor);
       value = times(value, factor);
     }
     results[0] = narrow<T>(kWeighted ? times(value, in.weight) : value);
@@ -113,20 +117,23 @@ struct ActivationGradient : NumberedColumns {
 }  // namespace
 
 void activation_backward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                         Address grad_output, Address input, Address input_scales, Address weights,
-                         Address weight_sums, OutputPointers grad_input, OutputPointers output) {
-  const auto run = [&](auto zero, auto is_gated, auto is_fp8, auto weighted) {
+                         Gate gate, Address grad_output, Address input, Address input_scales,
+                         Address weights, Address weight_sums, OutputPointers grad_input,
+                         OutputPointers output) {
+  const auto run = [&](auto zero, auto is_gated, auto is_fp8, auto weighted, auto acts) {
     using T = decltype(zero);
     using Input = std::conditional_t<decltype(is_fp8)::value, Fp8Input, PlainInput<T>>;
     constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
+    constexpr bool kGates = kParts == 2 && (decltype(acts)::value || decltype(is_fp8)::value);
     const int input_cols = kParts * shape.cols;
     Outputs<1 + kParts> outputs{Output(output, shape.rows, shape.cols)};
     for (int p = 0; p < kParts; ++p) {
       outputs.at[1 + p] = Output(grad_input, shape.rows, input_cols, p, kParts);
     }
-    const ActivationGradient<T, kParts, Input, decltype(weighted)::value> producer{
+    const ActivationGradient<T, kParts, Input, decltype(weighted)::value, kGates> producer{
         {},
         Nonlinearity(function),
+        Gating<kGates>(gate),
         grad_output.as<T>(),
         Input(input, input_scales, shape.rows, input_cols),
         weights.as<float>(),
@@ -138,8 +145,10 @@ void activation_backward(DeviceStream stream, Matrix shape, Activation function,
   dispatch(shape.dtype, [&](auto zero) {
     dispatch(gated, [&](auto is_gated) {
       dispatch(static_cast<bool>(input_scales), [&](auto is_fp8) {
-        dispatch(static_cast<bool>(weights),
-                 [&](auto weighted) { run(zero, is_gated, is_fp8, weighted); });
+        dispatch(static_cast<bool>(weights), [&](auto weighted) {
+          dispatch(!is_plain(gate),
+                   [&](auto acts) { run(zero, is_gated, is_fp8, weighted, acts); });
+        });
       });
     });
   });

@@ -10,7 +10,7 @@
 namespace te_backend {
 
 enum class Granularity { kTensor, kRowBlock, kTile };
-enum class Activation { kSilu, kGeluTanh, kGelu, kSquaredRelu };
+enum class Activation { kSilu, kGeluTanh, kGelu, kSquaredRelu, kQuickGelu };
 
 constexpr int kMostGroups = 1024;
 
@@ -53,6 +53,17 @@ struct GemmMatrix {
 struct Norm {
   Address weight, bias, mean, rstd;
   bool zero_centered;
+};
+
+// A gated activation is function(min(a, limit)) * (clamp(b, -limit, limit) + offset).
+struct Gate {
+  float limit, offset;
+};
+
+// A bias for each group of rows, which is added times the row's FP32 weight.
+struct RowBiases {
+  Address values, weights;
+  Groups groups;
 };
 
 // A [token, group, head, width] view whose last stride is 1.
@@ -109,11 +120,12 @@ void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Addre
 // `shape` is that of the activation's output; a gated input is twice as wide.
 // `weights`, if given, multiply the rows. Their gradient has a row of sums for every 128 columns.
 void activation_forward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                        Address input, Address weights, OutputPointers output,
+                        Gate gate, Address input, Address weights, OutputPointers output,
                         OutputPointers input_copy);
 void activation_backward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                         Address grad_output, Address input, Address input_scales, Address weights,
-                         Address weight_sums, OutputPointers grad_input, OutputPointers output);
+                         Gate gate, Address grad_output, Address input, Address input_scales,
+                         Address weights, Address weight_sums, OutputPointers grad_input,
+                         OutputPointers output);
 
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
 void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report);
@@ -129,7 +141,15 @@ void spread_over_choices(DeviceStream stream, Address per_row, int rows, Address
 void permute(DeviceStream stream, Matrix shape, Address tokens, Address token_of_row,
              Address weights, OutputPointers pointers);
 void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_choice, int experts,
-               Address weights, int token_count, Address tokens);
+               Address weights, RowBiases biases, int token_count, Address tokens);
+
+void add_biases(DeviceStream stream, Matrix shape, Address rows, RowBiases biases,
+                OutputPointers pointers);
+// With `token_of_row`, `grad` is that of the tokens. The column sums of `bias_terms` make the
+// biases' gradients, and the weights' gradient has a row of sums for every 128 columns.
+void biases_backward(DeviceStream stream, Matrix shape, Address grad, Address token_of_row,
+                     RowBiases biases, Address weight_sums, OutputPointers grad_rows,
+                     OutputPointers bias_terms);
 
 // For Hopper alone. Rows are whole multiples of 16 bytes, and `workspace` has 128 bytes a group.
 // `b` is a stack of FP8 weights, or else the first of `weights`.

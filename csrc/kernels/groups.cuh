@@ -32,6 +32,21 @@ __device__ __forceinline__ Span tile_span(Groups groups, int tile) {
   return span_at(groups, groups.count + tile);
 }
 
+// The group that has this row of the plain matrices, or kSpare.
+__device__ __forceinline__ int group_of_row(Groups groups, int row) {
+  int low = 0, high = groups.count - 1;
+  while (low < high) {  // It finds the last group that starts at or before the row.
+    const int middle = (low + high + 1) / 2;
+    if (group_span(groups, middle).first_row <= row) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  const Span span = group_span(groups, low);
+  return row < span.first_row + span.rows ? low : kSpare;
+}
+
 // One address for each group. They travel as a kernel's parameter, which a graph can capture.
 struct Addresses {
   Address at[kMostGroups];

@@ -32,13 +32,14 @@ struct Gathered : NumberedColumns {
 
 constexpr int kMostThreads = 256;
 
-// One block a token. Its rows are summed in FP32, in the order of the experts.
-template <typename T>
+// One block a token. Its rows are summed in FP32, in the order of the experts. Each is rounded
+// after its bias and after its weight, as it would be if kernels of their own applied those.
+template <typename T, bool kBiased>
 __global__ void __launch_bounds__(kMostThreads)
     unpermute_kernel(const T* rows, int row_count, int cols, const int* row_of_choice, int experts,
-                     const float* weights, T* tokens, bool whole) {
+                     const float* weights, RowBiases biases, T* tokens, bool whole) {
   wait_for_earlier_kernels();
-  __shared__ int chosen[kMostGroups], chosen_count;
+  __shared__ int chosen[kMostGroups], chosen_groups[kBiased ? kMostGroups : 1], chosen_count;
   if (threadIdx.x < 32) {
     int found = 0;
     for (int first = 0; first < experts; first += 32) {
@@ -46,7 +47,11 @@ __global__ void __launch_bounds__(kMostThreads)
       const int row = expert < experts ? *element(row_of_choice, blockIdx.x, experts, expert) : -1;
       const bool taken = 0 <= row && row < row_count;
       const unsigned takers = __ballot_sync(kWholeWarp, taken);
-      if (taken) chosen[found + __popc(takers & ((1u << threadIdx.x) - 1))] = row;
+      if (taken) {
+        const int place = found + __popc(takers & ((1u << threadIdx.x) - 1));
+        chosen[place] = row;
+        if constexpr (kBiased) chosen_groups[place] = group_of_row(biases.groups, row);
+      }
       found += __popc(takers);
     }
     if (threadIdx.x == 0) chosen_count = found;
@@ -57,7 +62,14 @@ __global__ void __launch_bounds__(kMostThreads)
     Floats<kLane> sum{};
 #pragma unroll 4
     for (int i = 0; i < chosen_count; ++i) {
-      auto values = widen(load_up_to(element(rows, chosen[i], cols, col), cols - col, whole));
+      auto row = load_up_to(element(rows, chosen[i], cols, col), cols - col, whole);
+      if constexpr (kBiased) {
+        const T* bias = element(biases.values.as<T>(), max(chosen_groups[i], 0), cols, col);
+        row = add_scaled(row, load_up_to(bias, cols - col, whole),
+                         biases.weights.as<float>()[chosen[i]]);
+        if (chosen_groups[i] == kSpare) clear(row);
+      }
+      auto values = widen(row);
       if (weights) values = widen(narrow<T>(times(values, weights[chosen[i]])));
 #pragma unroll
       for (int j = 0; j < kLane; ++j) sum.at[j] += values.at[j];
@@ -79,15 +91,15 @@ void permute(DeviceStream stream, Matrix shape, Address tokens, Address token_of
 }
 
 void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_choice, int experts,
-               Address weights, int token_count, Address tokens) {
+               Address weights, RowBiases biases, int token_count, Address tokens) {
   const DeviceGuard guard(stream.device);
   const int threads = std::min<int>(kMostThreads, round_up(ceil_div(shape.cols, kLane), 32));
-  const bool whole = shape.cols % kLane == 0 && aligned(rows, tokens);
+  const bool whole = shape.cols % kLane == 0 && aligned(rows, tokens, biases.values);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(stream, unpermute_kernel<T>, token_count, threads, 0, rows.as<T>(), shape.rows,
-           shape.cols, row_of_choice.as<int>(), experts, weights.as<float>(), tokens.as<T>(),
-           whole);
+    const auto kernel = biases.values ? unpermute_kernel<T, true> : unpermute_kernel<T, false>;
+    launch(stream, kernel, token_count, threads, 0, rows.as<T>(), shape.rows, shape.cols,
+           row_of_choice.as<int>(), experts, weights.as<float>(), biases, tokens.as<T>(), whole);
   });
 }
 

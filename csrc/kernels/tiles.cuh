@@ -10,6 +10,7 @@
 // N is 8, or 1 where rows are not 16-byte aligned. (row, col) is always inside the matrix.
 // If `SumsRows` is std::true_type, `compute` returns a float, which each tile sums along rows for
 //   void store_row_sum(tile_col, row, sum);
+// If `ReadsGroup` is std::true_type, `column` also gets the tile's group, or 0 for spare rows.
 // The first Output says how the rows are grouped.
 #pragma once
 
@@ -67,6 +68,21 @@ template <typename Producer>
 constexpr bool kSumsRows<Producer, std::void_t<typename Producer::SumsRows>> =
     Producer::SumsRows::value;
 
+template <typename Producer, typename = void>
+constexpr bool kReadsGroup = false;
+template <typename Producer>
+constexpr bool kReadsGroup<Producer, std::void_t<typename Producer::ReadsGroup>> =
+    Producer::ReadsGroup::value;
+
+template <int N, typename Producer>
+__device__ __forceinline__ auto column_of(const Producer& producer, unsigned col, Place place) {
+  if constexpr (kReadsGroup<Producer>) {
+    return producer.template column<N>(col, place.group);
+  } else {
+    return producer.template column<N>(col);
+  }
+}
+
 template <typename Producer, bool kWhole>
 __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     tile_kernel(const __grid_constant__ Producer producer,
@@ -88,7 +104,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
 
   // Threads past the edge read a clamped position, so that no load sits behind a branch.
   constexpr int N = kWhole ? kLane : 1;
-  const auto column = producer.template column<N>(col < cols ? col : 0);
+  const auto column = column_of<N>(producer, col < cols ? col : 0, place);
   typename Producer::template Inputs<N> now[kBatch], next[kBatch];
   const auto fetch_next = [&](unsigned row) {
 #pragma unroll
@@ -143,7 +159,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     } else {
 #pragma unroll 1
       for (int i = 0; i < kLane && row < rows && col + i < cols; ++i) {
-        const auto single = producer.template column<1>(col + i);
+        const auto single = column_of<1>(producer, col + i, place);
         compute(single, producer.template fetch<1>(single, row + place.shift), row_sums[0]);
 #pragma unroll
         for (int o = 0; o < kOutputs; ++o) vectors[o][0].at[i] = results[o].at[0];

@@ -154,6 +154,17 @@ __device__ __forceinline__ Vector<T, kLane> add(const Vector<T, kLane>& a,
   return narrow<T>(sum);
 }
 
+// a + b * factor in FP32, rounded to T once.
+template <typename T, int N>
+__device__ __forceinline__ Vector<T, N> add_scaled(const Vector<T, N>& a, const Vector<T, N>& b,
+                                                   float factor) {
+  Floats<N> sum = widen(a);
+  const Floats<N> other = times(widen(b), factor);
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum.at[i] += other.at[i];
+  return narrow<T>(sum);
+}
+
 // The sum over each aligned group of kLanes lanes.
 template <int kLanes>
 __device__ __forceinline__ float sum_across(float sum) {

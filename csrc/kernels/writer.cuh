@@ -9,8 +9,8 @@ namespace te_backend {
 // OutputPointers with their geometry. A gated result is written as two Outputs, side by side.
 struct Output : OutputPointers {
   unsigned rows, padded_rows, tile_rows;
-  unsigned cols, padded_cols, tile_cols;  // of the whole matrix
-  unsigned first_col, end_col;            // of this part of it
+  unsigned cols, padded_cols, tile_cols;        // of the whole matrix
+  unsigned first_col, end_col, padded_end_col;  // of this part of it
   bool by_row, by_column, one_scale;
 
   Output() = default;
@@ -25,6 +25,7 @@ struct Output : OutputPointers {
         tile_cols(ceil_div(cols, kBlock)),
         first_col(cols / parts * part),
         end_col(first_col + cols / parts),
+        padded_end_col(part + 1 < parts ? end_col : padded_cols),
         by_row(plain || rowwise || recorded_amax),
         by_column(transposed || column_sums),
         one_scale(expected_amax || measured_amax) {}
@@ -122,7 +123,7 @@ class Writer {
     if (!out.rowwise) return;
 
     const auto inside = [&](int i) {
-      return row_of(i) < out.padded_rows && col_of(i) < out.padded_cols;
+      return row_of(i) < out.padded_rows && col_of(i) < out.padded_end_col;
     };
     float scales[kCount];
     for (float& scale : scales) scale = scale_;
@@ -152,12 +153,12 @@ class Writer {
       float sum = 0;
       for (const float value : values.at) sum += value;
       sum = sum_across<8>(sum);
-      if (leads && col < out.cols)
+      if (leads && col < out.end_col)
         *element(out.column_sums.as<float>(), row / kBlock, out.cols, col) = sum;
     }
     if (!out.transposed) return;
 
-    const bool inside = row < out.padded_rows && col < out.padded_cols;
+    const bool inside = row < out.padded_rows && col < out.padded_end_col;
     float scale = scale_;
     if (out.granularity == Granularity::kRowBlock) {
       scale = power_of_two_scale(amax_across<8>(amax_of(values)), out.e5m2);

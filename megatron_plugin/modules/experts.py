@@ -21,6 +21,7 @@ from megatron_plugin.modules.grouped_linear import (
 )
 from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.moe import grouped_functions, grouped_linear, permutation
+from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.ops.activation import Activation
 from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Counts, Groups
@@ -104,12 +105,21 @@ def fused(
     assert activation is not None
     wait_for_parameters(first)
     wait = functools.partial(wait_for_parameters, second)
-    if not second.te_return_bias:
-        return grouped_linear.fused_mlp(first, activation, second, x, groups, weights, order, wait)
+    if not second.te_return_bias or is_stock(experts, "_apply_bias"):
+        biases = functools.partial(_stack_biases, second) if second.te_return_bias else None
+        return grouped_linear.fused_mlp(
+            first, activation, second, x, groups, weights, order, wait, biases
+        )
     rows = x if order is None else permutation.permute_tokens(x, order)
     rows = grouped_linear.fused_mlp(first, activation, second, rows, groups, weights, None, wait)
     rows = _apply_bias(experts, rows, second.skipped_biases(), groups, weights)
     return rows if order is None else permutation.unpermute_rows(rows, order)
+
+
+def _stack_biases(layer: TEGroupedLinear, dtype: torch.dtype) -> ParameterStack:
+    biases = layer.skipped_biases()
+    assert biases is not None
+    return grouped_functions.stack_biases(biases, dtype, biases.accumulate_main_grad)
 
 
 @torch.compiler.disable

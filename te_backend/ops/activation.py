@@ -1,6 +1,7 @@
 """Activations, plain and gated, that write their results as the next GEMMs want them."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from te_backend.ops.operand import (
 )
 from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, blocks, layout_of
 
+LANE = 8  # elements that one thread of a kernel writes together
+QUICK_GELU_SLOPE = 1.702
 FP8_COPY = Request(rowwise=True, scaling=Scaling(E4M3, Granularity.ROW_BLOCK))
 
 
@@ -29,14 +32,19 @@ class Function(enum.IntEnum):
     GELU_TANH = 1
     GELU = 2
     SQUARED_RELU = 3
+    QUICK_GELU = 4
 
 
 class Activation(NamedTuple):
-    """A gated activation is `function(first half) * second half`."""
+    """A gated activation is `function(first half) * second half`. Where it has a `limit`, the first
+    half is clamped to that from above, and the second on both sides. Then `offset` is added to the
+    second."""
 
     function: Function
     gated: bool = False
     keeps_fp8: bool = False  # backward reads an E4M3 copy of the input, scaled in 1 x 128 blocks
+    limit: float = math.inf
+    offset: float = 0.0
 
 
 def activation_forward(
@@ -45,7 +53,7 @@ def activation_forward(
     """The output, with each row times its weight if there are any, and the input in the form that
     `activation_backward` should get."""
     rows, width = check_matrix("the activation's input", x)
-    function, gated, keeps_fp8 = activation
+    function, gated, keeps_fp8, limit, offset = activation
     if gated and width % 2:
         raise ValueError(f"a gated activation needs an even number of features, not {width}")
     cols = width // 2 if gated else width
@@ -54,7 +62,11 @@ def activation_forward(
     if not runs_kernels(x):
         values = _weighted(_reference(x.float(), activation), weights)
         return write_reference(values.to(x.dtype), request), cast(x, copy_request).rowwise or x
-    in_kernel = _halves_fit_blocks(gated, cols) and weights is None and request.groups is None
+    in_kernel = (
+        _casts_halves_apart(gated, cols, copy_request)
+        and weights is None
+        and request.groups is None
+    )
     output, pointers = allocate(x, rows, cols, request)
     copy, copy_pointers = allocate(x, rows, width, copy_request if in_kernel else NOTHING)
     shape = (DTYPE_CODES[x.dtype], rows, cols)
@@ -63,6 +75,7 @@ def activation_forward(
         shape,
         function,
         gated,
+        (limit, offset),
         x.data_ptr(),
         address(weights),
         pointers,
@@ -83,7 +96,7 @@ def activation_backward(
     """The input's gradient, and in the same pass the forward output once more. The gradient of the
     rows' weights is written to `grad_weights`. Both requests have the same groups."""
     rows, cols = check_matrix("the activation's output gradient", grad)
-    function, gated, _ = activation
+    function, gated, _, limit, offset = activation
     width = 2 * cols if gated else cols
     if isinstance(kept, Fp8Matrix):
         if kept.layout != layout_of(rows, width, E4M3, Granularity.ROW_BLOCK):
@@ -110,7 +123,7 @@ def activation_backward(
             write_reference(grad_values.to(grad.dtype), grad_request),
             write_reference(_weighted(values, weights).to(grad.dtype), output_request),
         )
-    in_kernel = _halves_fit_blocks(gated, cols)
+    in_kernel = _casts_halves_apart(gated, cols, grad_request)
     request = grad_request if in_kernel else PLAIN.within(groups)
     grad_input, grad_pointers = allocate(grad, rows, width, request)
     output, pointers = allocate(grad, rows, cols, output_request)
@@ -120,6 +133,7 @@ def activation_backward(
         (DTYPE_CODES[grad.dtype], rows, cols),
         function,
         gated,
+        (limit, offset),
         grad.data_ptr(),
         *source,
         address(weights),
@@ -132,9 +146,10 @@ def activation_backward(
     return grad_input if in_kernel else cast(grad_input.values, grad_request), output
 
 
-def _halves_fit_blocks(gated: bool, cols: int) -> bool:
-    """Whether the two halves can be cast apart: no tile of the whole matrix straddles them."""
-    return not gated or cols % BLOCK == 0
+def _casts_halves_apart(gated: bool, cols: int, request: Request) -> bool:
+    """Whether no block with a scale of its own, and no thread's write, straddles the two halves."""
+    has_blocks = request.scaling and request.scaling.granularity is not Granularity.TENSOR
+    return not gated or cols % (BLOCK if has_blocks else LANE) == 0
 
 
 def _weighted(values: Tensor, weights: Tensor | None) -> Tensor:
@@ -146,6 +161,8 @@ def _apply(function: Function, x: Tensor) -> Tensor:
         return F.silu(x)
     if function is Function.SQUARED_RELU:
         return F.relu(x).square()
+    if function is Function.QUICK_GELU:
+        return x * torch.sigmoid(QUICK_GELU_SLOPE * x)
     return F.gelu(x, approximate="tanh" if function is Function.GELU_TANH else "none")
 
 
@@ -154,14 +171,23 @@ def _chain(function: Function, grad: Tensor, x: Tensor) -> Tensor:
         return torch.ops.aten.silu_backward(grad, x)
     if function is Function.SQUARED_RELU:
         return 2 * F.relu(x) * grad
+    if function is Function.QUICK_GELU:
+        return torch.ops.aten.silu_backward(grad, QUICK_GELU_SLOPE * x)
     approximate = "tanh" if function is Function.GELU_TANH else "none"
     return torch.ops.aten.gelu_backward(grad, x, approximate=approximate)
+
+
+def _gate_and_factor(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    (gate, factor), limit = x.chunk(2, dim=1), activation.limit
+    if limit < math.inf:
+        gate, factor = gate.clamp(max=limit), factor.clamp(-limit, limit)
+    return gate, factor + activation.offset if activation.offset else factor
 
 
 def _reference(x: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return _apply(activation.function, x)
-    gate, factor = x.chunk(2, dim=1)
+    gate, factor = _gate_and_factor(x, activation)
     return _apply(activation.function, gate) * factor
 
 
@@ -169,5 +195,10 @@ def _reference_grad(grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
     function, grad = activation.function, grad.float()
     if not activation.gated:
         return _chain(function, grad, x)
-    gate, factor = x.chunk(2, dim=1)
-    return torch.cat([_chain(function, grad, gate) * factor, _apply(function, gate) * grad], dim=1)
+    gate, factor = _gate_and_factor(x, activation)
+    grads = _chain(function, grad, gate) * factor, _apply(function, gate) * grad
+    if activation.limit < math.inf:
+        first, second = x.chunk(2, dim=1)
+        grads[0].masked_fill_(first > activation.limit, 0)
+        grads[1].masked_fill_(second.abs() > activation.limit, 0)
+    return torch.cat(grads, dim=1)

@@ -84,13 +84,6 @@ class Groups:
         total = self.counts.sum() if isinstance(self.counts, Tensor) else sum(self.counts)
         return torch.arange(self.rows, device=self.device) < total
 
-    def membership(self) -> Tensor:
-        """[rows, groups]: whether the row belongs to the group."""
-        rows = torch.arange(self.rows, device=self.device)[:, None]
-        counts = self.counts if isinstance(self.counts, Tensor) else upload(self.counts, rows)
-        stops = counts.cumsum(0)
-        return (rows >= stops - counts) & (rows < stops)
-
 
 def raise_if_bad_counts() -> None:
     """Raises for bad counts that a GPU has come across by now. It does not wait."""

@@ -30,13 +30,29 @@ FORMULAS = {
         x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2
     ),
     Function.SQUARED_RELU: lambda x: x.clamp(min=0) ** 2,
+    Function.QUICK_GELU: lambda x: x / (1 + (-1.702 * x).exp()),
+}
+LIMIT = 2.5
+KINDS = {
+    "plain": {},
+    "gated": dict(gated=True),
+    "clamped": dict(gated=True, limit=LIMIT),
+    "offset": dict(gated=True, offset=-0.5),
+    "clamped-offset": dict(gated=True, limit=LIMIT, offset=1.0),
 }
 gated_or_not = pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
 
 
 def exact(activation):
     formula = FORMULAS[activation.function]
-    return (lambda x: formula(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]) if activation.gated else formula
+
+    def gated(x):
+        (first, second), limit = x.chunk(2, 1), activation.limit
+        first = first.where(first <= limit, limit)
+        second = second.where(second.abs() <= limit, second.detach().sign() * limit)
+        return formula(first) * (second + activation.offset)
+
+    return gated if activation.gated else formula
 
 
 def tensors(rows, cols, gated, **where):
@@ -45,11 +61,12 @@ def tensors(rows, cols, gated, **where):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("function", Function)
-@gated_or_not
-def test_matches_fp64(device, dtype, function, gated):
-    activation = Activation(function, gated)
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_matches_fp64(device, dtype, function, kind):
+    activation = Activation(function, **kind)
     for shape in ((7, 767), (200, 256)):
-        x, grad = tensors(*shape, gated, device=device, dtype=dtype)
+        x, grad = tensors(*shape, activation.gated, device=device, dtype=dtype)
+        x[0], x[1] = LIMIT, -LIMIT
         expected, (expected_grad,), _ = with_grads(exact(activation), [x.double()], grad)
         output, kept = activation_forward(x, activation, PLAIN)
         grad_input, rebuilt = activation_backward(grad, kept, activation, PLAIN, PLAIN)
@@ -59,7 +76,7 @@ def test_matches_fp64(device, dtype, function, gated):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
-@pytest.mark.parametrize("shape", [(7, 767), (130, 712), (200, 384)])
+@pytest.mark.parametrize("shape", [(7, 767), (130, 712), (33, 192), (200, 384)])
 @gated_or_not
 def test_writes_the_cast_of_its_results(device, scaling, shape, gated):
     activation, request = Activation(Function.SILU, gated), all_forms(scaling)
@@ -71,10 +88,10 @@ def test_writes_the_cast_of_its_results(device, scaling, shape, gated):
 
 
 @pytest.mark.parametrize("shape", [(7, 767), (130, 712), (200, 384)])
-@gated_or_not
-def test_backward_from_an_fp8_copy(device, shape, gated):
-    activation = Activation(Function.GELU_TANH, gated, keeps_fp8=True)
-    x, grad = tensors(*shape, gated, device=device, dtype=torch.bfloat16)
+@pytest.mark.parametrize("kind", ["plain", "gated", "clamped-offset"])
+def test_backward_from_an_fp8_copy(device, shape, kind):
+    activation = Activation(Function.GELU_TANH, keeps_fp8=True, **KINDS[kind])
+    x, grad = tensors(*shape, activation.gated, device=device, dtype=torch.bfloat16)
     output, kept = activation_forward(x, activation, PLAIN)
     assert error(output.plain, exact(activation)(x.double())) < ROUNDING[x.dtype]
     assert_same_fp8(kept, cast(x, FP8_COPY).rowwise)
@@ -90,3 +107,12 @@ def test_large_inputs_stay_finite_and_nan_stays_nan(device, function):
     grad, _ = activation_backward(torch.ones_like(x), kept, Activation(function), PLAIN)
     for result in (output.plain, grad.plain):
         assert result[0].isfinite().tolist() == [True] * 7 + [False]
+
+
+def test_a_clamp_takes_in_infinity_and_keeps_nan(device):
+    activation = Activation(Function.QUICK_GELU, gated=True, limit=LIMIT, offset=1.0)
+    x = torch.tensor([[math.inf, 1, math.nan, 1, 1, -math.inf, 1, math.nan]], device=device)
+    output, kept = activation_forward(x, activation, PLAIN)
+    grad, _ = activation_backward(torch.ones_like(output.plain), kept, activation, PLAIN)
+    assert output.plain[0].isfinite().tolist() == [True, True, False, False]
+    assert grad.plain[0, [0, 5]].tolist() == [0, 0] and grad.plain[0, [2, 3]].isnan().all()

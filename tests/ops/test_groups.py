@@ -3,12 +3,21 @@
 import pytest
 import torch
 from support.groups import COUNTS, grouped_rows, poison_free_memory, spans
-from support.numerics import DTYPES, SCALINGS, all_forms, assert_same_fp8, error, with_grads
+from support.numerics import (
+    DTYPES,
+    ROUNDING,
+    SCALINGS,
+    all_forms,
+    assert_same_fp8,
+    error,
+    with_grads,
+)
 
 from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
 from te_backend.ops.cast import cast, cast_stack, sum_groups
 from te_backend.ops.groups import MOST_GROUPS, Groups, raise_if_bad_counts
+from te_backend.ops.moe.biases import RowBiases, add_biases, biases_backward
 from te_backend.ops.moe.grouped_gemm import cut
 from te_backend.ops.moe.permute import permute, unpermute
 from te_backend.ops.moe.token_permutation import TokenPermutation
@@ -129,6 +138,50 @@ def test_permute_and_unpermute(device, tokens, experts, cols):
     grads = [*grads[:2], grads[2][:used]]
     wanted_grads = [*wanted_grads[:2], wanted_grads[2][:used]]
     assert max(map(error, (found, *grads), (wanted, *wanted_grads))) < 1e-5
+
+
+@pytest.mark.parametrize(("cols", "dtype"), list(zip((264, 133, 16), DTYPES, strict=True)))
+@pytest.mark.parametrize(("counts", "spare"), COUNTS.values(), ids=COUNTS)
+def test_weighted_biases(device, counts, spare, cols, dtype):
+    x, grad = (grouped_rows(counts, spare, cols, device, dtype) for _ in range(2))
+    weights = grouped_rows(counts, spare, 1, device, torch.float32).flatten()
+    values, used = torch.randn(len(counts), cols).to(x), sum(counts)
+    biases = RowBiases(values, weights, Groups(counts, len(x), x))
+
+    def exact(values, weights):
+        spread = values.repeat_interleave(torch.tensor(counts, device=device), 0)
+        return x[:used] + spread * weights[:, None]
+
+    wanted, grads, _ = with_grads(exact, [values.double(), weights[:used].double()], grad[:used])
+    poison_free_memory(device)
+    output = add_biases(x, biases)
+    found = biases_backward(grad, biases, all_forms(SCALINGS["e5m2"]))
+    grad_values = torch.full_like(values, torch.nan, dtype=torch.float32)
+    sum_groups(found.bias_sums, biases.groups, grad_values.unbind(), accumulate=False)
+    assert error(output[:used], wanted) < ROUNDING[dtype] and not output[used:].any()
+    assert error(grad_values, grads[0]) < ROUNDING[dtype]
+    assert error(found.weights[:used], grads[1]) < 1e-5 and not found.weights[used:].any()
+    assert_cast_group_by_group(found.rows, grad, biases.groups, SCALINGS["e5m2"])
+
+
+@pytest.mark.parametrize(("tokens", "experts", "cols"), [(1, 1, 8), (77, 5, 133), (300, 70, 264)])
+def test_biases_join_the_permutation_with_the_same_bits(device, tokens, experts, cols):
+    chosen = (torch.rand(tokens, experts) < 2 / experts).to(device)
+    chosen[:, 2:4] = False
+    rows = int(chosen.sum()) + 3
+    routing = TokenPermutation.of_choices(chosen, rows)
+    x, grad, values = (
+        torch.randn(n, cols, device=device).bfloat16() for n in (rows, tokens, experts)
+    )
+    biases = RowBiases(values, torch.rand(rows, device=device), Groups(routing.counts, rows, x))
+    apart = unpermute(add_biases(x, biases), routing)
+    assert torch.equal(unpermute(x, routing, biases=biases), apart)
+    results = []
+    for given, order in ((grad, routing), (permute(grad, routing, PLAIN).plain, None)):
+        found, sums = biases_backward(given, biases, PLAIN, order), torch.empty_like(values)
+        sum_groups(found.bias_sums, biases.groups, sums.unbind(), accumulate=False)
+        results.append((found.rows.plain, found.weights, sums))
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (2500, 7), (1024, 33), (9, MOST_GROUPS)])

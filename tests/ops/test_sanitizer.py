@@ -12,6 +12,7 @@ import te_backend
 from te_backend.layers.core import LinearCore
 from te_backend.layers.dense import fused_blocks
 from te_backend.layers.dense.loss import linear_cross_entropy
+from te_backend.layers.moe.grouped_functions import stack_biases
 from te_backend.layers.moe.grouped_linear import fused_mlp
 from te_backend.ops import gemm
 from te_backend.ops.accumulate_stats import accumulate_stats, empty_totals
@@ -67,6 +68,15 @@ def experts(recipe, hidden, ffn, device):
     te_backend.begin_step(mlp)
     fused_mlp(*layers, x, Groups(routing.counts, 280, x), weights, routing).sum().backward()
     assert x.grad.isfinite().all() and routing.per_choice(weights).any()
+    gated = Activation(Function.QUICK_GELU, True, limit=0.5, offset=1.0)
+    values = torch.randn(4, hidden, device=device).requires_grad_()
+    skipped = dict(make_biases=lambda dtype: stack_biases(values.unbind(), dtype, False))
+    for given, order in ((x, routing), (x.repeat(2, 1), None)) if not bias else ():
+        groups = Groups(routing.counts, 280, x)
+        fused_mlp(
+            layers[0], gated, layers[2], given, groups, weights, order, **skipped
+        ).sum().backward()
+        assert values.grad.isfinite().all()
     for counts in ([-5, 100, 0, 1], [100, 100, 2**33, 0]):
         with pytest.raises(ValueError, match="is given"):
             groups = Groups(torch.tensor(counts, device=device), 140, x)
@@ -107,6 +117,7 @@ def small_cases(device):
         one_layer(recipe, 33, 8200, 72, 16, False, device)
         experts(recipe, 264, 128, device)
         experts(recipe, 71, 20, device)
+        experts(recipe, 70, 24, device)
     long_experts(delayed, device)
     for cols in (8, 13):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()

@@ -122,6 +122,8 @@ def _norm(draw: Draw) -> Results:
 def _activation(draw: Draw) -> Results:
     for function, gated, request in product(activation.Function, (False, True), ALL_FORMS):
         kind = activation.Activation(function, gated, keeps_fp8=request is ALL_FORMS[-1])
+        if function is activation.Function.QUICK_GELU:
+            kind = kind._replace(limit=1.5, offset=1.0)
         output, kept = activation.activation_forward(draw(ROWS, COLS * (1 + gated)), kind, request)
         yield output
         yield from activation.activation_backward(draw(ROWS, COLS), kept, kind, request, PLAIN)

@@ -5,6 +5,7 @@ Neither keeps the activation's output. A node that permutes too keeps tokens in 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +23,9 @@ from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.layers.shapes import as_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
-from te_backend.ops.cast import cast
-from te_backend.ops.gemm import gemm
+from te_backend.ops.cast import cast, sum_groups
 from te_backend.ops.groups import Groups
+from te_backend.ops.moe.biases import BiasGrads, RowBiases, add_biases, biases_backward
 from te_backend.ops.moe.permute import permute, unpermute
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand, Request
@@ -66,21 +67,29 @@ def mlp(
     x: Tensor,
     weights: Tensor | None,
     permutation: TokenPermutation | None,
+    make_biases: Callable[[torch.dtype], ParameterStack] | None = None,
 ) -> Tensor:
-    """With a `permutation`, `x` and the result are tokens, whose permuted copy is never stored."""
+    """With a `permutation`, `x` and the result are tokens, whose permuted copy is never stored.
+    The biases of `make_biases` are added to the rows as by `add_weighted_biases`."""
     handoff = Handoff()
     link = _MlpUp.apply(handoff, up, permutation, x, up.weight, up.bias)
     down = make_down()
-    after = _Downstream(up, activation, down, permutation, x.requires_grad)
-    return _MlpDown.apply(handoff, after, link, weights, down.weight, down.bias)
+    stack = make_biases(x.dtype) if make_biases else None
+    after = _Downstream(up, activation, down, stack, permutation, x.requires_grad)
+    biases = stack.tensor if stack else None
+    return _MlpDown.apply(handoff, after, link, weights, biases, down.weight, down.bias)
+
+
+def stack_biases(biases: Sequence[Tensor], dtype: torch.dtype, accumulate: bool) -> ParameterStack:
+    return ParameterStack([bias.to(dtype).contiguous() for bias in biases], accumulate)
 
 
 def add_weighted_biases(
     rows: Tensor, biases: Sequence[Tensor], weights: Tensor, groups: Groups, accumulate: bool
 ) -> Tensor:
     """Adds to each row its group's bias, times the row's weight."""
-    stack = ParameterStack([bias.to(rows.dtype).contiguous() for bias in biases], accumulate)
-    return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights)
+    stack = stack_biases(biases, rows.dtype, accumulate)
+    return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights.contiguous())
 
 
 def _rows_of(matrix: Tensor, permutation: TokenPermutation | None, request: Request) -> Operand:
@@ -126,6 +135,7 @@ class _Downstream(NamedTuple):
     up: GroupedCall
     activation: Activation
     down: GroupedCall
+    biases: ParameterStack | None
     permutation: TokenPermutation | None
     needs_input_grad: bool
 
@@ -138,30 +148,44 @@ class _MlpDown(torch.autograd.Function):
         after: _Downstream,
         link: Tensor,
         weights: Tensor | None,
+        bias_values: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
-        _, activation, down, permutation, _ = after
+        down, permutation = after.down, after.permutation
         activated, kept = activation_forward(
-            handoff.take()[0], activation, down.input_request(), weights
+            handoff.take()[0], after.activation, down.input_request(), weights
         )
         output = down.forward(activated)
         ctx.handoff, ctx.after = handoff, after
-        save(ctx, kept, weights)
-        return output if permutation is None else unpermute(output, permutation)
+        save(ctx, kept, weights, bias_values)
+        biases = _row_biases(bias_values, weights, down.groups)
+        if permutation is not None:
+            return unpermute(output, permutation, biases=biases)
+        return output if biases is None else add_biases(output, biases)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        up, activation, down, permutation, needs_input_grad = ctx.after
-        hidden, weights = saved(ctx)
-        grad = _rows_of(as_rows(grad_output), permutation, down.grad_request())
+        up, activation, down, stack, permutation, needs_input_grad = ctx.after
+        hidden, weights, bias_values = saved(ctx)
+        grad_output, request = as_rows(grad_output), down.grad_request()
+        biases = _row_biases(bias_values, weights, down.groups)
+        of_biases = biases and biases_backward(grad_output, biases, request, permutation)
+        grad = of_biases.rows if of_biases else _rows_of(grad_output, permutation, request)
         grad_weights = None if weights is None else torch.empty_like(weights)
         grad_hidden, grads = activated_linear_backward(
             down, grad, hidden, activation, up.grad_request(needs_input_grad), weights, grad_weights
         )
         if ctx.needs_input_grad[2]:
             ctx.handoff.give(grad_hidden)
-        return None, None, None, grad_weights, *grads
+        if not of_biases or grad_weights is None:
+            return None, None, None, grad_weights, None, *grads
+        grad_biases = _bias_grad(stack, of_biases, down.groups)
+        return None, None, None, of_biases.weights + grad_weights, grad_biases, *grads
+
+
+def _row_biases(values: Tensor | None, weights: Tensor | None, groups: Groups) -> RowBiases | None:
+    return None if values is None or weights is None else RowBiases(values, weights, groups)
 
 
 class _Activation(torch.autograd.Function):
@@ -221,9 +245,6 @@ class _LinearAfterActivation(torch.autograd.Function):
 
 
 class _WeightedBiases(torch.autograd.Function):
-    """A [rows, groups] matrix that has each row's weight in its group's column turns the gather of
-    biases, and the sums of their gradients, into GEMMs."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -233,25 +254,21 @@ class _WeightedBiases(torch.autograd.Function):
         biases: Tensor,
         weights: Tensor,
     ) -> Tensor:
-        is_member = groups.membership()
-        spread = weights.to(rows.dtype)[:, None].where(is_member, 0)
-        ctx.stack = stack
-        ctx.save_for_backward(is_member, spread, biases)
-        return gemm(spread, biases.t(), rows.dtype, deterministic=True).add_(rows)
+        ctx.stack, ctx.groups = stack, groups
+        ctx.save_for_backward(biases, weights)
+        return add_biases(as_rows(rows), RowBiases(biases, weights, groups))
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        (is_member, spread, biases), grad = ctx.saved_tensors, as_rows(grad_output)
-        grad_biases = grad_weights = None
+        biases, weights = ctx.saved_tensors
+        grads = biases_backward(
+            as_rows(grad_output), RowBiases(biases, weights, ctx.groups), NOTHING
+        )
+        return None, None, grad_output, _bias_grad(ctx.stack, grads, ctx.groups), grads.weights
 
-        def write(outputs: Sequence[Tensor], accumulate: bool) -> None:
-            sums = gemm(spread.t(), grad.t(), torch.float32, deterministic=True).unbind()
-            (torch._foreach_add_ if accumulate else torch._foreach_copy_)(list(outputs), sums)
 
-        if ctx.needs_input_grad[3]:
-            grad_biases = ctx.stack.gradient(write)
-        if ctx.needs_input_grad[4]:
-            products = gemm(grad, biases, torch.float32, deterministic=True)
-            grad_weights = products.where(is_member, 0).sum(1)
-        return None, None, grad_output, grad_biases, grad_weights
+def _bias_grad(stack: ParameterStack, grads: BiasGrads, groups: Groups) -> Tensor | None:
+    if not stack.tensor.requires_grad:
+        return None
+    return stack.gradient(partial(sum_groups, grads.bias_sums, groups))

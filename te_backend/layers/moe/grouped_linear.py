@@ -14,6 +14,7 @@ from te_backend.layers.dense.linear import Settings
 from te_backend.layers.handoff import nothing_to_wait_for
 from te_backend.layers.moe import grouped_functions
 from te_backend.layers.moe.grouped_call import GroupedCall
+from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.layers.moe.permutation import permute_tokens, unpermute_rows
 from te_backend.layers.owner import CoreOwner
 from te_backend.layers.shapes import autocast, check_input
@@ -190,9 +191,10 @@ def fused_mlp(
     weights: Tensor | None,
     permutation: TokenPermutation | None = None,
     wait_for_second: Callable[[], None] = nothing_to_wait_for,
+    make_biases: Callable[[torch.dtype], ParameterStack] | None = None,
 ) -> Tensor:
     """With a `permutation`, `x` and the result are tokens. `wait_for_second` is called before
-    anything of `second` is read."""
+    anything of `second` is read. `make_biases` stacks those that `second` leaves to its caller."""
 
     def down() -> GroupedCall:
         wait_for_second()
@@ -201,7 +203,7 @@ def fused_mlp(
     (x,), up = autocast(x), first._call(groups)
     check_input(x, up.weight)
     if weights is None or not second._added_biases():
-        return grouped_functions.mlp(up, activation, down, x, weights, permutation)
+        return grouped_functions.mlp(up, activation, down, x, weights, permutation, make_biases)
     if permutation is None:
         return weigh(grouped_functions.mlp(up, activation, down, x, None, None), groups, weights)
     rows = permute_tokens(x, permutation)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
+from te_backend.ops.moe.biases import NO_BIASES, RowBiases, add_biases
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
 
@@ -28,13 +29,18 @@ def permute(
 
 
 def unpermute(
-    permuted: Tensor, permutation: TokenPermutation, weights: Tensor | None = None
+    permuted: Tensor,
+    permutation: TokenPermutation,
+    weights: Tensor | None = None,
+    biases: RowBiases | None = None,
 ) -> Tensor:
-    """For each token, the FP32 sum of its rows times their weights, in the order of the experts."""
+    """For each token, the FP32 sum of its rows times their weights, in the order of the experts.
+    Any `biases` are added to the rows first."""
     rows, cols = check_matrix("the permuted rows", permuted)
     count, experts = permutation.row_of_choice.shape
     _check(permutation, count, rows, weights, permuted)
     if not runs_kernels(permuted):
+        permuted = permuted if biases is None else add_biases(permuted, biases)
         values = F.pad(_weighted(permuted, weights).float(), (0, 0, 0, 1))
         total = values.new_zeros(count, cols)
         for choices in permutation.row_of_choice.t() if rows else ():
@@ -48,6 +54,7 @@ def unpermute(
         permutation.row_of_choice.data_ptr(),
         experts,
         address(weights),
+        NO_BIASES if biases is None else biases.pointers(permuted, rows),
         count,
         tokens.data_ptr(),
     )
@@ -57,9 +64,7 @@ def unpermute(
 def _check(
     permutation: TokenPermutation, tokens: int, rows: int, weights: Tensor | None, like: Tensor
 ) -> None:
-    experts = permutation.row_of_choice.shape[-1]
-    check_tensor("the routing", permutation.row_of_choice, (tokens, experts), like, torch.int32)
-    check_tensor("the routing", permutation.token_of_row, (rows,), like, torch.int32)
+    permutation.check(tokens, rows, like)
     check_tensor("the routing weights", weights, (rows,), like, torch.float32)
 
 

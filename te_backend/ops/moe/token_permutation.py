@@ -56,6 +56,11 @@ class TokenPermutation(NamedTuple):
         target = torch.full_like(numbers, -1).scatter_(0, source, numbers)
         return cls(source.int(), target.int()[:, None], source, counts)
 
+    def check(self, tokens: int, rows: int, like: Tensor) -> None:
+        experts = self.row_of_choice.shape[-1]
+        check_tensor("the routing", self.row_of_choice, (tokens, experts), like, torch.int32)
+        check_tensor("the routing", self.token_of_row, (rows,), like, torch.int32)
+
     def per_row(self, per_choice: Tensor) -> Tensor:
         return torch.take(per_choice.t(), self.choice_of_row)
 

@@ -29,6 +29,7 @@ ROUTED = dict(num_moe_experts=4, moe_ffn_hidden_size=48, moe_token_dispatcher_ty
 MOE = dict(LLAMA, **ROUTED)
 FUSIONS = dict(moe_permute_fusion=True, moe_router_fusion=True)
 SHARED = dict(moe_shared_expert_intermediate_size=32)
+FUSED_ACTIVATION = dict(bias_activation_fusion=True)
 
 
 def quick_gelu():
@@ -50,7 +51,11 @@ VARIANTS = {
     "weighted-input": lambda: dict(
         MOE, moe_router_topk=1, moe_router_pre_softmax=True, moe_apply_probs_on_input=True
     ),
-    "other-activation": lambda: dict(MOE, **quick_gelu(), add_bias_linear=True),
+    "gpt-oss": lambda: dict(MOE, **quick_gelu(), add_bias_linear=True),
+    "quick-geglu-fused": lambda: dict(MOE, **quick_gelu(), **FUSED_ACTIVATION),
+    "clamped-swiglu": lambda: dict(MOE, **SHARED, activation_func_clamp_value=0.2),
+    "clamped-swiglu-fused": lambda: dict(MOE, **FUSED_ACTIVATION, activation_func_clamp_value=0.2),
+    "other-activation": lambda: dict(MOE, activation_func=torch.relu, add_bias_linear=True),
 }
 
 
@@ -77,12 +82,13 @@ def test_fusions_and_hooks_change_no_bit(megatron, precision):
 
     has_bias = precision == "tensorwise"
     fields = dict(MOE, **PRECISIONS[precision], add_bias_linear=has_bias, moe_aux_loss_coeff=0.01)
+    fields |= quick_gelu() if has_bias else {}
     with mock.patch.object(grouped_linear, "fused_mlp", wraps=grouped_linear.fused_mlp) as fused:
         assert_same_training(
             Trainer(make_model(**fields, **FUSIONS)), Trainer(make_model(**fields))
         )
     permutes = [call.args[6] is not None for call in fused.call_args_list]
-    assert permutes == [not has_bias] * 12 + [False] * 12
+    assert permutes == [True] * 12 + [False] * 12
     hooked, seen = make_model(**fields, **FUSIONS), []
     for module in (
         hooked.decoder.layers[0].mlp.experts,
