@@ -13,6 +13,7 @@ namespace pybind11::detail {
 FROM_INTEGER(DType);
 FROM_INTEGER(Granularity);
 FROM_INTEGER(Activation);
+FROM_INTEGER(Normalize);
 FROM_TUPLE(DeviceStream, int, Address);
 FROM_TUPLE(Matrix, DType, int64_t, int);
 FROM_TUPLE(Groups, Address, int, int);
@@ -31,6 +32,8 @@ FROM_NAMED_TUPLE(GemmMatrix, FIELD(dtype), FIELD(rows), FIELD(cols), FIELD(data)
 FROM_NAMED_TUPLE(Norm, FIELD(weight), FIELD(bias), FIELD(mean), FIELD(rstd), FIELD(zero_centered));
 FROM_NAMED_TUPLE(Rotation, FIELD(angles), FIELD(width), FIELD(interleaved), FIELD(inverse),
                  FIELD(magnitude));
+FROM_NAMED_TUPLE(Router, FIELD(top_k), FIELD(sigmoid), FIELD(normalize), FIELD(groups),
+                 FIELD(top_groups), FIELD(scale), FIELD(keeps_all));
 FROM_NAMED_TUPLE(Fp8Reference, FIELD(data), FIELD(scales), FIELD(pitch), FIELD(scales_pitch),
                  FIELD(granularity), FIELD(e5m2), FIELD(transposed));
 
@@ -45,6 +48,7 @@ PYBIND11_MODULE(_kernels, module) {
   struct_fields["GemmMatrix"] = py::detail::type_caster<GemmMatrix>::names();
   struct_fields["Norm"] = py::detail::type_caster<Norm>::names();
   struct_fields["Rotation"] = py::detail::type_caster<Rotation>::names();
+  struct_fields["Router"] = py::detail::type_caster<Router>::names();
   struct_fields["Fp8Reference"] = py::detail::type_caster<Fp8Reference>::names();
   module.attr("struct_fields") = struct_fields;
   module.def("cast", &te_backend::cast);
@@ -60,6 +64,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("activation_backward", &activation_backward);
   module.def("plan_groups", &plan_groups);
   module.def("upload_addresses", &upload_addresses);
+  module.def("router_forward", &router_forward);
+  module.def("router_backward", &router_backward);
   module.def("route", &route);
   module.def("spread_over_choices", &spread_over_choices);
   module.def("permute", &permute);

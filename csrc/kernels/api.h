@@ -11,6 +11,7 @@ namespace te_backend {
 
 enum class Granularity { kTensor, kRowBlock, kTile };
 enum class Activation { kSilu, kGeluTanh, kGelu, kSquaredRelu, kQuickGelu };
+enum class Normalize { kNone, kAll, kChosen };
 
 constexpr int kMostGroups = 1024;
 
@@ -64,6 +65,16 @@ struct Gate {
 struct RowBiases {
   Address values, weights;
   Groups groups;
+};
+
+// te_backend/ops/moe/router.py says what these mean.
+struct Router {
+  int top_k;
+  bool sigmoid;
+  Normalize normalize;
+  int groups, top_groups;
+  float scale;
+  bool keeps_all;
 };
 
 // A [token, group, head, width] view whose last stride is 1.
@@ -130,6 +141,12 @@ void activation_backward(DeviceStream stream, Matrix shape, Activation function,
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
 void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report);
 void upload_addresses(DeviceStream stream, const std::vector<Address>& addresses, Address table);
+
+// All matrices are [tokens, experts]. With `keeps_all`, the weights and their gradient are FP32.
+void router_forward(DeviceStream stream, Matrix shape, Router router, Address logits, Address bias,
+                    Address weights, Address chosen, Address chosen_copy);
+void router_backward(DeviceStream stream, Matrix shape, Router router, Address logits,
+                     Address chosen, Address grad_weights, Address grad_logits);
 
 // Fills the fields of a TokenPermutation, from [tokens, experts] booleans.
 void route(DeviceStream stream, Address chosen, int tokens, int experts, int rows,

@@ -1,4 +1,4 @@
-"""Mixtures of experts: the experts' fused path, the local dispatcher, permutation and routing."""
+"""Mixtures of experts: the experts' fused path, the local dispatcher, permutation and gating."""
 
 import copy
 from collections.abc import Sequence
@@ -170,7 +170,7 @@ def _unpermute(
 ) -> Tensor:
     if isinstance(sorted_indices, TokenPermutation):
         return moe_dispatcher.unpermute(permuted_tokens, sorted_indices, kwargs.get("probs"))
-    return _unfused(original, permuted_tokens, sorted_indices, *args, **kwargs)
+    return original(permuted_tokens, sorted_indices, *args, **{**kwargs, "fused": False})
 
 
 def _sort_chunks_by_idxs(
@@ -179,10 +179,6 @@ def _sort_chunks_by_idxs(
     if kwargs.get("fused"):
         return moe_dispatcher.sort_chunks(input, split_sizes, sorted_idxs, kwargs.get("probs"))
     return original(input, split_sizes, sorted_idxs, **kwargs)
-
-
-def _unfused(original: Original, *args: object, **kwargs: object) -> Any:
-    return original(*args, **{**kwargs, "fused": False})
 
 
 def _gating_gemm(
@@ -205,7 +201,6 @@ _LAYER = "core.transformer.moe.moe_layer:MoELayer"
 _DISPATCHERS = "core.transformer.moe.token_dispatcher"
 _COUNTS = "Megatron reads the token counts back, even where no token leaves the rank"
 _PERMUTE = "`moe_permute_fusion` wants TE's kernels"
-_ROUTER = "`moe_router_fusion` wants TE's kernels; Megatron's own code runs in their place"
 
 FEATURE = Feature(
     "mixtures of experts",
@@ -242,20 +237,6 @@ FEATURE = Feature(
             replace_with(_gating_gemm),
             "torch's GEMM may lose terms, and for FP32 logits takes an FP32 copy of the input",
             if_missing=IfMissing.DEFINE,
-        ),
-        Patch(
-            "core.extensions.transformer_engine:te_supports_deterministic_moe_aux_loss",
-            replace_with(lambda: True),
-            _ROUTER,
-            if_missing=IfMissing.SKIP,
-        ),
-        *(
-            Patch(f"core.transformer.moe.router:{name}", wrap(_unfused, reads=["fused"]), _ROUTER)
-            for name in (
-                "topk_routing_with_score_function",
-                "compute_routing_scores_for_aux_loss",
-                "switch_load_balancing_loss_func",
-            )
         ),
     ],
     is_configured=lambda config: getattr(config, "num_moe_experts", None),

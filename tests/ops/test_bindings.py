@@ -6,6 +6,7 @@ from te_backend.ops.accumulate_stats import Fp8Reference
 from te_backend.ops.extension import kernels, why_no_extension
 from te_backend.ops.gemm_plan import GemmData
 from te_backend.ops.moe.grouped_gemm import GemmMatrix
+from te_backend.ops.moe.router import Router
 from te_backend.ops.norm import NormPointers
 from te_backend.ops.operand import OutputPointers
 from te_backend.ops.rope import RotationArguments
@@ -19,6 +20,7 @@ STRUCTS = {
     "Norm": NormPointers,
     "OutputPointers": OutputPointers,
     "Rotation": RotationArguments,
+    "Router": Router,
 }
 NO_SUCH_DEVICE, EMPTY_MATRIX = (-1, 0), (0, 0, 0)
 

@@ -14,11 +14,13 @@ from te_backend.layers.dense import fused_blocks
 from te_backend.layers.dense.loss import linear_cross_entropy
 from te_backend.layers.moe.grouped_functions import stack_biases
 from te_backend.layers.moe.grouped_linear import fused_mlp
+from te_backend.layers.moe.routing import route
 from te_backend.ops import gemm
 from te_backend.ops.accumulate_stats import accumulate_stats, empty_totals
 from te_backend.ops.activation import Activation, Function
 from te_backend.ops.cast import cast, measure_amax
 from te_backend.ops.groups import Groups, raise_if_bad_counts
+from te_backend.ops.moe.router import Router
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
@@ -119,6 +121,9 @@ def small_cases(device):
         experts(recipe, 71, 20, device)
         experts(recipe, 70, 24, device)
     long_experts(delayed, device)
+    for router in (Router(3), Router(4, sigmoid=True, groups=7, top_groups=2)):
+        logits = torch.randn(5, 35, device=device).bfloat16().requires_grad_()
+        route(logits, router, torch.randn(35, device=device))[0].sum().backward()
     for cols in (8, 13):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
         sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])

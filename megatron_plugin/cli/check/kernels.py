@@ -22,6 +22,7 @@ from te_backend.attention.choice import KERNELS
 from te_backend.fp8.recipes import Recipe
 from te_backend.ops import activation, cast, cross_entropy, norm, rope, scale_update, sum_parts
 from te_backend.ops.extension import why_reference
+from te_backend.ops.moe import router
 from te_backend.ops.operand import PLAIN, Operand, Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
 
@@ -168,6 +169,13 @@ def _experts(draw: Draw) -> Results:
     yield from torch.autograd.grad(output, [x, *mlp.parameters()], draw(*output.shape))
 
 
+def _router(draw: Draw) -> Results:
+    for kind in (router.Router(8), router.Router(8, sigmoid=True, groups=8, top_groups=4)):
+        logits = draw(ROWS, 96)
+        weights, _, chosen = router.router_forward(logits, kind)
+        yield from (weights, router.router_backward(draw(ROWS, 96), logits, chosen, kind))
+
+
 def _packed_attention(kernel: str, draw: Draw) -> Results:
     layer, inputs = Attention(), [draw(256, 1, heads, 128).requires_grad_() for heads in (4, 2, 2)]
     layer._kernels = (kernel,)
@@ -198,6 +206,7 @@ CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "rope": (_rope, BF16),
     "cross_entropy": (_cross_entropy, BF16),
     **{f"gemm {name}": (partial(_gemms, each), TENSOR_CORES) for name, each in RECIPES.items()},
+    "router": (_router, BF16),
     "experts": (_experts, TENSOR_CORES),
     "attention": (_attention, TENSOR_CORES),
     **{f"packed {name}": (partial(_packed_attention, name), TENSOR_CORES) for name in KERNELS},

@@ -85,7 +85,8 @@ def test_fusions_and_hooks_change_no_bit(megatron, precision):
     fields |= quick_gelu() if has_bias else {}
     with mock.patch.object(grouped_linear, "fused_mlp", wraps=grouped_linear.fused_mlp) as fused:
         assert_same_training(
-            Trainer(make_model(**fields, **FUSIONS)), Trainer(make_model(**fields))
+            Trainer(make_model(**fields, **FUSIONS)),
+            Trainer(make_model(**fields, moe_router_fusion=True)),
         )
     permutes = [call.args[6] is not None for call in fused.call_args_list]
     assert permutes == [True] * 12 + [False] * 12
