@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import te_backend_jax as te
 import test_delayed
 import test_dot
 import test_sharding
@@ -98,6 +99,11 @@ class TestAsThePlainPathIs:
     @pytest.mark.parametrize("recipe", test_dot.VARIANTS.values(), ids=test_dot.VARIANTS)
     def test_fields(self, recipe):
         test_dot.test_a_recipes_fields_are_honoured(recipe)
+
+    def test_a_field_may_be_zero_for_false(self):
+        x = jnp.ones((3, 3))  # A new shape, or the trace of an equal recipe could be reused.
+        results = with_gradients(product(te.TensorwiseScaling(fp8_wgrad=0)))(x, x, x)
+        np.testing.assert_allclose(results, 3, rtol=1e-6)
 
     @both_recipes
     def test_dtypes_and_transformations(self, recipe):

@@ -63,8 +63,8 @@ def cast(
         x.reshape(rows, cols),
         jnp.zeros((), jnp.float32) if expected_amax is None else expected_amax,
         granularity=int(granularity),
-        by_row=rowwise,
-        by_column=transposed,
+        by_row=bool(rowwise),
+        by_column=bool(transposed),
     )
     return Operand(
         _matrix(data, scales, shape, granularity) if rowwise else None,
