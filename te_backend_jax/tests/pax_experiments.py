@@ -70,6 +70,11 @@ class Llama(Tiny, nvidia.Llama2_7B):
 
     NUM_KV_HEADS, ICI_MESH_SHAPE, DCN_MESH_SHAPE = 2, (1, 1, 1), (1, 1, 1)
 
+    def task(self):
+        task = super().task()
+        task.vn.vn_scale = 1e-6  # Variational noise must not reach the histories.
+        return task
+
 
 @experiment_registry.register
 class ManyOptimizers(Spmd):

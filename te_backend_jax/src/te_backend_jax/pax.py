@@ -101,7 +101,34 @@ def _change_children(kind: Any, change: Callable[[Any, Any], Any]) -> None:
 
 
 def patch_trainer(trainer: Any) -> None:
-    """Refuses the learners that would treat an amax history as an ordinary gradient."""
+    """Keeps Paxml from treating an amax history as an ordinary weight or gradient."""
+    _keep_noise_from_histories(trainer.tasks_lib.SingleTask)
+    _refuse_learners(trainer)
+
+
+def _keep_noise_from_histories(task: Any) -> None:
+    """By default, variational noise is added to every variable."""
+    original = task.maybe_adjust_train_state
+
+    @functools.wraps(original)
+    def maybe_adjust_train_state(
+        self: Any, step: Array, mdl_vars: Any, var_weight_hparams: Any, prng_key: Array
+    ) -> Any:
+        noisy = original(self, step, mdl_vars, var_weight_hparams, prng_key)
+        if noisy is mdl_vars:
+            return mdl_vars
+        is_history = base_layer.var_overwrite_with_gradient
+        return jax.tree.map(
+            lambda kind, old, new: old if is_history(kind) else new,
+            var_weight_hparams,
+            mdl_vars,
+            noisy,
+        )
+
+    task.maybe_adjust_train_state = maybe_adjust_train_state
+
+
+def _refuse_learners(trainer: Any) -> None:
     original = trainer.get_excluded_var_masks  # Every training step asks for these.
 
     @functools.wraps(original)
