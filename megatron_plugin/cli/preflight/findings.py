@@ -42,6 +42,7 @@ class Stage:
     Attributes:
         fused: How many parts of each kind run in a fused block, and how many do not.
         precisions: How many linear layers of each name compute in each precision.
+        layers: The names that debug rules can match.
     """
 
     rank: int
@@ -50,6 +51,7 @@ class Stage:
     memory: Memory
     fused: Counter[tuple[str, bool]]
     precisions: Counter[tuple[str, str]]
+    layers: list[str]
 
 
 @dataclasses.dataclass

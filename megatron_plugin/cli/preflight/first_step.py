@@ -8,6 +8,8 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import nn
 
+from megatron_plugin.cli.preflight.findings import Stage
+from megatron_plugin.config import options
 from megatron_plugin.config.validation import needs_document_masks
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.runtime import compat
@@ -37,6 +39,16 @@ def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
         for module in modules:
             if isinstance(module, TEDotProductAttention):
                 yield from _head_exchange(module)
+
+
+def rule_problems(stages: list[Stage]) -> Iterator[str]:
+    """A debug rule may name a layer of any stage, so this needs them all."""
+    chosen, names = options.selected(), [name for stage in stages for name in stage.layers]
+    for rule in (*chosen.statistics, *chosen.dumps, *chosen.interventions):
+        try:
+            rule.layers.check(names)
+        except ValueError as error:
+            yield str(error)
 
 
 def _experts(config: Any) -> Iterator[str]:

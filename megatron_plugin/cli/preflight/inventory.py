@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from megatron_plugin.cli.preflight.findings import Memory, Stage
+from megatron_plugin.debug.layers import named_layers
 from megatron_plugin.modules import experts, fused_layer, fused_mlp, head
 from megatron_plugin.modules.moe_dispatcher import LocalDispatcher
 from megatron_plugin.runtime import compat
@@ -40,6 +41,7 @@ def take_stock(chunks: list[nn.Module], optimizer: Any) -> Stage:
         memory=_memory(chunks, models, optimizer),
         fused=Counter(part for model in models for part in _fused_parts(model)),
         precisions=Counter(layer for model in models for layer in _precisions(model)),
+        layers=[name for model in models for name, _ in named_layers(model)],
     )
 
 

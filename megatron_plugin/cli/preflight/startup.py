@@ -51,6 +51,8 @@ def _all_stages(plan: Plan, found: Findings, is_cured: bool) -> Findings:
         found.refusals += other.refusals
         found.errors += other.errors
         found.stages += other.stages
+    if found.stages and len(found.stages) == len(found.stages[0].pipeline_ranks):
+        found.refusals += first_step.rule_problems(found.stages)
     return found
 
 

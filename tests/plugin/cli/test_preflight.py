@@ -200,6 +200,14 @@ def test_megatrons_own_objections_fail_it_too(flags, problem):
     assert re.search(problem, output) and "Traceback" not in output
 
 
+def test_a_debug_rule_must_name_a_layer_of_some_stage(tmp_path):
+    rules = [{"layers": f"decoder.layers.{n}.mlp.*", "recipe": "off"} for n in (3, 4)]
+    (options := tmp_path / "options.yaml").write_text(yaml.dump({"interventions": rules}))
+    flags = f"--world-size 2 {TINY} --mock-data --pipeline-model-parallel-size 2"
+    report = preflight(flags, check=False, TE_BACKEND_CONFIG=str(options))
+    assert "It has 1 problem:" in report and "no layer matches 'decoder.layers.4" in report
+
+
 def test_it_writes_no_file(tmp_path):
     places = f"--save {tmp_path}/a --save-interval 1 --tensorboard-dir {tmp_path}/b --log-progress"
     assert "would start on 1 rank." in preflight(f"--world-size 1 {TINY} --mock-data {places}")
