@@ -1,9 +1,6 @@
 """The precision-aware optimizer, and the offload of optimizer state to the host."""
 
-import contextlib
-import sys
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from megatron_plugin.patches.validation import OPTIMIZER_CHECK
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
+from megatron_plugin.runtime.stand_in_module import stand_in_module
 from te_backend.optimizer import FusedAdam
 
 # Megatron's name for: Adam keeps the masters itself, and writes the model's parameters.
@@ -22,20 +20,8 @@ ADAM_HAS_MASTERS = "use_precision_aware_optimizer_no_fp8_or_ds_fp8"
 TE_OPTIMIZERS = "transformer_engine.pytorch.optimizers"
 
 
-@contextlib.contextmanager
-def _our_adam_as_tes() -> Iterator[None]:
-    hidden = {TE_OPTIMIZERS: sys.modules[TE_OPTIMIZERS]} if TE_OPTIMIZERS in sys.modules else {}
-    sys.modules[TE_OPTIMIZERS] = module = ModuleType(TE_OPTIMIZERS)
-    vars(module)["FusedAdam"] = FusedAdam
-    try:
-        yield
-    finally:
-        del sys.modules[TE_OPTIMIZERS]
-        sys.modules.update(hidden)
-
-
 def _validate(original: Original, config: OptimizerConfig) -> None:
-    with _our_adam_as_tes():
+    with stand_in_module(TE_OPTIMIZERS, FusedAdam=FusedAdam):
         original(config)
 
 

@@ -30,6 +30,7 @@ from megatron_plugin.patches.targets import BLOCKS
 from megatron_plugin.runtime import import_hook
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
+from megatron_plugin.runtime.stand_in_module import stand_in_module
 
 NAMES: dict[str, Any] = {
     value.__name__: value
@@ -100,15 +101,12 @@ def _on_import(module: ModuleType) -> None:
 @contextlib.contextmanager
 def _pretending_te() -> Iterator[None]:
     """Some releases ask Megatron's flag whether TE is there, and others try to import it."""
-    had_te, package = extension.HAVE_TE, "transformer_engine"
-    hidden = {package: sys.modules[package]} if package in sys.modules else {}
-    extension.HAVE_TE, sys.modules[package] = True, ModuleType(package)
+    had_te, extension.HAVE_TE = extension.HAVE_TE, True
     try:
-        yield
+        with stand_in_module("transformer_engine"):
+            yield
     finally:
         extension.HAVE_TE = had_te
-        del sys.modules[package]
-        sys.modules.update(hidden)
 
 
 def _bind(module: ModuleType) -> None:
