@@ -21,7 +21,12 @@ from megatron_plugin.runtime.patching import (
     replace_with,
     wrap,
 )
-from te_backend.layers.gradients import main_grad_of, placeholder_grad
+from te_backend.layers.gradients import (
+    is_reducing,
+    main_grad_of,
+    note_bucket_group,
+    placeholder_grad,
+)
 from te_backend.layers.shapes import as_rows
 from te_backend.ops.gemm import gemm
 
@@ -32,9 +37,14 @@ def _make_ddp_hook(
     add_to_main_grad = original(ddp, param)
     param.ddp_skips_zero_tensors = True
     buckets = ddp.param_to_bucket_group.get(param)
+    # A delayed gradient's hook runs later, perhaps once the reduction is due.
+    if buckets is not None and not getattr(param, "skip_backward_post_hook", False):
+        note_bucket_group(param, buckets)
 
     def hook(*args: object) -> None:
         grad = param.grad
+        if grad is None and not is_reducing(buckets):
+            return
         is_placeholder = grad is not None and grad._is_zerotensor()
         if is_placeholder and buckets is not None and not buckets.is_last_microbatch:
             param.grad = None  # DDP has nothing to add, and nothing to reduce yet.
@@ -126,15 +136,15 @@ def _fuses_if_tied_too(
         weight.zero_out_wgrad = True
 
 
-def _add_weight_grad(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+def add_weight_grad(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
     gemm(as_rows(grad_output).t(), as_rows(x).t(), main_grad.dtype, out=main_grad, accumulate=True)
 
 
 _APEX_MODULE = SimpleNamespace(
-    wgrad_gemm_accum_fp32=_add_weight_grad, wgrad_gemm_accum_fp16=_add_weight_grad
+    wgrad_gemm_accum_fp32=add_weight_grad, wgrad_gemm_accum_fp16=add_weight_grad
 )
 _LAYERS = "core.tensor_parallel.layers"
-_LINEAR = f"{_LAYERS}:LinearWithGradAccumulationAndAsyncCommunication"
+LINEAR = f"{_LAYERS}:LinearWithGradAccumulationAndAsyncCommunication"
 _APEX = "the output layer's fused gradient accumulation comes from Apex"
 _BYPASS = "hooks, penalties and `torch.autograd.grad` would miss a gradient that bypasses autograd"
 
@@ -152,8 +162,8 @@ FEATURE = Feature(
             wrap(_accumulate_only_under_ddp),
             "without DDP there is no `main_grad`, and the output layer must fill `.grad`",
         ),
-        Patch(f"{_LINEAR}.forward", wrap(_linear_forward), _BYPASS),
-        Patch(f"{_LINEAR}.backward", wrap(_linear_backward), _BYPASS),
+        Patch(f"{LINEAR}.forward", wrap(_linear_forward), _BYPASS),
+        Patch(f"{LINEAR}.backward", wrap(_linear_backward), _BYPASS),
         Patch(
             f"{_LAYERS}:EmbeddingWithGradAccumulationFusion.backward",
             wrap(_embedding_backward),
@@ -167,14 +177,11 @@ FEATURE = Feature(
             if_missing=IfMissing.SKIP,
         ),
         Patch(f"{_LAYERS}:_grad_accum_fusion_available", replace_with(value=True), _APEX),
-        *(
-            Patch(
-                f"{module}:fused_weight_gradient_mlp_cuda",
-                replace_with(_APEX_MODULE),
-                _APEX,
-                if_missing=IfMissing.DEFINE,
-            )
-            for module in (_LAYERS, "core.utils")
+        Patch(
+            f"{_LAYERS}:fused_weight_gradient_mlp_cuda",
+            replace_with(_APEX_MODULE),
+            _APEX,
+            if_missing=IfMissing.DEFINE,
         ),
     ],
     is_configured=lambda config: config.gradient_accumulation_fusion,

@@ -5,15 +5,19 @@ so that a gradient from elsewhere, such as a penalty in the loss, still counts.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from te_backend.ops.cast import sum_rows
 
 _capturing_for_ddp = False  # a global, since backward runs on autograd's threads
+# Kept apart from the parameters, whose attributes are saved with them.
+_bucket_groups = WeakTensorKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -64,6 +68,26 @@ def placeholder_grad(parameter: Tensor) -> Tensor | None:
             parameter.shape, dtype=parameter.dtype, device=parameter.device
         )
     return torch.zeros_like(parameter, layout=torch.sparse_coo)
+
+
+def placeholder_grads(parameters: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """For the experts of one layer. They are many, so they get none until DDP is to reduce."""
+    known = _bucket_groups.get(parameters[0])
+    if known is None or is_reducing(known()):
+        return tuple(map(placeholder_grad, parameters))
+    return (None,) * len(parameters)
+
+
+def note_bucket_group(parameter: Tensor, buckets: Any) -> None:
+    """Promises that DDP's hook does without a gradient, unless `is_reducing(buckets)`."""
+    _bucket_groups[parameter] = weakref.ref(buckets)
+
+
+def is_reducing(buckets: Any) -> bool:
+    """Whether the hooks of this bucket group of Megatron's may start a reduction in this pass."""
+    return buckets is None or (
+        buckets.is_last_microbatch and buckets.ddp_config.overlap_grad_reduce
+    )
 
 
 def vector_grad(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from te_backend.layers.differentiation import first_order_only
-from te_backend.layers.gradients import main_grads_of, placeholder_grad
+from te_backend.layers.gradients import main_grads_of, placeholder_grads
 from te_backend.ops.cast import cast_stack
 from te_backend.ops.operand import PLAIN
 
@@ -76,4 +76,4 @@ class _Stacked(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(map(placeholder_grad, ctx.members)) if grad is None else grad.unbind()
+        return placeholder_grads(ctx.members) if grad is None else grad.unbind()

@@ -102,16 +102,18 @@ def test_autograd_grad_and_backward_with_inputs(fields):
 @every_model
 def test_an_ordinary_step_gives_ddp_no_weight_gradient_to_add(fields):
     trainer, true = fused_and_true_gradients(fields)
-    dense = []
+    given = []
     for name, parameter in trainer.model.named_parameters():
         if parameter.dim() == 2 and ("linear_" in name or "output_layer" in name):
             node = torch.autograd.graph.get_gradient_edge(parameter).node
-            node.register_prehook(lambda grads: dense.append(not grads[0]._is_zerotensor()))
+            node.register_prehook(lambda grads, name=name: given.append((name, *grads)))
     with torch.profiler.profile(record_shapes=True) as profile:
         loss_of(trainer.ddp).backward()
     shape = [*trainer.model.decoder.layers[0].self_attention.linear_qkv.weight.shape]
     additions = [e for e in profile.events() if e.name == "aten::add_" and shape in e.input_shapes]
-    assert dense and not any(dense) and len(additions) <= 1  # the reference GEMM has one
+    assert given and len(additions) <= 1  # the reference GEMM has one
+    for name, grad in given:
+        assert grad is None if ".experts." in name else grad._is_zerotensor(), name
     assert_main_grads(trainer, true)
 
 
