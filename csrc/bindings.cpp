@@ -53,6 +53,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("struct_fields") = struct_fields;
   module.def("cast", &te_backend::cast);
   module.def("cast_stack", &cast_stack);
+  module.def("transpose_fp8", &transpose_fp8);
   module.def("sum_rows", &sum_rows);
   module.def("sum_parts", &sum_parts);
   module.def("update_scales", &update_scales);

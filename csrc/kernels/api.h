@@ -108,6 +108,9 @@ void cast(DeviceStream stream, Matrix shape, Address input, OutputPointers point
 // aligned.
 void cast_stack(DeviceStream stream, Matrix shape, Address table, bool whole,
                 OutputPointers pointers);
+// Of an FP8 matrix with one scale. Both are padded, and the input's padding rows are not read.
+void transpose_fp8(DeviceStream stream, int rows, int cols, Address input, Address scale,
+                   Address output, Address output_scale);
 // With groups, there is a row of sums for each tile, and `output` is a table of addresses.
 void sum_rows(DeviceStream stream, Matrix shape, Address partial_sums, Groups groups,
               Address output, bool accumulate);

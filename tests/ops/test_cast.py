@@ -10,6 +10,7 @@ from te_backend.ops.cast import cast, sum_rows
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.scale_update import update_scales
+from te_backend.ops.transpose import transpose
 
 SCALINGS = {**SCALINGS, "128x128": Scaling(E4M3, Granularity.TILE)}
 every_scaling = pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
@@ -166,3 +167,16 @@ def test_bad_tensors_are_refused(device):
         cast(x.t(), request)
     with pytest.raises(ValueError, match=r"shape \(6,\)"):
         sum_rows(x, torch.zeros(5, device=device), accumulate=False)
+
+
+@pytest.mark.parametrize("scaling", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("shape", [(1, 1), (133, 71), (256, 128), (7, 520), (0, 16)])
+def test_a_transpose_of_the_bytes_is_the_transposing_cast(device, scaling, shape):
+    both = cast(torch.randn(shape, device=device), all_forms(SCALINGS[scaling]))
+    both.rowwise.data.view(torch.uint8)[shape[0] :] = 255  # A gather leaves anything there.
+    assert_same_fp8(transpose(both.rowwise), both.transposed)
+
+
+def test_blocks_cannot_be_transposed():
+    with pytest.raises(ValueError, match="single scale"):
+        transpose(cast(torch.randn(16, 128), all_forms(SCALINGS["1x128"])).rowwise)

@@ -26,6 +26,7 @@ from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.rope import Rotation
 from te_backend.ops.sum_parts import sum_parts
+from te_backend.ops.transpose import transpose
 
 
 def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
@@ -137,6 +138,7 @@ def small_cases(device):
                 accumulate_stats(
                     x, empty_totals(1, x.device)[0], 0, forms[1 + transposed], transposed, groups
                 )
+    transpose(cast(x, Request(rowwise=True, scaling=Scaling(E4M3))).rowwise)
     print("all cases ran")
 
 

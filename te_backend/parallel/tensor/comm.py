@@ -10,6 +10,8 @@ from torch import Tensor
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import BoundGemm, Matrix
 from te_backend.ops.operand import Operand, Request, Scaling
+from te_backend.ops.quantized import Granularity
+from te_backend.ops.transpose import transpose
 from te_backend.parallel.collectives import Pending, gather_together, largest_amax, sum_partial
 from te_backend.parallel.tensor.shards import (
     ShardPiece,
@@ -65,6 +67,22 @@ class Deferred:
         return self.wait().scaling
 
 
+class TransposedOnArrival(Deferred):
+    """Only the rows travel. Their product needs no transpose, and so does not wait for one."""
+
+    def __init__(self, rows: PendingInput) -> None:
+        super().__init__(lambda: _with_transpose(rows.wait()))
+        self._rows = rows
+
+    def matmul(self, product: BoundGemm) -> Tensor:
+        return self._rows.matmul(product)
+
+
+def _with_transpose(operand: Operand) -> Operand:
+    assert operand.rowwise is not None
+    return operand._replace(transposed=transpose(operand.rowwise))
+
+
 class TensorParallelComm:
     """Tensor-parallel communication by torch.distributed's collectives, without overlap."""
 
@@ -74,6 +92,9 @@ class TensorParallelComm:
     def all_gather(self, shard: Tensor, request: Request) -> PendingInput:
         """Starts to all-gather every rank's tokens, in the requested forms."""
         forms = travelling_forms(shard, request)
+        is_per_tensor = forms.scaling and forms.scaling.granularity is Granularity.TENSOR
+        if is_per_tensor and forms.rowwise and forms.transposed:
+            return TransposedOnArrival(self._all_gather(shard, forms._replace(transposed=False)))
         whole = self._all_gather(shard, forms)
         return whole if forms is request else Deferred(lambda: cast(whole.wait().values, request))
 

@@ -39,7 +39,7 @@ class OverlappedAllGather:
         self._own_pieces = self._assembly.pieces  # those not yet copied into the whole
 
     def matmul(self, product: BoundGemm) -> Tensor:
-        """Comes before `wait`, which then gives only the forms that a weight gradient reads."""
+        """Comes before `wait`, which may then give only the forms that a weight gradient reads."""
         userbuffers, rows, whole = self._userbuffers, self._rows, self._whole.matrix()
         output = product.new_output(rows * userbuffers.size)
         with Lanes(userbuffers.streams) as lanes:
@@ -52,8 +52,10 @@ class OverlappedAllGather:
                     userbuffers.hand_over([userbuffers.size - distance])
                 arrival = userbuffers.streams.transfers.record_event()
                 lanes.run(partial(_multiply, product, whole, output, tokens), arrival)
-        self._has_arrived, self._whole = True, self._whole._replace(rowwise=None)
-        self._own_pieces = [piece for piece in self._own_pieces if piece.form != ROWWISE]
+        self._has_arrived = True
+        if self._whole.transposed is not None:  # Nobody will read the rows again.
+            self._whole = self._whole._replace(rowwise=None)
+            self._own_pieces = [piece for piece in self._own_pieces if piece.form != ROWWISE]
         return output
 
     def wait(self) -> Operand:

@@ -99,6 +99,10 @@ def test_autograd_grad_and_backward_with_inputs(fields):
     assert_main_grads(trainer, [grad * (index % 2 == 0) for index, grad in enumerate(true)])
 
 
+def kind_of(grad):
+    return "none" if grad is None else "zeros" if grad._is_zerotensor() else "dense"
+
+
 @every_model
 def test_an_ordinary_step_gives_ddp_no_weight_gradient_to_add(fields):
     trainer, true = fused_and_true_gradients(fields)
@@ -106,14 +110,13 @@ def test_an_ordinary_step_gives_ddp_no_weight_gradient_to_add(fields):
     for name, parameter in trainer.model.named_parameters():
         if parameter.dim() == 2 and ("linear_" in name or "output_layer" in name):
             node = torch.autograd.graph.get_gradient_edge(parameter).node
-            node.register_prehook(lambda grads, name=name: given.append((name, *grads)))
+            node.register_prehook(lambda grads, name=name: given.append((name, kind_of(*grads))))
     with torch.profiler.profile(record_shapes=True) as profile:
         loss_of(trainer.ddp).backward()
     shape = [*trainer.model.decoder.layers[0].self_attention.linear_qkv.weight.shape]
     additions = [e for e in profile.events() if e.name == "aten::add_" and shape in e.input_shapes]
     assert given and len(additions) <= 1  # the reference GEMM has one
-    for name, grad in given:
-        assert grad is None if ".experts." in name else grad._is_zerotensor(), name
+    assert given == [(name, "none" if ".experts." in name else "zeros") for name, _ in given]
     assert_main_grads(trainer, true)
 
 

@@ -100,6 +100,20 @@ def test_an_fp8_gather_is_one_collective(recipe):
     assert len([name for name in names if "allgather" in name]) == 1
 
 
+def bytes_gathered_by_a_row_layer(recipe):
+    from te_backend.parallel.tensor import comm
+
+    sent = []
+    with noting(sent, comm, "gather_together", lambda _, shards, __: sum(x.nbytes for x in shards)):
+        gathers_of_a_row_layer(recipe)
+    return sent
+
+
+@pytest.mark.parametrize("recipe", [te_backend.DelayedScaling(), te_backend.TensorwiseScaling()])
+def test_a_gradient_with_one_scale_travels_in_one_layout(recipe):
+    assert run_ranks(2, bytes_gathered_by_a_row_layer, recipe) == [[128 * 256]] * 2
+
+
 def gather_while_debugging():
     from te_backend.parallel.collectives import gather_together
 
