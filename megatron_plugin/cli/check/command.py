@@ -59,6 +59,7 @@ def _parser() -> Parser:
     add("--recipe", choices=RECIPES, default="delayed", help="to train and time in (delayed)")
     add("--bootstrap", choices=("nccl", "gloo", "mpi"), default="nccl", help="of overlap (nccl)")
     add("--timeout", type=_count, default=300, metavar="SECONDS", help="for each check (300)")
+    add("--no-te", action="store_true", help="do not time the model on Transformer Engine")
     add("--json", type=Path, metavar="FILE", help="rank 0 writes the report here")
     add("--junit", type=Path, metavar="FILE", help="and here, as JUnit XML")
     return parser

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_plugin.cli.check import kernels, machine, report, schedules, sharing, training
+from megatron_plugin.cli.check import (
+    beside_te,
+    kernels,
+    machine,
+    report,
+    schedules,
+    sharing,
+    training,
+)
 from megatron_plugin.cli.check.outcome import Outcome
 from megatron_plugin.cli.check.session import Session
 from megatron_plugin.runtime.driver import why_gpu_is_unusable
@@ -75,11 +83,26 @@ class _Plan:
             check("experts", partial(sharing.check_experts, device, flags.tokens))
         has_replicas = session.size > flags.tp
         check("DDP overlap", trainer.overlap_ddp if has_replicas else lambda: NO_REPLICAS)
+        self._time_te(trainer)
+
+    def _time_te(self, trainer: training.Training) -> None:
+        """It comes last, as TE's processes need the memory that our model has."""
+        flags, session = self._flags, self._session
+        if obstacle := next(filter(None, session.shared("why not TE")), None):
+            session.check("time TE", lambda: Outcome("skipped", obstacle))
+            return
+        trainer.free_model()
+        runs = {"time TE": training.Overlap.NONE, "time TE with overlap": training.Overlap.TENSOR}
+        for name, overlap in runs.items():
+            if ours := trainer.runs.get(overlap):
+                job = beside_te.Job(flags, session.rank, session.size, self._device, session.store)
+                session.check(name, partial(job.time, overlap is training.Overlap.TENSOR, ours))
 
     def _claim_device(self) -> Outcome:
         self._device = machine.claim_device()
         self._session.share("machine", own := machine.describe(self._device))
         where = "{host}, {device} ({device_name})".format(**own)
+        self._session.share("why not TE", beside_te.why_not(self._flags, self._device))
         self._session.share("unusable GPU", unusable := why_gpu_is_unusable())
         if unusable:
             return Outcome("failed", f"{own['host']}: {unusable}")

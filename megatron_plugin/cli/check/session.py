@@ -38,7 +38,7 @@ class Session:
         line that names the failures, or "" if there are none."""
         self.rank, self.size, self.timeout, self._report = rank, size, timeout, report
         self.patience = timedelta(seconds=timeout + SLACK)
-        self.store = _connect(rank, size, self.patience)
+        self.store = connect(rank, size, self.patience, may_serve=True)
         self._record: Record = {}
         self._name, self._is_busy, self._started = "start", False, time.monotonic()
         # A launcher sends SIGTERM when a rank dies. Python's handlers wait for the main thread.
@@ -165,11 +165,12 @@ class Session:
         return [f"{name}/{rank}" for rank in range(self.size)]
 
 
-def _connect(rank: int, size: int, timeout: timedelta) -> dist.Store:
+def connect(rank: int, size: int, timeout: timedelta, may_serve: bool) -> dist.Store:
+    """The job's store. Rank 0 serves it, unless torchrun does."""
     if size == 1:
         return dist.HashStore()
     host, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    serves = may_serve and rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:  # without waiting for the others, so that the first check can name one that is missing
         store = dist.TCPStore(host, int(port), None, serves, timeout, wait_for_workers=False)
     except (dist.DistError, ValueError) as error:

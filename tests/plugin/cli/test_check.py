@@ -15,7 +15,7 @@ from megatron_plugin.cli.check.report import name_ranks
 from te_backend.ops import norm
 
 ON_GPU = torch.cuda.is_available()
-SMALL = ("--tokens", 256, "--hidden-size", 256) if ON_GPU else ("--tokens", 32)
+SMALL = ("--tokens", 256, "--hidden-size", 256, "--no-te") if ON_GPU else ("--tokens", 32)
 JOB_OPTIONS = """
 statistics: [{{}}]
 dumps: [{{steps: 2}}]
@@ -64,7 +64,8 @@ def test_two_ranks_pass_under_mpirun(tmp_path):
 
     every_kernel = {f"kernel {name}" for name in kernels.CASES}
     timings = {f"time {name}" for name in ("step", "qkv", "proj", "fc1", "fc2")}
-    assert names(checks, "skipped") == {"DDP overlap"} | (set() if ON_GPU else every_kernel)
+    without_a_peer = {"DDP overlap", "time TE"}
+    assert names(checks, "skipped") == without_a_peer | (set() if ON_GPU else every_kernel)
     assert names(checks, "measured") == timings
     assert names(checks, "passed") == set(checks) - timings - names(checks, "skipped")
     assert {"transport", "pipelined sum blockwise", "same gradient norm"} <= set(checks)
