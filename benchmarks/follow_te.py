@@ -20,26 +20,12 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "examples"))
 import demo  # noqa: E402
 
-PROGRAMS = {
-    "te_backend": """
-import sys
-sys.modules["transformer_engine"] = None
-import megatron_plugin
-megatron_plugin.enable()
-""",
-    "te": f"""
+BACKENDS = ("te_backend", "te")
+PROGRAM = f"""
 import sys
 sys.path.insert(0, {str(HERE)!r})
-import step
-step.provide_apex_wgrad()
-import megatron.core.datasets.utils
-megatron.core.datasets.utils.compile_helpers = lambda: None  # the wheel has them built
-import megatron.training.initialize, megatron.training.kernel_warmup
-megatron.training.initialize._warmup_jit_function = lambda *_, **__: None  # these only compile
-megatron.training.kernel_warmup._warmup_training_kernels = lambda *_, **__: None
-""",
-}
-TRAIN = """
+import backends
+backends.select(sys.argv.pop(1))
 from megatron_plugin.cli.pretrain import command
 command.run(command.configure(), on_microbatch=lambda: None)
 """
@@ -49,7 +35,7 @@ FIRST_STEPS = 10
 def train(name: str, backend: str, flags: list[str], data: Path) -> list[float]:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-c", PROGRAMS[backend] + TRAIN, *flags, "--split", "98,2,0"]
+        command = [sys.executable, "-c", PROGRAM, backend, *flags, "--split", "98,2,0"]
         command += ["--data-path", str(data), "--data-cache-path", cache]
         job = subprocess.run(command, capture_output=True, text=True)
     losses = [float(step[-1]) for step in demo.STEP.findall(job.stdout)]
@@ -66,8 +52,8 @@ def both(path: Path, extra: list[str], data: Path) -> dict[str, list[float]]:
         once = f"--train-iters 1 --save-interval 1 --save {start} --no-save-optim --no-save-rng"
         train(f"the start of {path.stem}", "te_backend", flags + once.split(), data)
         flags += ["--load", start, "--finetune", "--exit-on-missing-checkpoint"]
-        curves = pool.map(lambda backend: train(path.stem, backend, flags, data), PROGRAMS)
-        return dict(zip(PROGRAMS, curves, strict=True))
+        curves = pool.map(lambda backend: train(path.stem, backend, flags, data), BACKENDS)
+        return dict(zip(BACKENDS, curves, strict=True))
 
 
 def main() -> None:

@@ -23,11 +23,12 @@ import statistics
 import sys
 import time
 import traceback
-import types
 from collections import Counter
 
 import torch
 import torch.nn.functional as F
+
+from megatron_plugin.cli.check.apex_wgrad import provide_apex_wgrad
 
 MICROBATCHES = 4
 LLAMA = dict(
@@ -53,19 +54,6 @@ KERNEL_KINDS = {
     "attention": re.compile("sdpa|flash|fmha|cudnn.*(fprop|bprop|bwd|dot_do_o|convert_dq)", re.I),
     "gemm": re.compile("nvjet|gemm|cutlass|xmma", re.I),
 }
-
-
-def provide_apex_wgrad() -> None:
-    """Give TE's run the fused LM-head gradient that it has where Apex is installed."""
-    from transformer_engine.pytorch.cpp_extensions import general_gemm
-
-    def accumulate(inputs, grad_output, main_grad):
-        general_gemm(inputs, grad_output, out_dtype=main_grad.dtype, layout="NT",
-                     out=main_grad, accumulate=True, grad=True)  # fmt: skip
-
-    module = types.ModuleType("fused_weight_gradient_mlp_cuda")
-    module.wgrad_gemm_accum_fp32 = accumulate
-    sys.modules[module.__name__] = module
 
 
 def build(backend: str, workload: str, recipe: str, overrides: dict):
@@ -122,7 +110,7 @@ def build(backend: str, workload: str, recipe: str, overrides: dict):
     return model, DistributedDataParallel(config, ddp_config, model)
 
 
-def split_by_kernel(step) -> dict:
+def split_by_kernel(step, microbatches: int = MICROBATCHES) -> dict:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
@@ -131,13 +119,13 @@ def split_by_kernel(step) -> dict:
         if event.device_type != torch.autograd.DeviceType.CUDA:
             continue
         kind = next((k for k, words in KERNEL_KINDS.items() if words.search(event.key)), "other")
-        milliseconds = event.device_time_total / 1e3 / MICROBATCHES
+        milliseconds = event.device_time_total / 1e3 / microbatches
         kinds[kind] += milliseconds
         kernels[event.key[:110]] += milliseconds
         launches += event.count
     return {
         "gpu_ms": {kind: round(ms, 2) for kind, ms in kinds.items()},
-        "launches": launches // MICROBATCHES,
+        "launches": launches // microbatches,
         "top": [(name, round(ms, 2)) for name, ms in kernels.most_common(24)],
     }
 
