@@ -1,14 +1,11 @@
 #!/usr/bin/env python3
-"""What cutting a GEMM up and signalling cost, at Llama-70B shapes, in one process on one GPU.
+"""How much of its transfers each schedule hides, and what cutting its GEMM up costs.
 
 Usage: overlap.py ROWS.jsonl    (if that file exists, it is only tabulated)
 
-Every peer is this process itself, so all signals and waits run, and none has to wait. That shows
-the price of each schedule, and nothing of its gain: `te-backend check` measures that.
-
-A schedule is set against the whole GEMM, its copies and its sum, run one after another. It is timed
-twice: with the transfers as local copies on both sides, and with them left out of both. A third
-run leaves out the signals too, which shows how much of the cost is the cut GEMM's.
+Llama-70B shapes, in one process on one GPU, which is its own peers: see own_peers.py. Each site is
+timed as its schedule with transfers, without them, and without signals too; as the whole GEMM with
+its sum; and as the transfers alone. `te-backend check` measures the gain between real GPUs.
 """
 
 import itertools
@@ -16,17 +13,22 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import clock
 import torch
+from own_peers import NVLINK_RATE, CopyEngine, OwnPeers, Puts
+from torch import Tensor
 
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import BoundGemm, gemm
 from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.operand import PLAIN, Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
-from te_backend.parallel.tensor.bootstrap import Bootstrap
+from te_backend.parallel.tensor.comm import PendingInput, ReadyInput, TensorParallelComm
 from te_backend.parallel.tensor.overlap import (
     OverlappedAllGather,
     ReduceScatter,
@@ -34,144 +36,133 @@ from te_backend.parallel.tensor.overlap import (
 )
 from te_backend.parallel.tensor.schedule import Schedule
 from te_backend.parallel.tensor.shards import ROWWISE, cast_shard
-from te_backend.parallel.tensor.userbuffers import BufferSlot, Userbuffers
+from te_backend.parallel.tensor.userbuffers import BufferSlot
 
-TOKENS, HIDDEN, REPEATS, ROUNDS = 8192, 8192, 3, 4
-FEATURES = {"qkv": 10240, "fc1": 57344, "proj": 8192, "fc2": 28672}  # those that ranks divide
+if clock.ON_GPU:
+    TOKENS, HIDDEN, TP_SIZES, WARM_UP, REPEATS, ROUNDS = 8192, 8192, (4, 8), 4, 3, 5
+else:
+    TOKENS, HIDDEN, TP_SIZES, WARM_UP, REPEATS, ROUNDS = 256, 64, (2,), 0, 1, 1
+FEATURES = {"qkv": 1.25, "fc1": 7, "proj": 1, "fc2": 3.5}  # those that ranks divide, over HIDDEN
 RECIPES = {  # how activations and weights are scaled
     "bf16": None,
     "per-tensor": (Granularity.TENSOR, Granularity.TENSOR),
     "blockwise": (Granularity.ROW_BLOCK, Granularity.TILE),
 }
-MODES = {"with_copies": (True, True), "without": (False, True), "unsignalled": (False, False)}
-NVLINK_RATE, MEMORY_RATE = 360e3, 3.02e6  # bytes a µs; the first is assumed, and only for the model
+MEMORY_RATE = 3.02e12  # bytes a second; only for the model
 RING, PIPELINE, BULK = Schedule(), Schedule("pipeline"), Schedule("bulk")
 
+Work = Callable[[], object]
 
-class Loopback(Userbuffers):
-    transfers = signals = True
 
-    def __init__(self, size):
-        bootstrap = Bootstrap(size // 2, tuple(range(size)), lambda value: [value] * size)
-        super().__init__(bootstrap, torch.device("cuda", 0), 20)
+class Works(NamedTuple):
+    schedule: Work
+    whole: Work  # the same with an uncut GEMM, and nothing sent
+    common: Work  # what both do that is no part of the site, such as the cast
 
-    def put(self, region, distance, *others):
-        if self.transfers or distance == 0:
-            super().put(region, distance, *others)
 
-    def _meet(self, *args):
-        if self.signals:
-            super()._meet(*args)
+class Gather(TensorParallelComm):
+    """The product decides which forms travel, and what is made of them on arrival."""
+
+    def __init__(self, start: Callable[[Tensor, Request], PendingInput]) -> None:
+        self._all_gather = start
 
 
 class Site:
-    """Each method returns the schedule, its parts in turn, and the work that comes before both."""
+    def __init__(self, peers: OwnPeers, recipe: str, layer: str) -> None:
+        self.peers, self.kinds = peers, RECIPES[recipe]
+        self.features = int(FEATURES[layer] * HIDDEN) // peers.size
 
-    def __init__(self, userbuffers, recipe, layer):
-        self.userbuffers, self.kinds = userbuffers, RECIPES[recipe]
-        self.features = FEATURES[layer] // userbuffers.size
-
-    def request(self, rowwise=True, transposed=False, weight=False):
+    def request(self, rowwise=True, transposed=False, weight=False) -> Request:
         if self.kinds is None:
             return PLAIN
         scaling = Scaling(E4M3, self.kinds[weight])
         if scaling.granularity is Granularity.TENSOR:
-            scaling = scaling._replace(measure=False, expected=torch.full((1,), 6.0, device="cuda"))
+            amax = torch.full((1,), 6.0, device=clock.DEVICE)
+            scaling = scaling._replace(measure=False, expected=amax)
         return Request(rowwise=rowwise, transposed=transposed, scaling=scaling)
 
-    def product(self, rows, cols, forward):
+    def product(self, rows: int, cols: int, forward: bool) -> BoundGemm:
         if forward:
             weight = cast(random(rows, cols), self.request(weight=True)).matrix()
         else:
             weight = cast(random(cols, rows), self.request(False, True, weight=True)).matrix_t()
         return BoundGemm(weight, torch.bfloat16, None, forward, False)
 
-    def gather(self, schedule, request, gemm_of, overlapped, kept=True):
-        """`kept` says that a weight gradient will want this rank's shard within the whole."""
-        userbuffers, shard = self.userbuffers, random(TOKENS // self.userbuffers.size, HIDDEN)
-        start = partial(OverlappedAllGather, userbuffers, schedule, shard, request)
-        gather = start()
-        whole = gather.wait()
-        # The peers' data, which puts to oneself leave alone.
-        for form, filled in zip(whole[:3], cast(random(TOKENS, HIDDEN), request), strict=False):
-            if form is not None:
-                getattr(form, "buffer", form).copy_(getattr(filled, "buffer", filled))
+    def gather(
+        self, schedule: Schedule, request: Request, multiply: Callable, kept: bool = True
+    ) -> Works:
+        """`kept` says that a weight gradient will want all tokens, this rank's among them."""
+        peers, shard = self.peers, random(TOKENS // self.peers.size, HIDDEN)
+        overlapped = partial(OverlappedAllGather, peers, schedule)
+        arrived = whole = None
 
-        def in_turn():
-            with on_transfers(userbuffers):
-                for distance in userbuffers.peers:
-                    gather._send(distance)
-            for piece in gather._assembly.pieces if kept else ():
-                if piece.form != ROWWISE:
-                    gather._put(piece, 0, piece.target)
-            gemm_of(whole)
+        def fill(shard: Tensor, forms: Request) -> PendingInput:
+            """Writes the peers' tokens, which no put here does."""
+            nonlocal arrived, whole
+            arrived = overlapped(shard, forms)
+            whole = arrived.wait()
+            for form, filled in zip(whole[:3], cast(random(TOKENS, HIDDEN), forms), strict=False):
+                if form is not None:
+                    getattr(form, "buffer", form).copy_(getattr(filled, "buffer", filled))
+            return ReadyInput(whole)
 
-        return lambda: overlapped(start()), in_turn, partial(cast_shard, shard, request, None)
+        def only_cast(shard: Tensor, forms: Request) -> PendingInput:
+            cast_shard(shard, forms, peers.largest)
+            return ReadyInput(whole)
 
-    def ring_gather(self, schedule, forward):
+        def run(start: Callable, multiply: Callable) -> None:
+            pending = Gather(start).all_gather(shard, request)
+            multiply(pending)
+            if kept:
+                pending.wait()
+
+        def uncut() -> None:
+            run(only_cast, multiply)
+            for piece in arrived._assembly.pieces if kept else ():
+                if piece.form != ROWWISE or whole.transposed is None:
+                    arrived._put(piece, 0, piece.target + peers.rank * piece.width)
+
+        run(fill, multiply)
+        return Works(partial(run, overlapped, multiply), uncut, partial(run, only_cast, id))
+
+    def ring_gather(self, schedule: Schedule, forward: bool) -> Works:
         product = self.product(self.features, HIDDEN, forward)
         request = self.request(transposed=not forward)
-        return self.gather(
-            schedule,
-            request,
-            lambda x: product.of(x.matrix()),
-            lambda x: (x.matmul(product), forward or x.wait()),
-            kept=not forward,
-        )
+        return self.gather(schedule, request, lambda x: x.matmul(product), kept=not forward)
 
-    def bulk_gather(self, schedule):
+    def bulk_gather(self, schedule: Schedule) -> Works:
         grad = cast(random(TOKENS, self.features), self.request()).matrix()
-        input_grad = partial(self.product(HIDDEN, self.features, False).of, grad)
-        return self.gather(
-            schedule,
-            self.request(False, True),
-            lambda _: input_grad(),
-            lambda x: (input_grad(), x.wait()),
-        )
+        product = self.product(HIDDEN, self.features, False)
+        return self.gather(schedule, self.request(False, True), lambda _: product.of(grad))
 
-    def sum(self, schedule, forward):
-        userbuffers, product = self.userbuffers, self.product(HIDDEN, self.features, forward)
+    def sum(self, schedule: Schedule, forward: bool) -> Works:
+        peers, product = self.peers, self.product(HIDDEN, self.features, forward)
         a = cast(random(TOKENS, self.features), self.request()).matrix()
-        output = product.new_output(TOKENS // userbuffers.size)
-        region = userbuffers.reserve(BufferSlot.SUM, output.nbytes * len(userbuffers.peers))
+        output = product.new_output(TOKENS // peers.size)
+        region = peers.reserve(BufferSlot.SUM, output.nbytes * len(peers.peers))
         beside = ahead = lambda: None
         if schedule.method == "bulk":  # beside the weight gradient, and after the input's
             request = self.request(False, True)
             x, grad = (cast(random(TOKENS, n), request).matrix_t() for n in (HIDDEN, self.features))
-            total = torch.zeros(self.features, HIDDEN, device="cuda")
+            total = torch.zeros(self.features, HIDDEN, device=clock.DEVICE)
             beside = partial(gemm, grad, x, torch.float32, out=total, accumulate=True)
             ahead = partial(product.of, a)
 
-        def overlapped():
-            pending = gemm_reduce_scatter(userbuffers, schedule, a, product)
+        def overlapped() -> None:
+            pending = gemm_reduce_scatter(peers, schedule, a, product)
             beside()
             pending.wait()
 
-        def in_turn():
-            scatter = ReduceScatter(userbuffers, region, 0, product.of(a))
-            with on_transfers(userbuffers):
-                scatter.put(userbuffers.peers)
+        def uncut() -> None:
+            scatter = ReduceScatter(peers, region, 0, product.of(a))
             beside()
             scatter.add_up(output)
 
-        return overlapped, in_turn, ahead
+        return Works(overlapped, uncut, ahead)
 
 
-class on_transfers:
-    """Makes puts go to the current stream, so that the baseline pays for no change of stream."""
-
-    def __init__(self, userbuffers):
-        self.userbuffers, self.stream = userbuffers, userbuffers._stream
-
-    def __enter__(self):
-        self.userbuffers._stream = torch.cuda.current_stream().cuda_stream
-
-    def __exit__(self, *_):
-        self.userbuffers._stream = self.stream
-
-
-def random(rows, cols):
-    return torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
+def random(rows: int, cols: int) -> Tensor:
+    return torch.randn(rows, cols, dtype=torch.bfloat16, device=clock.DEVICE)
 
 
 def cases():
@@ -187,113 +178,140 @@ def cases():
             yield f"{layer}_wgrad", "sum", BULK, partial(Site.sum, forward=False)
 
 
-def microseconds(works):
-    """Each one's median time on the GPU, taken in turns, and the first one's time on the host."""
-    for work in (*works, *works, *works, *works):
-        work()
-    torch.cuda.synchronize()
+def seconds_to_launch(work: Work) -> float:
+    clock.synchronize()
     start = time.perf_counter()
-    works[0]()
-    host, marks = time.perf_counter() - start, []
-    for _ in range(ROUNDS):
-        # Holds the GPU back until the host has launched a round.
-        torch.cuda._sleep(int((2 * host * REPEATS + 5e-4) * 2e9))
-        for work in works:
-            marks.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-            marks[-1][0].record()
-            for _ in range(REPEATS):
-                work()
-            marks[-1][1].record()
-        works = works[::-1]  # whichever runs first after the pause has the higher clock
-        torch.cuda.synchronize()
-    times = [start.elapsed_time(end) * 1e3 / REPEATS for start, end in marks]
-    count = len(works)
-    rounds = [
-        times[at : at + count][:: -1 if at // count % 2 else 1]
-        for at in range(0, len(times), count)
-    ]
-    return [statistics.mean(each) for each in zip(*rounds, strict=True)], host * 1e6
+    work()
+    return time.perf_counter() - start
 
 
-def measure(userbuffers, recipe, buffer, does, schedule, set_up):
+def microseconds(works: dict[str, Work]) -> dict[str, float]:
+    """Each one's median time on the GPU, taken in turns."""
+    for work in [*works.values()] * WARM_UP:
+        work()
+    launches = {name: seconds_to_launch(work) for name, work in works.items()}
+    times = {name: [] for name in works}
+    for _, (name, work) in itertools.product(range(ROUNDS), works.items()):
+        clock.pause(2 * launches[name] * REPEATS + 5e-4)  # until the host has launched it all
+        start = clock.mark()
+        for _ in range(REPEATS):
+            work()
+        times[name].append(clock.seconds_between(start, clock.mark()) * 1e6 / REPEATS)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def measure(
+    peers: OwnPeers, recipe: str, buffer: str, does: str, schedule: Schedule, set_up: Callable
+) -> dict:
     Plan.tunings = 0
-    works = set_up(Site(userbuffers, recipe, buffer.split("_")[0]), schedule)
-    row = {
-        "tp": userbuffers.size,
+    works = set_up(Site(peers, recipe, buffer.split("_")[0]), schedule)
+
+    def run(puts: Puts, signals: bool = True) -> None:
+        peers.puts, peers.signals = puts, signals
+        peers.sent.clear()
+        works.schedule()
+        peers.puts, peers.signals = Puts.LOCAL, True
+
+    for _ in range(WARM_UP):
+        run(Puts.LOCAL)
+    host, sent = seconds_to_launch(partial(run, Puts.LOCAL)), list(peers.sent)
+    times = microseconds(
+        {
+            "whole": works.whole,
+            "unsignalled": partial(run, Puts.NONE, signals=False),
+            "cut": partial(run, Puts.NONE),
+            "overlapped": partial(run, Puts.PINNED),
+            "common": works.common,
+            "transfers": lambda: [peers.engine.stand_in_for(size) for size in sent],
+        }
+    )
+    common, transfers = times.pop("common"), times.pop("transfers")
+    return {
+        "tp": peers.size,
         "recipe": recipe,
         "site": buffer,
         "schedule": f"{schedule.method} {does}",
+        "bytes": sum(sent),
+        **{name: round(time - common, 3) for name, time in times.items()},
+        "transfers": round(transfers, 3),
+        "host": round(host * 1e6),
     }
-    for name, (userbuffers.transfers, userbuffers.signals) in MODES.items():
-        (overlapped, in_turn, ahead), host = microseconds(works)
-        shared_by_both = ahead if does == "sum" else 0
-        row[name] = [round(overlapped - ahead, 1), round(in_turn - shared_by_both, 1)]
-        row.setdefault("host", round(host))
-    userbuffers.transfers = userbuffers.signals = True
-    return row
 
 
-def main():
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
-    path = Path(sys.argv[1])
-    if not path.exists():
-        torch.cuda.set_stream(torch.cuda.Stream())
-        runs = itertools.product(map(Loopback, (4, 8)), RECIPES, cases())
-        rows = [measure(userbuffers, recipe, *case) for userbuffers, recipe, case in runs]
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    rows = [json.loads(line) for line in path.read_text().splitlines()]
-    tabulate(rows)
-    print("\n| A model of one layer | TP | GEMMs, µs | Transfers | In turn | Overlapped | Gain |")
-    print("|---" * 7 + "|")
-    for recipe, tp in itertools.product(("bf16", "per-tensor"), (4, 8)):
-        chosen = [
-            row for row in rows if (row["recipe"], row["tp"]) == (recipe, tp) and is_default(row)
-        ]
-        gemms, transfers, overlapped = map(sum, zip(*map(modelled, chosen), strict=True))
-        times = (f"{time:,.0f}" for time in (gemms, transfers, gemms + transfers, overlapped))
-        print(
-            f"| {recipe} | {tp} | {' | '.join(times)} | {(gemms + transfers) / overlapped:.2f}x |"
-        )
+def hidden(row: dict) -> float:
+    """The share of the transfers' time that the schedule does not wait for."""
+    return 1 - (row["overlapped"] - row["cut"]) / row["transfers"]
 
 
-def is_default(row):
+def is_default(row: dict) -> bool:
     optional = row["site"] in ("qkv_dgrad", "fc1_dgrad") and row["schedule"].endswith("sum")
     return not optional and not row["schedule"].startswith("pipeline")
 
 
-def modelled(row):
+def modelled(row: dict) -> tuple[float, float, float]:
     """The µs of the whole GEMM, of the transfers at NVLINK_RATE, and of both at once."""
-    (cut, whole), tp, sums = row["without"], row["tp"], row["schedule"].endswith("sum")
-    one_fp8_form = not sums and row["recipe"] != "bf16" and row["site"][:3] in ("qkv", "fc1")
-    shard = TOKENS * HIDDEN / tp * (1 if one_fp8_form else 2)
-    transfers = (tp - 1) * shard / NVLINK_RATE
-    adding = (tp + 1) * shard / MEMORY_RATE if sums else 0  # NCCL adds as it goes
-    # A ring's transfers end before its last GEMM, or begin after its first.
-    share = 0 if row["schedule"].startswith("bulk") else RING.ranks_per_gemm(tp, TOKENS // tp) / tp
-    return whole - adding, transfers, max(cut - adding, transfers + share * (cut - adding)) + adding
+    tp, transfers = row["tp"], row["bytes"] / NVLINK_RATE * 1e6
+    shards = (tp + 1) / (tp - 1) * row["bytes"]  # what a sum reads and writes
+    adding = shards / MEMORY_RATE * 1e6 * row["schedule"].endswith("sum")  # NCCL adds as it goes
+    return row["whole"] - adding, transfers, row["overlapped"]
 
 
-def tabulate(rows):
-    columns = list(dict.fromkeys((row["tp"], row["recipe"]) for row in rows))
-    print("| Site | Schedule |", " | ".join(f"TP={tp} {recipe}" for tp, recipe in columns), "|")
-    print("|---" * (2 + len(columns)) + "|")
-    for site in dict.fromkeys((row["site"], row["schedule"]) for row in rows):
-        cells = [
-            " / ".join(f"{row[name][0] / row[name][1]:.2f}" for name in ("with_copies", "without"))
-            for row in rows
-            if (row["site"], row["schedule"]) == site
-        ]
-        print("|", " | ".join((*site, *cells)), "|")
+def print_table(heads: list[str], lines: list[list]) -> None:
+    print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
+    for cells in lines:
+        print("|", " | ".join(map(str, cells)), "|")
+    print()
 
-    steps = "Whole, µs | In pieces | With signals | Whole and copies | With copies | On the host"
-    print(f"\n| Site | Schedule | TP | {steps} |\n" + "|---" * 9 + "|")
+
+def tabulate(rows: list[dict]) -> None:
+    columns, sites = {}, {}
     for row in rows:
-        (cut, whole), (copying, in_turn) = row["without"], row["with_copies"]
-        if row["recipe"] == "per-tensor" and max(cut / whole, copying / in_turn) > 1.1:
-            times = (whole, row["unsignalled"][0], cut, in_turn, copying, row["host"])
-            cells = (row["site"], row["schedule"], row["tp"], *map(round, times))
-            print("|", " | ".join(map(str, cells)), "|")
+        columns.setdefault((row["tp"], row["recipe"]), []).append(row)
+        cell = f"{hidden(row):.0%} / {row['cut'] / row['whole']:.2f}"
+        sites.setdefault((row["site"], row["schedule"]), []).append(cell)
+    print("The share of the transfers that is hidden / the cut GEMM's time over the whole one's\n")
+    heads = ["Site", "Schedule", *(f"TP={tp} {recipe}" for tp, recipe in columns)]
+    print_table(heads, [[*site, *cells] for site, cells in sites.items()])
+
+    print("Per-tensor sites that hide under 90%, or cost over 1.10x\n")
+    steps = {"whole": "Whole, µs", "unsignalled": "In pieces", "cut": "With signals"}
+    steps |= {"overlapped": "With transfers", "transfers": "Those alone", "host": "On the host"}
+    lines = [
+        [row["site"], row["schedule"], row["tp"], *(round(row[key]) for key in steps)]
+        for row in rows
+        if row["recipe"] == "per-tensor" and (hidden(row) < 0.9 or row["cut"] > 1.1 * row["whole"])
+    ]
+    print_table(["Site", "Schedule", "TP", *steps.values()], lines)
+
+    lines = []
+    for (tp, recipe), column in columns.items():
+        each = map(modelled, filter(is_default, column))
+        gemms, transfers, overlapped = map(sum, zip(*each, strict=True))
+        times = (f"{time:,.0f}" for time in (gemms, transfers, gemms + transfers, overlapped))
+        lines.append([recipe, tp, *times, f"{(gemms + transfers) / overlapped:.2f}x"])
+    heads = ["GEMMs, µs", "Transfers", "In turn", "Overlapped", "Gain"]
+    print_table(["A model of one layer", "TP", *heads], lines)
+
+
+def main() -> None:
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    path = Path(sys.argv[1])
+    if not path.exists():
+        if clock.ON_GPU:
+            torch.cuda.set_stream(torch.cuda.Stream())
+        else:
+            print(clock.REHEARSAL)
+        engine = CopyEngine()
+        print(f"Copies to the host run at {engine.rate / 1e9:.1f} GB/s\n")
+        groups = (OwnPeers(size, engine) for size in TP_SIZES)
+        with path.open("w") as file:
+            for peers, recipe, case in itertools.product(groups, RECIPES, cases()):
+                print(json.dumps(measure(peers, recipe, *case)), file=file, flush=True)
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    if not rows or not all("transfers" in row for row in rows):
+        sys.exit(f"error: {path} has no times of copy-engine transfers; name a new file")
+    tabulate(rows)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,73 @@
+"""A tensor-parallel group whose ranks are all this process, for overlap.py.
+
+All signals and waits run, and none has to wait. A copy within one GPU is a kernel, which competes
+with the GEMM, whereas a put between GPUs takes a copy engine. So does a copy to pinned host memory,
+and one of those stands in for each put, shortened so that it lasts as long as the put would.
+"""
+
+import enum
+import statistics
+
+import clock
+import torch
+
+from te_backend.parallel.tensor.bootstrap import Bootstrap
+from te_backend.parallel.tensor.userbuffers import Region, Userbuffers
+
+NVLINK_RATE = 360e9  # bytes a second each way; assumed
+PROBE_BYTES = 32 << 20 if clock.ON_GPU else 1 << 20
+ALIGNMENT, LEAST_BYTES = 256, 4
+
+
+class Puts(enum.Enum):
+    NONE = enum.auto()
+    PINNED = enum.auto()
+    LOCAL = enum.auto()  # the product's own calls, into this rank's buffer
+
+
+class CopyEngine:
+    def __init__(self) -> None:
+        self._source = torch.zeros(PROBE_BYTES, dtype=torch.uint8, device=clock.DEVICE)
+        self._host = torch.zeros(PROBE_BYTES, dtype=torch.uint8, pin_memory=clock.ON_GPU)
+        marks = []
+        for _ in range(9):
+            marks.append(clock.mark())
+            self._copy(PROBE_BYTES)
+        seconds = map(clock.seconds_between, marks[1:], marks[2:])
+        self.rate = PROBE_BYTES / statistics.median(seconds)
+
+    def stand_in_for(self, size: int) -> None:
+        """Keeps a copy engine busy, on the current stream, for as long as NVLink takes."""
+        left = max(LEAST_BYTES, int(size * self.rate / NVLINK_RATE) // ALIGNMENT * ALIGNMENT)
+        while left > 0:
+            self._copy(min(left, PROBE_BYTES))
+            left -= PROBE_BYTES
+
+    def _copy(self, size: int) -> None:
+        self._host[:size].copy_(self._source[:size], non_blocking=True)
+
+
+class OwnPeers(Userbuffers):
+    def __init__(self, size: int, engine: CopyEngine) -> None:
+        bootstrap = Bootstrap(size // 2, tuple(range(size)), lambda value: [value] * size)
+        super().__init__(bootstrap, clock.DEVICE, 20)
+        self.engine, self.puts, self.signals = engine, Puts.LOCAL, True
+        self.sent: list[int] = []  # the bytes of each put to a peer
+
+    def put(
+        self, region: Region, distance: int, offset: int, source: int, runs: tuple[int, ...]
+    ) -> None:
+        width, height, *_ = runs
+        if distance:
+            self.sent.append(width * height)
+        if distance == 0 or self.puts is Puts.LOCAL:
+            super().put(region, distance, offset, source, runs)
+        elif self.puts is Puts.PINNED:
+            before = self.streams.current()
+            self.streams.switch(self.streams.transfers)
+            self.engine.stand_in_for(width * height)
+            self.streams.switch(before)
+
+    def _meet(self, *args: object) -> None:
+        if self.signals:
+            super()._meet(*args)
