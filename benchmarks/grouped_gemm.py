@@ -1,16 +1,20 @@
 #!/usr/bin/env python3
 """Times the grouped GEMM beside one dense cuBLASLt GEMM of the same total size and scaling.
 
-Usage: grouped_gemm.py [ROWS.jsonl]
+Usage: grouped_gemm.py [ROWS.jsonl] [--held-sms N]
 
 Both sides promote their sums to FP32, and the weight gradient adds into FP32. Its dense twin has
 the same operands and one output; "wide" is a second twin, which writes as much as the grouped one.
+With --held-sms it gives what each loses while other kernels hold N SMs: see held_sms.py.
 """
 
+import argparse
 import json
 import statistics
-import sys
+from pathlib import Path
 
+import clock
+import held_sms
 import torch
 
 from te_backend import BlockwiseScaling, TensorwiseScaling
@@ -21,9 +25,10 @@ from te_backend.ops.groups import Groups
 from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad
 from te_backend.ops.operand import PLAIN, Request
 
-SHAPES = [(8, 4096, 14336), (32, 7168, 2048)]  # experts, input features, output features
+# Experts, input features and output features.
+SHAPES = [(8, 4096, 14336), (32, 7168, 2048)] if clock.ON_GPU else [(2, 32, 64)]
 RECIPES = {"tensorwise": TensorwiseScaling(), "blockwise": BlockwiseScaling(), "bf16": None}
-AVERAGE_TOKENS, BF16 = 2048, torch.bfloat16
+AVERAGE_TOKENS, BF16 = 2048 if clock.ON_GPU else 16, torch.bfloat16
 
 
 def uneven_counts(experts: int) -> list[int]:
@@ -39,25 +44,22 @@ def milliseconds(functions: list, rounds: int = 7, repeats: int = 4) -> list[flo
     marks = []
     for _ in range(1 + rounds):  # the first round tunes cuBLASLt
         for function in functions:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             function()
-            start.record()
+            start = clock.mark()
             for _ in range(repeats):
                 function()
-            end.record()
-            marks.append((start, end))
-    torch.cuda.synchronize()
-    times = [start.elapsed_time(end) / repeats for start, end in marks[len(functions) :]]
+            marks.append((start, clock.mark()))
+    times = [clock.seconds_between(*pair) * 1e3 / repeats for pair in marks[len(functions) :]]
     return [statistics.median(times[index :: len(functions)]) for index in range(len(functions))]
 
 
 def passes(recipe, experts: int, k: int, n: int) -> dict[str, list]:
     """For each pass, the grouped GEMM and then its dense twins."""
     rows = experts * AVERAGE_TOKENS
-    x, grad = (torch.randn(rows, cols, device="cuda", dtype=BF16) for cols in (k, n))
-    weights = list(torch.randn(experts, n, k, device="cuda", dtype=BF16))
-    totals = torch.zeros(experts, n, k, device="cuda")
-    groups = Groups(torch.tensor(uneven_counts(experts), device="cuda"), rows, x)
+    x, grad = (torch.randn(rows, cols, device=clock.DEVICE, dtype=BF16) for cols in (k, n))
+    weights = list(torch.randn(experts, n, k, device=clock.DEVICE, dtype=BF16))
+    totals = torch.zeros(experts, n, k, device=clock.DEVICE)
+    groups = Groups(torch.tensor(uneven_counts(experts), device=clock.DEVICE), rows, x)
     for_x, for_weight, for_grad = (
         Request(rowwise=True, transposed=True, scaling=scaling(recipe)) if recipe else PLAIN
         for scaling in (recipes.input_scaling, recipes.weight_scaling, recipes.gradient_scaling)
@@ -90,21 +92,41 @@ def passes(recipe, experts: int, k: int, n: int) -> dict[str, list]:
     }
 
 
+def rates(functions: list, operations: int) -> tuple[dict, list[str]]:
+    """A row's figures, and its cells."""
+    ours, *dense = found = [operations / 1e9 / ms for ms in milliseconds(functions)]
+    twins = [f"{rate:.0f} | {ours / rate:.0%}" for rate in dense]
+    return {"tflops": list(map(round, found))}, [f"{ours:.0f}", *twins]
+
+
+def slowdowns(functions: list, sms: int) -> tuple[dict, list[str]]:
+    pairs = [held_sms.alone_and_held(function, sms) for function in functions[:2]]
+    alone, held = ([round(time * 1e6, 1) for time in side] for side in zip(*pairs, strict=True))
+    cells = [f"{a:.0f} | {b / a:.2f}x" for a, b in zip(alone, held, strict=True)]
+    return {"held_sms": sms, "alone_us": alone, "held_us": held}, cells
+
+
 def main() -> None:
-    rows = []
-    print("| Experts | Weight | Scaling | Pass | TFLOP/s | Dense | Share | Wide | Share |")
-    print("|---" * 9 + "|")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("rows", nargs="?", type=Path, metavar="ROWS.jsonl")
+    held_sms.add_option(parser)
+    args, rows = parser.parse_args(), []
+    if not clock.ON_GPU:
+        print(clock.REHEARSAL)
+    heads = ["TFLOP/s", "Dense", "Share", "Wide", "Share"]
+    if sms := args.held_sms:
+        heads = ["Alone, µs", f"{sms} SMs held", "Dense", f"{sms} SMs held"]
+    print("| Experts | Weight | Scaling | Pass |", " | ".join(heads), "|")
+    print("|---" * (4 + len(heads)) + "|")
     for experts, k, n in SHAPES:
+        operations = 2 * experts * AVERAGE_TOKENS * k * n
         for name, recipe in RECIPES.items():
             for step, functions in passes(recipe, experts, k, n).items():
-                work = 2 * experts * AVERAGE_TOKENS * k * n / 1e9
-                ours, *dense = rates = [round(work / ms) for ms in milliseconds(functions)]
-                rows.append(dict(experts=experts, k=k, n=n, recipe=name, step=step, tflops=rates))
-                twins = " | ".join(f"{rate} | {ours / rate:.0%}" for rate in dense)
-                print(f"| {experts} | {k} x {n} | {name} | {step} | {ours} | {twins} |", flush=True)
-    if sys.argv[1:]:
-        with open(sys.argv[1], "w") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+                figures, cells = slowdowns(functions, sms) if sms else rates(functions, operations)
+                rows.append(dict(experts=experts, k=k, n=n, recipe=name, step=step, **figures))
+                print(f"| {experts} | {k} x {n} | {name} | {step} |", " | ".join(cells), "|")
+    if args.rows:
+        args.rows.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":

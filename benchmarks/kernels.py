@@ -3,11 +3,16 @@
 
 A kernel's bytes are what it must read and write once. A pass that measures amax counts its read.
 Calls rotate over several inputs, so that none is found in the cache, and are replayed in a graph.
+With --held-sms N it gives what each loses while other kernels hold N SMs: see held_sms.py.
 """
 
+import argparse
 import statistics
+from collections.abc import Callable
 from functools import partial
 
+import clock
+import held_sms
 import torch
 
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
@@ -19,35 +24,40 @@ from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.rope import Rotation, gather_heads
 from te_backend.optimizer import FusedAdam, l2_norm, scale
 
-TOKENS, HIDDEN, FFN, VOCABULARY, GROUPS, QUERIES, WIDTH = 8192, 4096, 14336, 128256, 8, 4, 128
-INPUT_SETS = 4
+if clock.ON_GPU:
+    TOKENS, HIDDEN, FFN, VOCABULARY, GROUPS, QUERIES, WIDTH = 8192, 4096, 14336, 128256, 8, 4, 128
+    INPUT_SETS, COPIED = 4, 1 << 29
+else:
+    TOKENS, HIDDEN, FFN, VOCABULARY, GROUPS, QUERIES, WIDTH = 16, 32, 64, 128, 1, 2, 16
+    INPUT_SETS, COPIED = 1, 1 << 16
 SWIGLU = Activation(Function.SILU, gated=True)
 
 
 def median_seconds(run) -> float:
     times = []
     for _ in range(9):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         run()
-        start.record()
+        start = clock.mark()
         run()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3)
+        times.append(clock.seconds_between(start, clock.mark()))
     return statistics.median(times)
 
 
-def seconds(calls) -> float:
-    for call in calls:
-        call()
+def replayable(calls) -> Callable[[], object]:
+    def run() -> list:
+        return [call() for call in calls]  # all kept, so that no two share memory
+
+    run()
+    if not clock.ON_GPU:
+        return run
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outputs = [call() for call in calls]  # all kept, so that no two share memory
-    return median_seconds(graph.replay) / len(outputs)
+        run()
+    return graph.replay
 
 
 def random(*shape: int, dtype=torch.bfloat16) -> torch.Tensor:
-    return torch.randn(*shape, device="cuda", dtype=dtype)
+    return torch.randn(*shape, device=clock.DEVICE, dtype=dtype)
 
 
 def layer_kernels(scaling: Scaling | None):
@@ -86,7 +96,10 @@ def layer_kernels(scaling: Scaling | None):
 
 
 def other_kernels():
-    logits, labels = random(TOKENS, VOCABULARY), torch.randint(VOCABULARY, (TOKENS,), device="cuda")
+    logits, labels = (
+        random(TOKENS, VOCABULARY),
+        torch.randint(VOCABULARY, (TOKENS,), device=clock.DEVICE),
+    )
     yield "cross entropy", logits.nbytes, partial(softmax_statistics, logits, labels, 0)
     logsumexp = softmax_statistics(logits, labels, 0)[0]
     backward = partial(
@@ -94,39 +107,67 @@ def other_kernels():
     )
     yield "cross entropy backward", 2 * logits.nbytes, backward
 
-    shapes = [(6144, HIDDEN), (HIDDEN, HIDDEN), (2 * FFN, HIDDEN), (HIDDEN, FFN), (HIDDEN,)]
+    shapes = [
+        (GROUPS * (QUERIES + 2) * WIDTH, HIDDEN),
+        (HIDDEN, HIDDEN),
+        (2 * FFN, HIDDEN),
+        (HIDDEN, FFN),
+        (HIDDEN,),
+    ]
     parameters, grads = ([random(*s, dtype=torch.float32) for s in shapes] for _ in range(2))
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad
     size = sum(parameter.nbytes for parameter in parameters)
     yield "Adam", 7 * size, FusedAdam(parameters).step
     yield "gradient norm", size, partial(l2_norm, grads)
-    yield "gradient scaling", 2 * size, partial(scale, grads, grads, torch.ones(1, device="cuda"))
+    yield (
+        "gradient scaling",
+        2 * size,
+        partial(scale, grads, grads, torch.ones(1, device=clock.DEVICE)),
+    )
 
 
-def measure(make_kernels, copy_rate: float) -> dict[str, str]:
-    shares = {}
+def share_of(copy_rate: float, run: Callable[[], object], size: int) -> str:
+    time = median_seconds(run) / INPUT_SETS
+    return f"{size / time / copy_rate:.0%} ({time * 1e6:.0f} µs)"
+
+
+def slowdown(sms: int, run: Callable[[], object], _: int) -> str:
+    alone, held = held_sms.alone_and_held(run, sms)
+    return f"{held / alone:.2f}x ({alone / INPUT_SETS * 1e6:.0f} µs)"
+
+
+def measure(make_kernels, cell: Callable[..., str]) -> dict[str, str]:
+    cells = {}
     for sets in zip(*(make_kernels() for _ in range(INPUT_SETS)), strict=True):
         name, size, _ = sets[0]
-        time = seconds([call for *_, call in sets])
-        shares[name] = f"{size / time / copy_rate:.0%} ({time * 1e6:.0f} µs)"
-    return shares
+        cells[name] = cell(replayable([call for *_, call in sets]), size)
+    return cells
 
 
 def main() -> None:
-    # Timed outside a graph, inside which a copy goes to a slower engine.
-    source, target = random(1 << 29), random(1 << 29)
-    copy_rate = 2 * source.nbytes / median_seconds(partial(target.copy_, source))
-    print(f"{torch.cuda.get_device_name()} copies {copy_rate / 1e12:.2f} TB/s\n")
-    amax = torch.full((1,), 5.0, device="cuda")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    held_sms.add_option(parser)
+    sms = parser.parse_args().held_sms
+    print(torch.cuda.get_device_name() if clock.ON_GPU else clock.REHEARSAL)
+    if sms:
+        print(f"The time while {sms} SMs are held, over the time alone, which is in brackets\n")
+        cell = partial(slowdown, sms)
+    else:
+        # Timed outside a graph, inside which a copy goes to a slower engine.
+        source, target = random(COPIED), random(COPIED)
+        copy_rate = 2 * source.nbytes / median_seconds(partial(target.copy_, source))
+        print(f"It copies {copy_rate / 1e12:.2f} TB/s\n")
+        cell = partial(share_of, copy_rate)
+    amax = torch.full((1,), 5.0, device=clock.DEVICE)
     scalings = {
         "BF16": None,
         "delayed": Scaling(E4M3, measure=False, expected=amax, record=amax.clone()),
         "tensorwise": Scaling(E4M3),
         "blockwise": Scaling(E4M3, Granularity.ROW_BLOCK),
     }
-    columns = {name: measure(partial(layer_kernels, s), copy_rate) for name, s in scalings.items()}
-    columns["BF16"].update(measure(other_kernels, copy_rate))
+    columns = {name: measure(partial(layer_kernels, s), cell) for name, s in scalings.items()}
+    columns["BF16"].update(measure(other_kernels, cell))
     print("| Kernel |", " | ".join(columns), "|\n" + "|---" * (1 + len(columns)) + "|")
     for name in {**columns["delayed"], **columns["BF16"]}:
         print(f"| {name} |", " | ".join(column.get(name, "") for column in columns.values()), "|")
