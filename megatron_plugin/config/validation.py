@@ -26,6 +26,12 @@ NEAREST_RECIPE = "blockwise"  # Like MXFP8 and NVFP4, it has a scale for each sm
 NEAREST = f"the nearest recipe that works is fp8_recipe={NEAREST_RECIPE!r}"
 MUON = ("muon", "dist_muon")
 _WHOLE_WEIGHT_CAST = "core.fp8_utils:requantize_whole_params_from_high_precision"
+# Whether a graph of an MoE layer's router hands the dispatcher's state on among its outputs.
+CAN_SPLIT_MOE_LAYERS = bool(
+    compat.find(
+        "core.transformer.transformer_layer:MoETransformerLayer._get_token_dispatcher_attrs"
+    )
+)
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 OFFLOAD_MODULES = (
     *("attn_norm", "qkv_linear", "core_attn", "attn_proj"),
@@ -69,9 +75,9 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 REFUSED_FLAGS = ("use_legacy_models",)
 REFUSED_OPTIMIZER_FIELDS = ("optimizer_cuda_graph",)
-# The narrower dtypes would need a scale for each tensor.
+# Narrower moments would need a scale for each tensor.
 OPTIMIZER_DTYPES = {
-    "main_params_dtype": {"fp32": torch.float32},
+    "main_params_dtype": {"fp32": torch.float32, "fp16": torch.float16},
     "exp_avg_dtype": {"fp32": torch.float32, "bf16": torch.bfloat16},
     "exp_avg_sq_dtype": {"fp32": torch.float32, "bf16": torch.bfloat16},
 }
@@ -140,7 +146,22 @@ def flag_problems(args: Namespace) -> Iterator[str]:
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
             "turns off; leave one of the two out"
         )
+    if args.moe_use_upcycling and _upcycling_is_broken():
+        yield (
+            f"--moe-use-upcycling fails in the trainer of megatron-core {compat.VERSION}, with or "
+            "without te-backend; convert the model with its `upcycle_state_dict`, and load that"
+        )
     yield from patching.problems(args)
+
+
+def _upcycling_is_broken() -> bool:
+    """It passes the dense model to `load_checkpoint` under a name which that does not have."""
+    set_up, load = (
+        "training.training:setup_model_and_optimizer",
+        "training.training:load_checkpoint",
+    )
+    is_by_name = compat.source_has(set_up, "'model': dense_model_for_upcycling")
+    return is_by_name and not compat.accepts(compat.find(load), "model")
 
 
 def cure(args: Namespace) -> None:
@@ -246,8 +267,11 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield f"softmax_type={config.softmax_type!r} (choose from {', '.join(SOFTMAXES)})"
     if config.num_moe_experts and config.cuda_graph_impl != "none":
         yield from _unsupported_moe_graphs(config)
-    if config.overlap_moe_expert_parallel_comm and offloads(config):  # It skips the block.
-        yield "overlap_moe_expert_parallel_comm with activation offload (turn one off)"
+    if config.overlap_moe_expert_parallel_comm and not _ends_with_experts(config):
+        yield (
+            "overlap_moe_expert_parallel_comm with a dense last layer, after which Megatron's "
+            "schedule skips the final norm (turn it off, or change moe_layer_freq)"
+        )
     if config.overlap_moe_expert_parallel_comm and compat.cuda_graph_impl(config) == "local":
         yield "per-layer CUDA graphs with overlap_moe_expert_parallel_comm, which replays none"
     if getattr(config, "sequence_packing_scheduler", None) and config.cuda_graph_impl != "none":
@@ -265,6 +289,11 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield from _unsupported_overlap(config)
 
 
+def _ends_with_experts(config: TransformerConfig) -> bool:
+    pattern = config.moe_layer_freq
+    return (config.num_layers - 1) % pattern == 0 if isinstance(pattern, int) else bool(pattern[-1])
+
+
 def _unsupported_max_logits(config: TransformerConfig) -> Iterator[str]:
     name = "qk_clip" if config.qk_clip else "log_max_attention_logit"
     obstacles = {
@@ -279,8 +308,12 @@ def _unsupported_max_logits(config: TransformerConfig) -> Iterator[str]:
 
 
 def _unsupported_moe_graphs(config: TransformerConfig) -> Iterator[str]:
-    if named := sorted(compat.cuda_graph_modules(config) & {"moe", "moe_router", "moe_preprocess"}):
-        yield f"cuda_graph_modules with {', '.join(named)} (leave it empty, for whole layers)"
+    named = sorted(compat.cuda_graph_modules(config) & {"moe", "moe_router", "moe_preprocess"})
+    if named and not CAN_SPLIT_MOE_LAYERS:
+        yield (
+            f"cuda_graph_modules with {', '.join(named)} on megatron-core {compat.VERSION} (leave "
+            "it empty, for whole layers, or upgrade)"
+        )
     recomputed = config.recompute_modules if config.recompute_granularity == "selective" else None
     if "moe" in (recomputed or ()) and compat.cuda_graph_impl(config) == "local":
         yield "moe in recompute_modules with cuda_graph_impl='local' (leave one out)"

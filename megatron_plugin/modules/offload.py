@@ -1,7 +1,8 @@
 """Offload behind Megatron's `cpu_offloading` and `fine_grained_activation_offloading`."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from megatron.core.transformer.transformer_block import TransformerBlock
@@ -10,9 +11,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from megatron_plugin.config import options
 from megatron_plugin.runtime.log import notice
 from te_backend import ActivationOffload
+from te_backend.offload.forward_pass import ForwardPass
 from te_backend.offload.plan import OffloadPlan, fixed_plan
 
 SETTLED_AFTER = 2  # The first passes learn what to move, and how much.
+LAYER_INPUT = ("attn_norm", "qkv_linear")
 
 
 class BlockOffload(ActivationOffload):
@@ -33,7 +36,8 @@ class BlockOffload(ActivationOffload):
             double_buffering=fine or config.cpu_offloading_double_buffering,
             retain_pinned_buffers=given("cpu_offloading_retain_pinned_cpu_buffers", False),
         )
-        if fine:
+        self._modules = {*(config.offload_modules or ())} if fine else None
+        if self._modules is not None:
             fraction = given("activation_offload_fraction", 1.0)
             layers = min(self._plan.layers, math.ceil(fraction * count))
             in_flight = given("fine_grained_offloading_max_inflight_offloads")
@@ -42,7 +46,7 @@ class BlockOffload(ActivationOffload):
             alone = config.pipeline_model_parallel_size == 1
             self._plan = OffloadPlan(min(layers, max(count - 1, 0)) if alone else layers, window)
             for layer in block.layers:
-                self._hook_modules(layer, {*(config.offload_modules or ())}, config.hidden_size)
+                self._hook_modules(layer, self._modules)
         elif layers := config.cpu_offloading and config.cpu_offloading_num_layers:
             self._plan = fixed_plan(min(layers, self._plan.layers), count)
         self._steps_to_report = 2
@@ -64,24 +68,50 @@ class BlockOffload(ActivationOffload):
                 f"{stalled / passes * 1e3:.2f} ms, and has {pinned / 2**20:,.1f} MiB pinned"
             )
 
+    def index_of(self, layer: object) -> int | None:
+        return next((index for index, own in enumerate(self._layers) if own is layer), None)
+
+    @contextlib.contextmanager
+    def piece(
+        self, passes: list[ForwardPass], layer: int, is_first: bool, is_last: bool
+    ) -> Iterator[None]:
+        """For a schedule that calls a layer piece by piece, with other microbatches' work in
+        between. `passes` starts empty, and carries a microbatch's pass from piece to piece."""
+        if not passes:
+            passes.append(self._begin_pass())
+        [current] = passes
+        with self._saving(current):
+            if is_first:
+                current._begin_layer(layer)
+            if is_first and self._modules is not None:
+                self._begin_part(not self._modules.isdisjoint(LAYER_INPUT), None)
+            current._mark(layer)
+            yield
+            current._mark(layer)
+            if is_last and layer == len(self._layers) - 1:
+                self._end_pass(current)
+
     def _begin_part(self, is_named: bool, width: int | None, *_: object) -> None:
         self._select(lambda tensor: is_named and (not width or tensor.shape[-1:] == (width,)))
 
-    def _hook_modules(self, layer: TransformerLayer, names: set[str], hidden_size: int) -> None:
+    def _hook_modules(self, layer: TransformerLayer, names: set[str]) -> None:
         """Each hook begins a part of the layer."""
 
         def begin(*part: str, width: int | None = None) -> Callable[..., None]:
             return partial(self._begin_part, not names.isdisjoint(part), width)
 
-        layer.register_forward_pre_hook(begin("attn_norm", "qkv_linear"))
-        layer.register_forward_hook(begin("attn_norm", "qkv_linear"))  # a checkpoint's input
+        layer.register_forward_pre_hook(begin(*LAYER_INPUT))
+        layer.register_forward_hook(begin(*LAYER_INPUT))  # a checkpoint's input
         attention = layer.self_attention
         if hasattr(attention, "core_attention"):
             attention.offload_core_attention = False  # or it refuses Q, K and V that share storage
             attention.core_attention.register_forward_pre_hook(begin("core_attn"))
             attention.linear_proj.register_forward_pre_hook(begin("attn_proj"))
             # A dense MLP saves its norm's input together with its wider activations.
-            attention.linear_proj.register_forward_hook(begin("mlp_norm", width=hidden_size))
+            norm = begin("mlp_norm", width=layer.config.hidden_size)
+            # This schedule keeps that input for the residual, and never calls the MoE layer whole.
+            is_kept = layer.is_moe_layer and layer.config.overlap_moe_expert_parallel_comm
+            attention.linear_proj.register_forward_hook(begin() if is_kept else norm)
         if not layer.is_moe_layer:
             return
         moe = layer.get_submodule("mlp")

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel.random import get_all_rng_states
 from megatron.core.transformer import cuda_graphs
 
 from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.patches.targets import BLOCKS
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
@@ -35,6 +36,11 @@ from te_backend.layers.gradients import capturing_for_ddp, placeholder_grad
 _NO_GLOBAL_STATE = SimpleNamespace(
     get_fp8_recipe=do_nothing, set_skip_fp8_weight_update_tensor=do_nothing
 )
+# The modules of a layer that the graph of one of its methods does not hold.
+_LEFT_OUT = {
+    "_forward_attention": ("mlp.",),
+    "_forward_mlp_router": ("self_attention.", "mlp.experts.", "mlp.fc2_latent_proj"),
+}
 
 
 def _runner_init(
@@ -42,10 +48,13 @@ def _runner_init(
 ) -> None:
     original(runner, *args, **kwargs)
     runner.fp8_enabled = False  # This guards Megatron's handling of TE's state, and nothing else.
+    left_out = _LEFT_OUT.get(getattr(runner.func, "__name__", ""), ())
     vars(runner)["fp8_layers"] = [
         module
-        for module in runner.base_module.modules()
-        if isinstance(module, Linear | GroupedLinear) and module.core.weight_cast
+        for name, module in runner.base_module.named_modules()
+        if isinstance(module, Linear | GroupedLinear)
+        and module.core.weight_cast
+        and not name.startswith(left_out)
     ]
 
 
@@ -135,6 +144,15 @@ def _ddp_init(
             torch.cuda.graph.default_capture_stream = stream
 
 
+def _block_forward(original: Original, block: Any, *args: object, **kwargs: Any) -> Any:
+    """Graphs that were given one tensor share a buffer for it, which no backward pass may cross."""
+    angles = kwargs.get("rotary_pos_emb")
+    is_constant = isinstance(angles, torch.Tensor) and not angles.requires_grad
+    if is_constant and block.training and block.config.cuda_graph_impl == "local":
+        kwargs["rotary_pos_emb"] = cast(torch.Tensor, angles).detach()
+    return original(block, *args, **kwargs)
+
+
 def _with_local_graphs(original: Original, args: Any, *others: object, **kwargs: object) -> Any:
     """TE's graphs and Megatron's own both hold single layers, and take the same list of modules.
     `args` are the flags, or a config."""
@@ -213,6 +231,14 @@ FEATURE = Feature(
             when=not compat.source_has(
                 f"{_GRAPHS}:_CudaGraphRunner.create_bwd_graph", "global_capture_stream"
             ),
+        ),
+        *(
+            Patch(
+                f"{block}.forward",
+                wrap(_block_forward),
+                "a pipeline's microbatches share their cached RoPE angles, which stops the capture",
+            )
+            for block in BLOCKS
         ),
         Patch(
             f"{_GRAPHS}:create_cudagraphs",

@@ -1,9 +1,13 @@
 """Activation offload. One offload of ours serves both of Megatron's kinds."""
 
 import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.pipeline_parallel.utils import ScheduleNode
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
@@ -25,6 +29,9 @@ from megatron_plugin.runtime.patching import (
     wrap,
 )
 from te_backend.offload.pool import PoolFull
+
+# Before this class, a node's `free_input` took the memory away from autograd too.
+_CAN_LET_GO_OF_INPUTS = bool(compat.find("core.pipeline_parallel.utils:ScheduleNodeInputWrapper"))
 
 
 def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
@@ -55,9 +62,47 @@ def _block_forward(
     offload = getattr(block, "activation_offload", None)
     if offload is None or not torch.is_grad_enabled():
         return original(block, *args, **kwargs)
+    with _naming_the_limit(), offload.forward_pass():
+        return original(block, *args, **kwargs)
+
+
+def _layer_plan_init(
+    original: Original,
+    plan: Any,
+    layer: object,
+    event: object,
+    chunk_state: Any,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    """Only the nodes on the compute stream offload, so memory is freed on the stream that waited
+    for its copy."""
+    original(plan, layer, event, chunk_state, *args, **kwargs)
+    offload = getattr(chunk_state.model.decoder, "activation_offload", None)
+    if offload is None or (index := offload.index_of(layer)) is None:
+        return
+    passes = vars(chunk_state).setdefault("offload_passes", [])
+    nodes = [
+        node
+        for name, node in vars(plan).items()
+        if isinstance(node, ScheduleNode) and name not in ("moe_dispatch", "moe_combine")
+    ]
+    for node in nodes:
+        piece = offload.piece(passes, index, node is nodes[0], node is nodes[-1])
+        node.forward_func = partial(_run_piece, [piece], node.forward_func)
+        node.free_input |= _CAN_LET_GO_OF_INPUTS  # or the node would hold what autograd has saved
+
+
+def _run_piece(unused: list[AbstractContextManager[None]], forward: Original, *inputs: Any) -> Any:
+    """A second call recomputes, and backward follows it at once."""
+    with _naming_the_limit(), unused.pop() if unused else contextlib.nullcontext():
+        return forward(*inputs)
+
+
+@contextlib.contextmanager
+def _naming_the_limit() -> Iterator[None]:
     try:
-        with offload.forward_pass():
-            return original(block, *args, **kwargs)
+        yield
     except PoolFull as error:
         error.add_note(
             "Set the option offload_pinned_gib, or fine_grained_offloading_buffer_size_gib."
@@ -131,4 +176,16 @@ FEATURE = Feature(
         ),
     ],
     is_configured=offloads,
+)
+
+OVERLAP_FEATURE = Feature(
+    "activation offload with overlap_moe_expert_parallel_comm",
+    [
+        Patch(
+            "core.models.common.model_chunk_schedule_plan:TransformerLayerSchedulePlan.__init__",
+            wrap(_layer_plan_init),
+            "that schedule calls the layers' parts, and never the block",
+        )
+    ],
+    is_configured=lambda config: config.overlap_moe_expert_parallel_comm and offloads(config),
 )

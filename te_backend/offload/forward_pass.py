@@ -39,7 +39,9 @@ class ForwardPass:
     """The activations of one forward call. In manual mode, the caller takes its three steps.
     A copy that was not started is made when it is needed. Layers are counted from 0."""
 
-    def __init__(self, shared: Shared, plan: OffloadPlan, lookahead: int | None) -> None:
+    def __init__(
+        self, shared: Shared, plan: OffloadPlan, lookahead: int | None, is_timed: bool
+    ) -> None:
         """Backward reloads `lookahead` layers ahead. None is manual mode."""
         self._shared, self._plan, self._lookahead = shared, plan, lookahead
         self._layer = self._newest = -1
@@ -50,6 +52,8 @@ class ForwardPass:
         self._by_storage: weakref.WeakValueDictionary[int, Stash] = weakref.WeakValueDictionary()
         self._selects: Callable[[Tensor], bool] | None = None
         self._sizes: dict[Slot, int] = {}
+        self._is_timed = is_timed
+        self._marks: dict[int, list[Any]] = {}  # before and after each stretch of a layer's work
 
     def start_offload(self, layer: int) -> None:
         """Starts to copy what `layer` has saved, beside the work that follows."""
@@ -92,6 +96,14 @@ class ForwardPass:
         if self._has_saved or torch.is_grad_enabled():
             self._layer, self._has_saved = layer, False
         self._release_up_to(layer - 1 - self._plan.window)
+
+    def _mark(self, layer: int, *_: object) -> None:
+        if self._is_timed:
+            self._marks.setdefault(layer, []).append(self._shared.link.mark())
+
+    def _seconds_in(self, layer: int) -> float:
+        marks = self._marks[layer]
+        return sum(map(self._shared.link.seconds_between, marks[::2], marks[1::2]))
 
     def _release_up_to(self, last: int) -> None:
         if self._lookahead is not None:

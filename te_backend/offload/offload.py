@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from te_backend.offload.forward_pass import ForwardPass, Shared
 from te_backend.offload.host_copier import copier_for
-from te_backend.offload.plan import Slot, fixed_plan, hidden_plan
+from te_backend.offload.plan import fixed_plan, hidden_plan
 from te_backend.offload.pool import shared_pool
 
 
@@ -76,47 +76,24 @@ class ActivationOffload:
         self._plan = fixed_plan(most, count)
         self._shared: Shared | None = None
         self._current: ForwardPass | None = None
-        self._measured: tuple[dict[Slot, int], list[Any]] | None = None
+        self._measured: ForwardPass | None = None
         self._must_measure = offloaded == "auto"
         self._passes, self._reported = 0, Summary(0, 0, 0, 0.0, 0)
 
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[ForwardPass]:
         """Each use has its own state, so any number of passes may await their backward."""
-        if self._current is not None:
-            raise RuntimeError("this offload is already in a forward pass; end that one first")
-        shared = self._prepare()
-        lookahead = (
-            None
-            if self._mode == "manual"
-            else max(self._plan.window - 1, 0) + self._double_buffering
-        )
-        current = ForwardPass(shared, self._plan, lookahead)
-        differentiated = torch.is_grad_enabled()
-        measures = self._must_measure and self._passes > 0 and differentiated  # the first one tunes
-        marks: list[Any] = []  # before and after each layer, which leaves out waits for a release
-
-        def mark(*_: object) -> None:
-            marks.append(shared.link.mark())
-
-        with contextlib.ExitStack() as stack:
+        current = self._begin_pass()
+        with self._saving(current), contextlib.ExitStack() as stack:
             for index, layer in enumerate(self._layers):
                 begin = partial(current._begin_layer, index)
                 stack.enter_context(layer.register_forward_pre_hook(begin))
-                if measures and not shared.link.is_capturing():
+                if current._is_timed:  # after `begin`, which leaves out the wait for a release
+                    mark = partial(current._mark, index)
                     stack.enter_context(layer.register_forward_pre_hook(mark))
                     stack.enter_context(layer.register_forward_hook(mark))
-            if differentiated:
-                self._passes += 1
-                shared.pool.begin_pass()
-                hooks = torch.autograd.graph.saved_tensors_hooks(current._pack, current._unpack)
-                stack.enter_context(hooks)
-            self._current = current
-            stack.callback(setattr, self, "_current", None)
             yield current
-            current._release_up_to(len(self._layers))
-        if marks and len(marks) == 2 * len(self._layers):
-            self._measured, self._must_measure = (current._sizes, marks), False
+            self._end_pass(current)
 
     def summary(self) -> Summary:
         """On a GPU, it waits for the work that has been launched."""
@@ -128,6 +105,38 @@ class ActivationOffload:
             )
         changes: list[Any] = [now - then for now, then in zip(self._reported, before, strict=True)]
         return Summary(*changes)._replace(pinned_bytes=self._reported.pinned_bytes)
+
+    def _begin_pass(self) -> ForwardPass:
+        if self._current is not None:
+            raise RuntimeError("this offload is already in a forward pass; end that one first")
+        shared, is_timed = self._prepare(), False
+        lookahead = (
+            None
+            if self._mode == "manual"
+            else max(self._plan.window - 1, 0) + self._double_buffering
+        )
+        if torch.is_grad_enabled():
+            # The first pass tunes its kernels.
+            is_timed = self._must_measure and self._passes > 0 and not shared.link.is_capturing()
+            self._passes += 1
+            shared.pool.begin_pass()
+        return ForwardPass(shared, self._plan, lookahead, is_timed)
+
+    @contextlib.contextmanager
+    def _saving(self, current: ForwardPass) -> Iterator[None]:
+        """What autograd saves inside belongs to that pass, which may be entered many times."""
+        hooks = torch.autograd.graph.saved_tensors_hooks(current._pack, current._unpack)
+        self._current = current
+        try:
+            with hooks if torch.is_grad_enabled() else contextlib.nullcontext():
+                yield
+        finally:
+            self._current = None
+
+    def _end_pass(self, current: ForwardPass) -> None:
+        current._release_up_to(len(self._layers))
+        if current._marks and len(current._marks) == len(self._layers):
+            self._measured, self._must_measure = current, False
 
     def _select(self, selects: Callable[[Tensor], bool]) -> None:
         """Narrows what is offloaded from here on in the present pass."""
@@ -148,10 +157,10 @@ class ActivationOffload:
             self._reported = Summary(self._passes, 0, 0, 0.0, 0)
         copier = self._shared.link
         if self._measured is not None and not copier.is_capturing():
-            (sizes, marks), self._measured = self._measured, None
-            seconds = list(map(copier.seconds_between, marks[::2], marks[1::2]))
+            timed, self._measured = self._measured, None
+            seconds = [timed._seconds_in(layer) for layer in range(len(self._layers))]
             rate = min(
                 copier.bytes_per_second(to_host=True), 2 * copier.bytes_per_second(to_host=False)
             )
-            self._plan = hidden_plan(sizes, seconds, rate, self._plan.layers)
+            self._plan = hidden_plan(timed._sizes, seconds, rate, self._plan.layers)
         return self._shared

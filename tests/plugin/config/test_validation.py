@@ -182,12 +182,12 @@ def test_all_problems_of_a_job_arrive_as_one_message():
     flags = (
         "--bf16 --fp8-format hybrid --fp8-recipe mxfp8 --symmetric-ar-type one_shot "
         "--use-distributed-optimizer --use-precision-aware-optimizer --exp-avg-dtype fp8 "
-        "--main-params-dtype fp16 --split 9,1,0"
+        "--exp-avg-sq-dtype fp16 --split 9,1,0"
     )
     output = pretrain(flags, check=False)
     heading, *problems = output[output.index("error: ") :].splitlines()
     assert heading == "error: this job has 5 problems:" and "Traceback" not in output
-    for name in ("mxfp8", "symmetric_ar_type", "main_params_dtype", "exp_avg_dtype", "no data"):
+    for name in ("mxfp8", "symmetric_ar_type", "exp_avg_sq_dtype", "exp_avg_dtype", "no data"):
         assert sum(name in problem for problem in problems) == 1, name
 
 

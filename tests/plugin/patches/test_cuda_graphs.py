@@ -72,7 +72,6 @@ def test_tes_kind_of_graph_runs_on_megatrons_own():
 def refusals():
     start_megatron(graphs=True)
     for fields, message in (
-        (graphs("local", ["moe_router"]), r"cuda_graph_modules with .*moe_router"),
         (dict(recompute_granularity="selective", recompute_modules=["moe"]), "moe in recompute_"),
         (dict(moe_grouped_gemm=False), "whose counts are read back"),
     ):

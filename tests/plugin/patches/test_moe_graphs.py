@@ -1,0 +1,121 @@
+"""Graphs of an MoE layer's parts, against the layer in one eager piece. Without a GPU, Megatron's
+managers and runners capture into a recorder."""
+
+import gc
+
+import pytest
+import torch
+from support import recorded_graphs
+from support.checkpoints import resume, save, sharded
+from support.models import FP8, LLAMA, Trainer, make_model, start_megatron
+from support.ranks import run_ranks
+
+EXPERTS = dict(
+    LLAMA,
+    num_moe_experts=4,
+    moe_ffn_hidden_size=32,
+    moe_shared_expert_intermediate_size=32,
+    moe_permute_fusion=True,
+    moe_aux_loss_coeff=0.01,
+)
+ROUTER = ["moe_router", "moe_preprocess"]
+PADDED = dict(moe_expert_capacity_factor=1.0, moe_pad_expert_input_to_capacity=True)
+ON_GPU = torch.cuda.is_available()
+
+
+def start(**sizes):
+    start_megatron(**sizes, graphs=ON_GPU)
+    if not ON_GPU:
+        recorded_graphs.install()
+
+
+def graphs_of(parts):
+    return dict(
+        cuda_graph_impl="transformer_engine", cuda_graph_modules=parts, cuda_graph_warmup_steps=1
+    )
+
+
+def forget_graphs():
+    from megatron.core.transformer import cuda_graphs
+
+    gc.collect()
+    cuda_graphs.delete_cuda_graphs()
+
+
+def outcome(trainer, steps=3):
+    """Each step has other tokens, and so another routing. The first step is eager."""
+    losses = [trainer.step() for _ in range(trainer.steps, steps)]
+    return [*([] if losses[-1] is None else losses[-1:]), *trainer.main_grads().values()]
+
+
+def captured(model):
+    """The names of the managers whose graphs exist."""
+    return {
+        name.removeprefix("decoder.layers.").replace("cudagraph_manager", "")
+        for name, module in model.named_modules()
+        if any(runner.cudagraph_created for runner in getattr(module, "cudagraph_runners", ()))
+    }
+
+
+def graphed_like_eager(parts, folder=None, ddp=None, **fields):
+    def trainer(**graphs):
+        return Trainer(make_model(**EXPERTS | fields, **graphs), microbatches=4, **ddp or {})
+
+    expected, graphed = outcome(trainer()), trainer(**graphs_of(parts))
+    if folder:
+        graphed.train(1)
+        save(sharded(graphed), folder)
+        forget_graphs()
+        graphed = resume(trainer(**graphs_of(parts)), folder)
+    found = outcome(graphed)
+    assert all(torch.equal(*pair) for pair in zip(found, expected, strict=True)), (parts, fields)
+    names = captured(graphed.model)
+    forget_graphs()
+    return names
+
+
+def on_two_ranks(folder):
+    start(ep=2)
+    ddp = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, bucket_size=5000)
+    names = graphed_like_eager(
+        ["mlp", *ROUTER], folder, ddp, **FP8["delayed"], moe_layer_freq=[0, 1]
+    )
+    assert names == {"0.", "1._router"}
+    names = graphed_like_eager(["moe"], **PADDED, num_layers=1)
+    assert names == {"0."}
+    gathering = dict(moe_token_dispatcher_type="allgather", num_layers=1)
+    assert graphed_like_eager(ROUTER, **gathering) == {"0._router"}
+    # In a pipeline, each microbatch has graphs of its own, which share the layer's dispatcher.
+    start(pp=2)
+    names = graphed_like_eager(["attn", *ROUTER], **FP8["blockwise"])
+    assert names == {"0._attention", "0._router"}
+    recomputed = dict(recompute_granularity="selective", recompute_modules=["layernorm"])
+    assert graphed_like_eager(ROUTER, moe_grouped_gemm=False, **recomputed) == {"0._router"}
+    refusals()
+
+
+def refusals():
+    start(ep=2)
+    for parts, fields, message in (
+        (ROUTER, dict(moe_shared_expert_overlap=True), "moe_shared_expert_overlap with a graph"),
+        (["moe"], dict(PADDED, moe_token_dispatcher_type="allgather"), "counts are read back"),
+        ([], {}, "counts are read back"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            make_model(**EXPERTS | fields, **graphs_of(parts))
+
+
+def test_they_change_no_bit_and_resume_exactly(tmp_path):
+    run_ranks(2, on_two_ranks, tmp_path)
+
+
+def with_dropout():
+    start()
+    for precision in ({}, *FP8.values()):
+        fields = dict(precision, hidden_dropout=0.1, attention_dropout=0.1, moe_router_fusion=True)
+        assert len(graphed_like_eager(["attn", *ROUTER], **fields)) == 4
+
+
+@pytest.mark.gpu
+def test_they_draw_eagers_dropout_masks():
+    run_ranks(1, with_dropout)
