@@ -19,6 +19,7 @@ class FusedAdam(torch.optim.Optimizer):
         exp_avg_dtype, exp_avg_sq_dtype: What the moments are kept in between steps; by default
             the dtype of the weights that are updated. With either, the arithmetic is in FP32.
         master_weights: Keeps an FP32 master of each parameter, which gets the rounded result.
+        master_weight_dtype: FP16 asks for two bytes a master, so it turns the next one on.
         store_param_remainders: Keeps only the 16 bits of a master that its BF16 parameter lacks.
         use_decoupled_grad: Reads `decoupled_grad`, which unlike `grad` may have any dtype.
     """
@@ -46,8 +47,12 @@ class FusedAdam(torch.optim.Optimizer):
         for name, dtype in self._moment_dtypes.items():
             if dtype not in (None, *STATE_DTYPES):
                 raise ValueError(f"{name}_dtype is {dtype}; choose torch.float32 or torch.bfloat16")
-        if master_weight_dtype != torch.float32:
-            raise ValueError(f"master_weight_dtype is {master_weight_dtype}; choose torch.float32")
+        if master_weight_dtype not in (torch.float32, torch.float16):
+            raise ValueError(
+                f"master_weight_dtype is {master_weight_dtype}; choose torch.float32 or "
+                "torch.float16"
+            )
+        store_param_remainders |= master_weight_dtype == torch.float16
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "bias_correction": True})
         self.adam_w_mode, self.use_decoupled_grad = adam_w_mode, use_decoupled_grad

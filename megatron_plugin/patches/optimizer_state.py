@@ -45,6 +45,10 @@ def _get_megatron_optimizer(
     moments = {config.exp_avg_dtype, config.exp_avg_sq_dtype}
     if config.optimizer_cpu_offload and moments & {torch.bfloat16, "bf16"}:
         notice("under optimizer_cpu_offload the moments are in FP32, whatever their dtypes say")
+    if config.main_params_dtype in (torch.float16, "fp16"):
+        fits = config.bf16 and not (is_fp8 or config.optimizer_cpu_offload)
+        size = "as remainders, which take two bytes too" if fits else "whole, in four bytes"
+        notice(f"main_params_dtype is FP16, but the masters stay exact: they are kept {size}")
     return original(config, model_chunks, *args, **kwargs)
 
 

@@ -116,5 +116,6 @@ def test_tes_remainders_are_read(device, settings, loaded_as):
 
 @pytest.mark.parametrize("name", ["exp_avg_dtype", "exp_avg_sq_dtype", "master_weight_dtype"])
 def test_state_that_would_need_a_scale_is_refused(name):
-    with pytest.raises(ValueError, match=f"{name} is torch.float16; choose"):
-        FusedAdam([torch.zeros(1)], **{name: torch.float16})
+    dtype = torch.uint8 if name == "master_weight_dtype" else torch.float16
+    with pytest.raises(ValueError, match=f"{name} is {dtype}; choose"):
+        FusedAdam([torch.zeros(1)], **{name: dtype})

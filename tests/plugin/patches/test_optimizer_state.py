@@ -12,6 +12,7 @@ from support.numerics import error
 pytestmark = pytest.mark.usefixtures("megatron")
 AWARE = dict(use_precision_aware_optimizer=True)
 NARROW = dict(AWARE, exp_avg_dtype=torch.bfloat16, exp_avg_sq_dtype=torch.bfloat16)
+HALF_MASTERS = dict(AWARE, main_params_dtype=torch.float16)
 OFFLOAD = dict(AWARE, optimizer_cpu_offload=True, optimizer_offload_fraction=0.5)
 SHARDED = dict(use_distributed_optimizer=True)
 FP8_PARAMS = dict(LLAMA, **FP8["delayed"], fp8_param=True)
@@ -26,6 +27,11 @@ JOBS = {
     "tensorwise": (
         dict(LLAMA, **FP8["tensorwise"]),
         dict(NARROW, fp8_recipe="tensorwise"),
+        SHARDED,
+    ),
+    "fp16-masters": (
+        dict(LLAMA, **FP8["tensorwise"]),
+        dict(HALF_MASTERS, fp8_recipe="tensorwise", store_param_remainders=False),
         SHARDED,
     ),
     "fp8-params": (FP8_PARAMS, NARROW, dict(SHARDED, fp8_param_gather=True)),
@@ -68,13 +74,15 @@ def test_the_masters_move_as_under_the_ordinary_optimizer(name):
     inner = ours.optimizer.chained_optimizers[0].optimizer
     dtypes = {state["exp_avg"].dtype for state in inner.state.values()}
     assert dtypes == {adam.get("exp_avg_dtype", torch.float32)}
+    if "main_params_dtype" in adam:
+        assert {state["master_param"].itemsize for state in inner.state.values()} == {2}
     if adam.get("optimizer_cpu_offload"):
         on_host = sum(copy.numel() for copy in inner.cpu_copys_map_gpu_param)
         assert on_host / len(start) == pytest.approx(adam["optimizer_offload_fraction"], abs=0.1)
 
 
 @pytest.mark.every_release
-@pytest.mark.parametrize("name", ["tensorwise", "fp8-params"])
+@pytest.mark.parametrize("name", ["tensorwise", "fp16-masters", "fp8-params"])
 def test_a_resumed_job_has_the_same_bits(tmp_path, name):
     fields, adam, ddp = JOBS[name]
     checkpoints.check_resume(tmp_path, fields, adam=adam, **ddp)
