@@ -109,6 +109,19 @@ def _compile_helpers(original: Original) -> None:
         original()
 
 
+def _encode_for_log(original: Original, encoder: object, o: Any) -> Any:
+    if dataclasses.is_dataclass(o) and not isinstance(o, type):
+        fields = dataclasses.fields(o)
+        return {field.name: _with_text_keys(getattr(o, field.name, None)) for field in fields}
+    return original(encoder, o)
+
+
+def _with_text_keys(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return value
+
+
 _IMPORT_SPEC = "core.transformer.spec_utils:import_module"
 
 FEATURE = Feature(
@@ -151,6 +164,12 @@ FEATURE = Feature(
             "it does not find `hybrid_stack_spec`, which is made when it is asked for",
             everywhere=True,
             when=not compat.source_has(_IMPORT_SPEC, "getattr("),
+        ),
+        Patch(
+            "core.config_logger:JSONEncoderWithMcoreTypes.default",
+            wrap(_encode_for_log),
+            "it copies a dataclass deeply, which fails on process groups and on most keys",
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             "legacy.fused_kernels:load",

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import nn
@@ -11,18 +12,29 @@ from torch import nn
 from megatron_plugin.cli.preflight.findings import Stage
 from megatron_plugin.config import options
 from megatron_plugin.config.validation import needs_document_masks
+from megatron_plugin.modules import graphed_experts
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.runtime import compat
 from te_backend.parallel.collectives import group_size
 
 
 def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
+    if _lacks_validation_data(args):
+        yield (
+            "Megatron would evaluate, but has no validation data; give --split a second share, or "
+            "--valid-data-path, or set --eval-iters 0"
+        )
     if args.skip_train:  # Such a script may choose its own batches.
         return
     config: Any = compat.innermost(chunks[0]).config
     modules = [module for chunk in chunks for module in chunk.modules()]
     if args.multiple_validation_sets != args.full_validation:
         yield "Megatron needs --full-validation and --multiple-validation-sets together, or neither"
+    for name in ("log_interval", *["tensorboard_log_interval"] * bool(args.tensorboard_dir)):
+        if getattr(args, name) == 0:
+            yield f"Megatron divides by --{name.replace('_', '-')}; make it 1 or more"
+    if not args.perform_rl_step:  # That changes its graphs between generating and training.
+        yield from filter(None, map(graphed_experts.in_training, chunks))
     if any(isinstance(module, MoELayer) for module in modules):
         yield from _experts(config)
     if config.variable_seq_lengths:  # The data then decides the lengths and the microbatches.
@@ -49,6 +61,14 @@ def rule_problems(stages: list[Stage]) -> Iterator[str]:
             rule.layers.check(names)
         except ValueError as error:
             yield str(error)
+
+
+def _lacks_validation_data(args: Namespace) -> bool:
+    if args.mock_data or args.perform_rl_step or not (args.eval_iters or args.full_validation):
+        return False
+    if args.train_data_path:
+        return not args.valid_data_path
+    return bool(args.split) and not parse_and_normalize_split(args.split)[1]
 
 
 def _experts(config: Any) -> Iterator[str]:

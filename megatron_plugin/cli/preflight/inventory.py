@@ -104,6 +104,7 @@ def _memory(chunks: list[Any], models: list[nn.Module], optimizer: Any) -> Memor
             size(getattr(getattr(group, f"{name}_buffer"), "data", None) for group in groups)
             for name in ("model_weight", "main_grad", "main_weight")
         )
+        memory.weights += _gathered_weights(chunks)
     elif any(isinstance(weight, DTensor) for weight in weights):
         # FSDP2 fills `.grad`, which is freed if a master takes a copy.
         memory.gradients = sum(_own_shard(x).nbytes for x in weights if x.dtype == torch.float32)
@@ -149,6 +150,17 @@ def _own_shard(x: Tensor) -> Tensor:
 
 def _fsdp_groups(chunk: Any) -> list[Any]:
     return getattr(getattr(chunk, "param_and_grad_buffer", None), "parameter_groups", [])
+
+
+def _gathered_weights(chunks: list[Any]) -> int:
+    """Megatron's FSDP keeps whole all that is outside its units, and one unit at the least."""
+    units: Counter[tuple[int, int | None]] = Counter()
+    for number, chunk in enumerate(chunks):
+        for group in _fsdp_groups(chunk):
+            if (buffer := group.model_weight_buffer) and buffer.is_data_distributed:
+                units[number, group.fsdp_unit_id] += buffer.bucket_index.size * buffer.data.itemsize
+    outside = sum(size for (_, unit), size in units.items() if unit is None)
+    return outside + max((size for (_, unit), size in units.items() if unit is not None), default=0)
 
 
 def _add_offloaded(

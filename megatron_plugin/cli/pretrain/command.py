@@ -84,6 +84,10 @@ def position_problems(args: Namespace) -> Iterator[str]:
     if kind == "relative" or (kind == "mrope" and is_hybrid(args)):
         model = "hybrid" if is_hybrid(args) else "GPT"
         yield f"a {model} model has no --position-embedding-type {kind}; choose rope"
+    width = "qk_pos_emb_head_dim" if args.multi_latent_attention else "kv_channels"
+    rotates = args.multi_latent_attention or kind in ("rope", "yarn", "mrope")
+    if rotates and args.rotary_percent >= 1 and getattr(args, width) % 2:
+        yield f"RoPE turns pairs of features; make --{width.replace('_', '-')} even"
     if kind != "mrope" or args.multi_latent_attention:
         return
     if args.rotary_interleaved:

@@ -49,12 +49,12 @@ command.run(command.configure(), lambda: None)
 """
 # The same for all the tensors that a process holds, whoever owns them.
 BESIDE_ALL_TENSORS = """
-import gc, sys, torch
+import gc, os, sys, torch
 from megatron.training import training
 from megatron_plugin.cli.preflight.command import Plan, examine
 from megatron_plugin.cli.pretrain import command
 
-[stage] = examine(Plan(tuple(sys.argv[1:]), 1)).stages
+[stage] = examine(Plan(tuple(sys.argv[1:]), int(os.environ.get("WORLD_SIZE", 1)))).stages
 print("told", stage.memory.on_gpu + stage.memory.optimizer_on_host)
 step = training.train_step
 
@@ -103,14 +103,16 @@ def test_a_large_job_is_built_at_full_size_without_its_files():
         assert gib == pytest.approx([size / 2**30 for size in (*held, sum(held), 0)], abs=0.006)
 
 
-def test_under_fsdp_a_rank_holds_its_shards():
+def test_under_fsdp_a_rank_holds_its_shards_and_what_it_has_gathered():
     flags = LLAMA_70B.replace("--pipeline-model-parallel-size 2", "").replace("local", "none")
     flags += " --num-layers 4 --use-megatron-fsdp --ckpt-format fsdp_dtensor"
     flags += " --megatron-fsdp-main-grads-dtype fp32"
     flags += " --data-parallel-sharding-strategy optim_grads_params"
     report = preflight(f"--world-size 32 --remote {flags}")
     count = (4 * LINEAR + 2 * 131072 * 8192 // 8) / 4
-    expected = [count * size / 2**30 for size in (2, 0, 4, 12, 18, 0)]
+    gathered = 2 * (LINEAR + 2 * 131072 * 8192 // 8)  # one layer, the embedding and the head
+    held = [2 * count + gathered, 0, 4 * count, 12 * count]
+    expected = [size / 2**30 for size in (*held, sum(held), 0)]
     assert row(report, "stage 0, rank 0")[1:] == pytest.approx(expected, abs=0.006)
     assert row(report, "attention's norm, QKV and RoPE") == [4, 0]
 
@@ -148,13 +150,23 @@ def test_a_real_job_with_narrow_gradients_holds_nothing_large_besides(flags):
     assert 0 <= int(held) - int(told) < 50_000  # Scales and the generators' states are left out.
 
 
+def test_a_real_job_under_fsdp_holds_nothing_large_besides():
+    job = f"{TINY} --num-layers 2 --hidden-size 256 --train-iters 1 --eval-iters 0 --mock-data"
+    job += " --global-batch-size 4 --bf16 --use-megatron-fsdp --ckpt-format fsdp_dtensor"
+    job += " --megatron-fsdp-main-grads-dtype fp32"
+    job += " --data-parallel-sharding-strategy optim_grads_params"
+    output = without_gpu("-c", BESIDE_ALL_TENSORS, *job.split(), ranks=2)
+    told, held = (re.findall(rf"{word} (\d+)", output) for word in ("told", "held"))
+    assert 0 <= int(held[0]) - int(told[0]) < 50_000
+
+
 @pytest.mark.parametrize(
     ("flags", "problems"),
     [
         (
             f"--tensor-model-parallel-size 2 {EXPERTS} --moe-router-topk 5 --full-validation "
-            "--context-parallel-size 4 --cp-comm-type a2a",
-            ["--sequence-parallel", "only 4 experts", "together", "2 heads among 4 ranks"],
+            "--context-parallel-size 4 --cp-comm-type a2a --log-interval 0",
+            ["--sequence-parallel", "only 4 experts", "together", "among 4 ranks", "divides by"],
         ),
         (
             "--tensor-model-parallel-size 4 --sequence-parallel --seq-length 30 "
@@ -170,6 +182,20 @@ def test_what_would_stop_the_first_step_fails_it(flags, problems):
     report = preflight(f"--world-size 8 {TINY} --mock-data {flags}", check=False)
     assert f"It has {len(problems)} problems" in report
     assert all(problem in report for problem in problems), report
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--data-path /nowhere --split 1,0,0", "no validation data"),
+        ("--train-data-path /nowhere", "no validation data"),
+        ("--mock-data --kv-channels 15 --position-embedding-type rope", "--kv-channels even"),
+        (f"--mock-data {EXPERTS} --moe-use-upcycling --save /nowhere --save-interval 1", "upcycl"),
+    ],
+)
+def test_what_megatron_would_die_of_fails_it(flags, problem):
+    report = preflight(f"--world-size 1 --remote {TINY} {flags}", check=False)
+    assert "It has 1 problem:" in report and problem in report
 
 
 @pytest.mark.every_release

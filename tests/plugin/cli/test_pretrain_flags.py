@@ -1,6 +1,7 @@
 """Flags that decide what each stage is given, and where the model is built."""
 
 import functools
+import json
 import re
 
 import numpy as np
@@ -68,6 +69,13 @@ def test_without_the_flag_documents_see_each_other(local):
     resume, masked = local(DOCUMENTS)
     found = losses(pretrain(f"{resume} --mtp-num-layers 1"))
     assert found[4] != pytest.approx(masked.expected[4], rel=1e-3)
+
+
+def test_the_config_logger_writes_its_files(tmp_path):
+    flags = "--num-layers 1 --train-iters 1 --eval-iters 0 --mock-data --use-distributed-optimizer"
+    assert losses(pretrain(f"{flags} --config-logger-dir {tmp_path}"))
+    [model] = tmp_path.glob("GPTModel.*.json")
+    assert json.loads(model.read_text())["config"]["hidden_size"] == 64
 
 
 def test_mrope_on_text_is_rope(local):
