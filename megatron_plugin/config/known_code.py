@@ -46,6 +46,20 @@ PARTS = {
             "transformer/moe/token_dispatcher.py", _DISPATCHER_STEPS, ("MoEFlexTokenDispatcher",)
         ),
     ],
+    "DeepEP dispatcher": [
+        Skipped(
+            "transformer/moe/token_dispatcher.py",
+            (
+                *("dispatch_postprocess", "combine_preprocess", "_indices_to_multihot"),
+                *("get_permuted_hidden_states_by_experts", "get_restored_hidden_states_by_experts"),
+                "get_number_of_tokens_per_expert",
+            ),
+            (
+                *("MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher"),
+                *("_DispatchManager", "_HybridEPManager", "_NCCLEPManager"),
+            ),
+        )
+    ],
     "head": [
         Skipped("models/gpt/gpt_model.py", ("_postprocess",)),
         Skipped(

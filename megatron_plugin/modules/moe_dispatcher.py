@@ -111,20 +111,28 @@ def _block_can_permute(experts: TEGroupedMLP) -> bool:
     )
 
 
+def block_can_read_arrivals(layer: MoELayer) -> bool:
+    """Whether the experts' block may read what other ranks have sent where it has arrived."""
+    config = layer.config
+    return (
+        grouped_experts.are_ours(layer.experts)
+        and _block_can_permute(cast(TEGroupedMLP, layer.experts))
+        and "dispatcher" not in EDITED
+        and not (is_patched(layer.token_dispatcher) or has_unknown_settings(config))
+        and not config.overlap_moe_expert_parallel_comm  # Its schedule frees those rows.
+        and not getattr(config, "overlap_dispatch_backward_with_experts_wgrad", False)
+    )
+
+
 def can_fold_second_permutation(layer: MoELayer) -> bool:
-    """Whether the experts' block may read the all-to-all's rows where they have arrived."""
-    dispatcher, config = layer.token_dispatcher, layer.config
+    dispatcher = layer.token_dispatcher
     return (
         type(dispatcher) is token_dispatcher.MoEAlltoAllTokenDispatcher
         and dispatcher.ep_size > 1 == dispatcher.tp_size
         and dispatcher.num_local_experts > 1
         and not dispatcher.drop_and_pad
-        and grouped_experts.are_ours(layer.experts)
-        and _block_can_permute(cast(TEGroupedMLP, layer.experts))
-        and not ("dispatcher" in EDITED or is_patched(dispatcher) or has_unknown_settings(config))
         and is_stock(token_dispatcher, "sort_chunks_by_idxs")
-        and not config.overlap_moe_expert_parallel_comm  # Its schedule frees those rows.
-        and not getattr(config, "overlap_dispatch_backward_with_experts_wgrad", False)
+        and block_can_read_arrivals(layer)
     )
 
 

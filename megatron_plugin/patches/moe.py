@@ -12,8 +12,9 @@ from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.config.validation import uses_backend
-from megatron_plugin.modules import experts, moe_dispatcher
+from megatron_plugin.modules import deepep, experts, moe_dispatcher
 from megatron_plugin.modules.activation import kernel_activation, stores_input_in_fp8
 from megatron_plugin.modules.experts_config import config_without_te
 from megatron_plugin.modules.fusion import is_stock
@@ -29,8 +30,7 @@ from te_backend.ops.groups import Groups
 from te_backend.ops.matmul import matmul
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
-# A `permute` that can pad returns the padding and the padded counts too.
-_NO_PADDING = (None, None) if compat.accepts(moe_utils.permute, "align_size") else ()
+_PERMUTE_CAN_PAD = compat.accepts(moe_utils.permute, "align_size")
 
 
 def _grouped_init(
@@ -149,15 +149,25 @@ def _routed_experts_compute(
         return layer.token_dispatcher.compute(grouped, hidden_states, probs), None
     if len(hidden_states) and moe_dispatcher.can_fold_second_permutation(layer):
         return moe_dispatcher.compute_after_all_to_all(layer, hidden_states, probs), None
+    if len(hidden_states) and deepep.can_fold_permutation(layer):
+        return deepep.compute(layer, hidden_states), None
     return original(layer, hidden_states, probs)
+
+
+def _indices_to_multihot(
+    original: Original, manager: Any, indices: Tensor, probs: Tensor
+) -> tuple[Tensor, Tensor]:
+    return deepep.multihot(indices, probs, manager.num_local_experts)
 
 
 def _permute(
     original: Original, tokens: Tensor, routing_map: Tensor, **kwargs: Any
 ) -> Sequence[object]:
-    if kwargs.pop("fused", False) and not (kwargs.get("drop_and_pad") or kwargs.get("align_size")):
+    if kwargs.pop("fused", False) and not kwargs.get("drop_and_pad"):
         probs, rows = kwargs.get("probs"), kwargs["num_out_tokens"]
-        return *moe_dispatcher.permute(tokens, routing_map, probs, rows), *_NO_PADDING
+        # Our experts pad for themselves, so `align_size` adds no rows, and the counts stay.
+        padding = (None, kwargs.get("tokens_per_expert")) if _PERMUTE_CAN_PAD else ()
+        return *moe_dispatcher.permute(tokens, routing_map, probs, rows), *padding
     return original(tokens, routing_map, **kwargs)
 
 
@@ -221,6 +231,13 @@ FEATURE = Feature(
         Patch(f"{_LAYER}.__init__", wrap(_layer_init), _COUNTS),
         Patch(f"{_LAYER}.forward", wrap(_layer_forward), "a patched dispatcher must be called"),
         Patch(f"{_LAYER}.routed_experts_compute", wrap(_routed_experts_compute), _COUNTS),
+        Patch(
+            f"{_DISPATCHERS}:_DeepepManager._indices_to_multihot",
+            wrap_if_stock(_indices_to_multihot),
+            "it waits for the GPU three times",
+            if_missing=IfMissing.SKIP,
+            when="DeepEP dispatcher" not in EDITED,
+        ),
         Patch(
             f"{_DISPATCHERS}:permute",
             wrap(_permute, reads=["probs", "num_out_tokens", "fused"]),
