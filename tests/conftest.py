@@ -20,7 +20,9 @@ for variable in ("TE_BACKEND", "TE_BACKEND_CONFIG"):
     os.environ.pop(variable, None)
 
 # The reasons for which a test may skip on a machine that has all that `.ci/run` installs.
-EXPECTED_SKIPS = re.compile(f"needs (a GPU|ninja|Megatron-LM|Transformer Engine)|{releases.LACKS}")
+EXPECTED_SKIPS = re.compile(
+    f"needs (a GPU|ninja|user namespaces|Megatron-LM|Transformer Engine)|{releases.LACKS}"
+)
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,8 @@ Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<voi
   for (int member = 1; member < bootstrap_.size(); ++member) {
     if (machines[member] == machines[0]) continue;
     throw Unavailable(bootstrap_.name(0) + " and " + bootstrap_.name(member) +
-                      " are on different nodes, or in different containers");
+                      " are on different nodes, or in containers with a PID or IPC namespace of "
+                      "their own");
   }
   monitor_ = std::make_unique<PeerMonitor>(bootstrap_, timeout);
   bootstrap_.together([&] {

@@ -23,11 +23,12 @@ class Allocator {
   virtual Memory map(const std::string& handle, size_t bytes) = 0;
 };
 
-// Anonymous files. They have no name in any file system, so the kernel frees them with the last
-// process, and only this user can reach them, through the owner's descriptor.
+// System V segments, which only this user can reach, and which the kernel frees with their last
+// process. Unlike a descriptor in /proc, they can be opened from another rootless container.
 Allocator& host_allocator();
 
-// Equal in processes that can reach each other's memory: one running kernel, one set of pids.
+// Equal in processes that can reach each other's memory. They share a running kernel, an IPC
+// namespace, and the PID namespace that CUDA's IPC handles cannot leave.
 std::string machine_identity();
 
 }  // namespace te_backend::userbuffers

@@ -1,5 +1,6 @@
 #include "peer_monitor.h"
 
+#include <signal.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -86,10 +87,13 @@ void PeerMonitor::throw_if_failed() const {
 
 // As `ps` shows it: T is stopped. Z stands for a process that is gone, too.
 char PeerMonitor::process_state(int member) const {
+  const int pid = page(member).pid;
   std::string line;
-  std::getline(std::ifstream("/proc/" + std::to_string(page(member).pid) + "/stat"), line);
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), line);
   const size_t end_of_name = line.rfind(") ");
-  return end_of_name == line.npos ? 'Z' : line[end_of_name + 2];
+  if (end_of_name != line.npos) return line[end_of_name + 2];
+  // Mounted with `hidepid`, /proc does not show a process in another rootless container.
+  return kill(pid, 0) != 0 && errno == ESRCH ? 'Z' : '?';
 }
 
 std::optional<int> PeerMonitor::first_peer(const std::function<bool(int)>& matches) const {

@@ -176,7 +176,7 @@ def ranks_need_not_be_consecutive(key):
 
 
 def is_handle(value):
-    return isinstance(value, bytes) and (b"/fd/" in value or len(value) == 65)
+    return isinstance(value, bytes) and (value.startswith(b"+shm:") or len(value) == 65)
 
 
 def with_a_faulty_last_rank(key, damage):
@@ -202,7 +202,7 @@ def all_fall_back_where_one_cannot_map(key):
     def lose_the_second_handle(gather, value, handles=itertools.count()):  # noqa: B008
         values = gather(value)
         if is_handle(value) and next(handles) == 1:
-            values[0] = b"+/dev/null/lost"
+            values[0] = b"+shm:-1"
         return values
 
     logged = with_a_faulty_last_rank(key._replace(timeout_seconds=62), lose_the_second_handle)
@@ -238,14 +238,15 @@ def all_fall_back_across_nodes(key):
 def all_fall_back_where_a_buffer_does_not_fit(key):
     userbuffers = userbuffers_for(key._replace(timeout_seconds=64), DEVICE)
     userbuffers.reserve(BufferSlot.SUM, 1000)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if dist.get_rank() == 1 and DEVICE.type == "cpu":  # shared memory counts as a file
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    too_much = 2 << 20 if DEVICE.type == "cpu" else 1 << 40
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    if dist.get_rank() == 1 and DEVICE.type == "cpu":
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (256 << 20), limits[1]))
+    too_much = 512 << 20 if DEVICE.type == "cpu" else 1 << 40
     for _ in range(2):
         with pytest.raises(unavailable(), match="cannot be registered: on rank"):
             userbuffers.reserve(BufferSlot.SUM, too_much)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    resource.setrlimit(resource.RLIMIT_AS, limits)
     with no_plain_collectives():
         found = step(make_model(key.group, key=key._replace(timeout_seconds=64)), 64)
     assert_close(found, step(make_model(key.group), 64))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import stat
 import sys
 from pathlib import Path
 
@@ -13,6 +12,13 @@ from support import forked
 from support.jobs import ROOT, environment_with, search_path
 
 TIMEOUT = 5
+
+
+def segments_made_by(pids):
+    """The mode of each System V segment."""
+    names, *rows = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines())
+    segments = (dict(zip(names, row, strict=True)) for row in rows)
+    return [int(one["perms"], 8) for one in segments if int(one["cpid"]) in pids]
 
 
 def rank_main(rank, size, folder, fault):
@@ -31,10 +37,8 @@ def rank_main(rank, size, folder, fault):
     if fault == "absent" and rank == size - 1:
         return
     step(model, 64)[0].sum().item()
-    shared = [
-        p for p in Path("/proc/self/fd").iterdir() if "memfd:te-backend" in os.path.realpath(p)
-    ]
-    assert shared and all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in shared)
+    modes = segments_made_by({os.getpid()})
+    assert modes and all(mode & 0o777 == 0o600 for mode in modes)
     assert DEVICE.type == "cpu" or torch.cuda.is_initialized()
 
     guilty = rank == size - 1
@@ -78,6 +82,7 @@ def test_the_others_name_the_rank_and_compute_nothing(
     for code, log in zip(codes, map(Path.read_text, logs), strict=False):
         assert code == 1 and "\nfinished with" not in f"\n{log}", log
         assert any("PeerError" in line and message in line for line in log.splitlines()), log
+    assert not segments_made_by({rank.pid for rank in ranks})
     # Other tests' NCCL and MPI have files there too.
     marks = [mark for rank in ranks for mark in (f".{rank.pid}", f".{rank.pid:x}", "te-backend")]
     assert not [

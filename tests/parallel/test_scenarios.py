@@ -1,6 +1,8 @@
 """Overlap and amax reduction in launched jobs: on the host transport, or on one shared GPU."""
 
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,16 @@ def test_every_scenario(launcher, ranks, bootstrap, names):
     assert list(digests(log)) == names, log[-6000:]
     assert re.search(r"PeerError: rank 1 has stalled, and rank \d has waited 3 s", log), log[-6000:]
     assert "computed from missing data: " not in re.sub(r"print\(.*", "", log)
+
+
+def test_each_rank_may_be_in_a_rootless_container_of_its_own():
+    """These are the namespaces that Apptainer makes when srun starts it once for each rank."""
+    container = ["unshare", "--user", "--map-current-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*container, "true"]).returncode:
+        pytest.skip("needs user namespaces")
+    name = "ranks_need_not_be_consecutive"  # It fails if a plain collective runs.
+    log = python(PROGRAM, "nccl", name, ranks=2, wrapper=container, check=False)
+    assert list(digests(log)) == [name] and "PeerError: rank 1 has stalled" in log, log[-6000:]
 
 
 @pytest.mark.gpu

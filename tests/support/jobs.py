@@ -69,9 +69,9 @@ def environment_with(**variables):
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def python(*arguments, ranks=None, launcher="torchrun", check=True, **variables):
+def python(*arguments, ranks=None, launcher="torchrun", check=True, wrapper=(), **variables):
     """All that the program printed. With `ranks`, it runs under "torchrun" or "mpirun"."""
-    command = [sys.executable, *map(str, arguments)]
+    command = [*wrapper, sys.executable, *map(str, arguments)]
     if ranks:
         share = ["sh", "-c", SHARE_THE_GPU, "sh"] if torch.cuda.is_available() else []
         command = [*_launch(launcher, ranks), *share, *command]
