@@ -61,14 +61,16 @@ struct Gating : Gate {
 
   template <int N>
   __device__ __forceinline__ Floats<N> argument(Floats<N> values) const {
-    if (!(kMayAct && acts)) return values;
-    for (float& x : values.at) x = x > limit ? limit : x;
+    if (kMayAct && acts) {
+      for (float& x : values.at) x = x > limit ? limit : x;
+    }
     return values;
   }
   template <int N>
   __device__ __forceinline__ Floats<N> factor(Floats<N> values) const {
-    if (!(kMayAct && acts)) return values;
-    for (float& x : values.at) x = (fabsf(x) > limit ? copysignf(limit, x) : x) + offset;
+    if (kMayAct && acts) {
+      for (float& x : values.at) x = (fabsf(x) > limit ? copysignf(limit, x) : x) + offset;
+    }
     return values;
   }
   // As with torch's clamp, an input that is exactly at the limit still gets its gradient.
@@ -76,11 +78,12 @@ struct Gating : Gate {
   __device__ __forceinline__ void stop_clamped(const Floats<N>& argument, Floats<N>& grad_argument,
                                                const Floats<N>& factor,
                                                Floats<N>& grad_factor) const {
-    if (!(kMayAct && acts)) return;
+    if (kMayAct && acts) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (argument.at[i] > limit) grad_argument.at[i] = 0;
-      if (fabsf(factor.at[i]) > limit) grad_factor.at[i] = 0;
+      for (int i = 0; i < N; ++i) {
+        if (argument.at[i] > limit) grad_argument.at[i] = 0;
+        if (fabsf(factor.at[i]) > limit) grad_factor.at[i] = 0;
+      }
     }
   }
 };

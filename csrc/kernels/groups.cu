@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(kThreads)
       tile += ceil_div(asked[group], kBlock);
     }
     spans[count] = {kSpare, row, rows - row, tile};
+    *tile_counter(groups) = 0;
     if (group < count) {
       report[1] = group, report[2] = asked[group], report[3] = rows - row;
       __threadfence_system();

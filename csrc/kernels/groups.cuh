@@ -32,6 +32,11 @@ __device__ __forceinline__ Span tile_span(Groups groups, int tile) {
   return span_at(groups, groups.count + tile);
 }
 
+// It follows the spans, and is zero between grouped GEMMs. So those of one table must take turns.
+__device__ __forceinline__ unsigned* tile_counter(Groups groups) {
+  return reinterpret_cast<unsigned*>(groups.spans.as<Span>() + groups.count + groups.tiles);
+}
+
 // The group that has this row of the plain matrices, or kSpare.
 __device__ __forceinline__ int group_of_row(Groups groups, int row) {
   int low = 0, high = groups.count - 1;

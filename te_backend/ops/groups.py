@@ -45,7 +45,8 @@ class Groups:
         self.table = NO_GROUPS
         if why_reference(like.get_device()) is None:
             on_device = counts if isinstance(counts, Tensor) else upload(counts, like)
-            self._spans = like.new_empty(self.count + self.tiles, 4, dtype=torch.int32)
+            # The last row is the grouped GEMM's counter of tiles, so use a table on one stream.
+            self._spans = like.new_empty(self.count + self.tiles + 1, 4, dtype=torch.int32)
             self.table = (self._spans.data_ptr(), self.count, self.tiles)
             report = _report()[0].data_ptr()
             kernels().plan_groups(

@@ -109,6 +109,32 @@ def test_many_tiles_for_each_block(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["bf16", "hybrid", "blockwise"])
+def test_blocks_that_start_late_change_no_bit(kind):
+    dtype, x_scaling, w_scaling, _ = KINDS[kind]
+    counts, n, k = [3000, 0, 5, 4100], 2056, 1024
+    x = grouped_rows(counts, 200, k, "cuda", dtype)
+    weights = [grouped_rows([n], 0, k, "cuda", dtype) for _ in counts]
+    groups = Groups(torch.tensor(counts, device="cuda"), len(x), x)
+    xs = cast(x, request(x_scaling).within(groups))
+    stack = cast_stack(weights, request(w_scaling)).rowwise if w_scaling else weights
+
+    def products():
+        poison_free_memory("cuda")
+        sums = torch.ones(len(counts), k, k, device="cuda")
+        grouped_weight_grad(xs.matrix_t(), xs.matrix_t(), groups, sums.unbind(), accumulate=True)
+        return BoundGroupedGemm(stack, (n, k), False, groups, dtype).of(xs.matrix()), sums
+
+    alone = products()
+    for holders in (1, 5):
+        torch.cuda.synchronize()
+        for _ in range(holders):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(50_000_000)
+        assert all(map(torch.equal, products(), alone))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bf16", "hybrid", "blockwise"])
 def test_the_loop_that_other_gpus_take(monkeypatch, kind):
     monkeypatch.setattr(grouped_gemm, "runs_hopper_kernels", lambda device: False)
     check_all_three("cuda", kind, *COUNTS["whole-tiles"], 136, 264)

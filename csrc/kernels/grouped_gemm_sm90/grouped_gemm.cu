@@ -3,6 +3,7 @@
 #include "accumulate_epilogue.cuh"
 #include "output.cuh"
 #include "tensor_map.h"
+#include "tile_queue.cuh"
 
 namespace te_backend::sm90 {
 namespace {
@@ -39,6 +40,7 @@ struct Shared {
   float a_scales[kStages][kTileRows],
       b_scales[kStages][K::kColumnScales ? kTileCols : 2 * kScalesALoad];
   Barrier filled[kStages], freed[kStages], fetched[kMultiplyingWarps][K::kBuffers];
+  TileMailbox mailbox;
 };
 
 struct Ring {
@@ -49,12 +51,12 @@ struct Ring {
   }
 };
 
-template <typename K, typename Function>
-__device__ __forceinline__ void for_each_tile(const Problem& problem, Function function) {
-  const Schedule<K::kWeightGrad, K::kFp8> schedule(problem, rank_in_cluster());
-  for (unsigned index = blockIdx.x / kClusterBlocks; index < schedule.size();
-       index += gridDim.x / kClusterBlocks) {
-    const Work work = schedule.at(index);
+template <typename K, typename Tiles, typename Function>
+__device__ __forceinline__ void for_each_tile(const Problem& problem, Tiles tiles,
+                                              Function function) {
+  const WorkFinder<K::kWeightGrad, K::kFp8> finder(problem, rank_in_cluster());
+  for (TilePair pair = tiles.next(); pair.exists; pair = tiles.next()) {
+    const Work work = finder.of(pair);
     if (work.depth > 0 || !problem.accumulate) function(work);
   }
 }
@@ -92,47 +94,48 @@ template <typename K>
 __device__ __forceinline__ void feed(const Problem& problem, Shared<K>& shared) {
   Ring ring;
   const CUtensorMap* b = &problem.b;
-  for_each_tile<K>(problem, [&](const Work& work) {
-    if (!K::kFp8 && !K::kWeightGrad && b != problem.maps + work.group) {
-      acquire(b = problem.maps + work.group);
-    }
-    const auto scale_bytes = [](const GemmMatrix& matrix, int row, int most) {
-      return max(min(matrix.rows - row, most), 0) * int{sizeof(float)};
-    };
-    const int a_scale_bytes =
-        K::kBlockwise ? scale_bytes(problem.a_stored, work.a_row, kTileRows) : 0;
-    const int b_scale_bytes = K::kColumnScales
-                                  ? scale_bytes(problem.b_stored, work.b_row, kTileCols)
-                              : K::kTileScales ? sizeof shared.b_scales[0]
-                                               : 0;
+  for_each_tile<K>(
+      problem, TileDealer<K::kWeightGrad>(problem, shared.mailbox), [&](const Work& work) {
+        if (!K::kFp8 && !K::kWeightGrad && b != problem.maps + work.group) {
+          acquire(b = problem.maps + work.group);
+        }
+        const auto scale_bytes = [](const GemmMatrix& matrix, int row, int most) {
+          return max(min(matrix.rows - row, most), 0) * int{sizeof(float)};
+        };
+        const int a_scale_bytes =
+            K::kBlockwise ? scale_bytes(problem.a_stored, work.a_row, kTileRows) : 0;
+        const int b_scale_bytes = K::kColumnScales
+                                      ? scale_bytes(problem.b_stored, work.b_row, kTileCols)
+                                  : K::kTileScales ? sizeof shared.b_scales[0]
+                                                   : 0;
 
-    for (int done = 0; done < work.depth; done += K::kStepDepth, ring.advance()) {
-      const int left = work.depth - done, stage = ring.stage;
-      Barrier& filled = shared.filled[stage];
-      shared.freed[stage].wait(ring.lap ^ 1);
-      filled.arrive_expecting(3 * kHalfBytes + a_scale_bytes + b_scale_bytes);
-      load_half<K, K::kTransposedA>(shared.a[stage], &problem.a, work.a_row, work.a_sum + done,
-                                    left, filled, false);
+        for (int done = 0; done < work.depth; done += K::kStepDepth, ring.advance()) {
+          const int left = work.depth - done, stage = ring.stage;
+          Barrier& filled = shared.filled[stage];
+          shared.freed[stage].wait(ring.lap ^ 1);
+          filled.arrive_expecting(3 * kHalfBytes + a_scale_bytes + b_scale_bytes);
+          load_half<K, K::kTransposedA>(shared.a[stage], &problem.a, work.a_row, work.a_sum + done,
+                                        left, filled, false);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (work.shares_b && half != rank_in_cluster()) continue;
-        load_half<K, K::kTransposedB>(shared.b[stage][half], b, work.b_row + half * kBlock,
-                                      work.b_sum + done, left, filled, work.shares_b);
-      }
-      const auto load_scales = [&](float* to, const GemmMatrix& matrix, int row, int bytes) {
-        const int block = (work.a_sum + done) / kBlock;
-        if (bytes)
-          load(to, element(matrix.scales.as<float>(), block, matrix.rows, row), bytes, filled);
-      };
-      load_scales(shared.a_scales[stage], problem.a_stored, work.a_row, a_scale_bytes);
-      if constexpr (K::kTileScales) {
-        load_tile_scales(shared.b_scales[stage], problem.b_stored, work.b_row, work.b_sum + done,
-                         filled);
-      } else {
-        load_scales(shared.b_scales[stage], problem.b_stored, work.b_row, b_scale_bytes);
-      }
-    }
-  });
+          for (int half = 0; half < 2; ++half) {
+            if (work.shares_b && half != rank_in_cluster()) continue;
+            load_half<K, K::kTransposedB>(shared.b[stage][half], b, work.b_row + half * kBlock,
+                                          work.b_sum + done, left, filled, work.shares_b);
+          }
+          const auto load_scales = [&](float* to, const GemmMatrix& matrix, int row, int bytes) {
+            const int block = (work.a_sum + done) / kBlock;
+            if (bytes)
+              load(to, element(matrix.scales.as<float>(), block, matrix.rows, row), bytes, filled);
+          };
+          load_scales(shared.a_scales[stage], problem.a_stored, work.a_row, a_scale_bytes);
+          if constexpr (K::kTileScales) {
+            load_tile_scales(shared.b_scales[stage], problem.b_stored, work.b_row,
+                             work.b_sum + done, filled);
+          } else {
+            load_scales(shared.b_scales[stage], problem.b_stored, work.b_row, b_scale_bytes);
+          }
+        }
+      });
 }
 
 template <typename K>
@@ -293,6 +296,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     shared.freed[threadIdx.x].reset(kClusterBlocks * kMultiplyingWarps);
   }
   if (warp < kMultiplyingWarps && lane() < K::kBuffers) shared.fetched[warp][lane()].reset(1);
+  if (threadIdx.x == 0) shared.mailbox.reset(kClusterBlocks * kMultiplyingWarps);
   sync_cluster();
   wait_for_earlier_kernels();
 
@@ -304,7 +308,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     Multiplier<K> multiplier(problem, shared, warp);
     OutputWriter<K::kWeightGrad, K::kAddsTo16Bits, K::kBuffers> writer(
         problem, shared.chunks[warp], shared.fetched[warp][0], warp);
-    for_each_tile<K>(problem, [&](const Work& work) {
+    for_each_tile<K>(problem, TileReader(shared.mailbox), [&](const Work& work) {
       Sums sums;
       writer.begin(work);
       multiplier.run(work, sums);

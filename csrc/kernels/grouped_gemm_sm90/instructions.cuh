@@ -40,6 +40,19 @@ class Barrier {
         "r"(rank)
         : "memory");
   }
+  // Writes 16 bytes to the twin of `place` in one block of the cluster, and with them arrives at
+  // this barrier's twin.
+  __device__ void send_to(unsigned rank, void* place, int4 value) {
+    asm volatile(
+        "{ .reg .b32 twin, to; mapa.shared::cluster.u32 twin, %0, %1;"
+        "mapa.shared::cluster.u32 to, %2, %1;"
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [twin], 16;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        " [to], {%3, %4, %5, %6}, [twin]; }" ::"r"(address()),
+        "r"(rank), "r"(shared_address(place)), "r"(value.x), "r"(value.y), "r"(value.z),
+        "r"(value.w)
+        : "memory");
+  }
   __device__ void wait(unsigned parity) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"

@@ -1,4 +1,4 @@
-// Which tile of a grouped GEMM a block takes next, and where its operands lie.
+// The order of a grouped GEMM's tiles, and where the operands of each lie.
 //
 // A block makes 128 x 256 of `a @ b.T`. The two blocks of a cluster take tiles one above the other,
 // and each loads half of `b` for both, unless a group ends between them.
@@ -34,29 +34,48 @@ struct Work {
   bool shares_b;
 };
 
+// The two tiles that a cluster makes together.
+struct alignas(16) TilePair {
+  int matrix;  // of the outputs
+  int upper_tile, col;
+  int exists;  // zero once all have been handed out
+};
+
 // With kWeightGrad the sum runs over a group's rows, and each group has an output of its own.
-template <bool kWeightGrad, bool kFp8>
-class Schedule {
+template <bool kWeightGrad>
+class TileOrder {
  public:
-  __device__ Schedule(const Problem& problem, int rank)
-      : problem_(problem),
-        rank_(rank),
-        height_(ceil_div(
+  __device__ explicit TileOrder(const Problem& problem)
+      : height_(ceil_div(
             kWeightGrad ? ceil_div(problem.output_stored.rows, kTileRows) : problem.groups.tiles,
             kClusterBlocks)),
-        width_(ceil_div(problem.output_stored.cols, kTileCols)) {}
+        width_(ceil_div(problem.output_stored.cols, kTileCols)),
+        size_(height_ * width_ * (kWeightGrad ? problem.groups.count : 1)) {}
 
-  __device__ unsigned size() const {
-    return height_ * width_ * (kWeightGrad ? problem_.groups.count : 1);
-  }
+  __device__ unsigned size() const { return size_; }
 
-  __device__ Work at(unsigned index) const {
+  __device__ TilePair at(unsigned index) const {
+    if (index >= size_) return {};
     const unsigned matrix = kWeightGrad ? index / (height_ * width_) : 0;
     index -= matrix * height_ * width_;
     const unsigned top = index / (kBandHeight * width_) * kBandHeight;
     const unsigned band = min(kBandHeight, height_ - top), within = index - top * width_;
     const int upper_tile = (top + within % band) * kClusterBlocks, col = within / band * kTileCols;
-    return kWeightGrad ? weight_tile(matrix, upper_tile + rank_, col) : row_tile(upper_tile, col);
+    return {static_cast<int>(matrix), upper_tile, col, true};
+  }
+
+ private:
+  unsigned height_, width_, size_;
+};
+
+template <bool kWeightGrad, bool kFp8>
+class WorkFinder {
+ public:
+  __device__ WorkFinder(const Problem& problem, int rank) : problem_(problem), rank_(rank) {}
+
+  __device__ Work of(TilePair pair) const {
+    return kWeightGrad ? weight_tile(pair.matrix, pair.upper_tile + rank_, pair.col)
+                       : row_tile(pair.upper_tile, pair.col);
   }
 
  private:
@@ -88,7 +107,6 @@ class Schedule {
 
   const Problem& problem_;
   int rank_;
-  unsigned height_, width_;
 };
 
 }  // namespace te_backend::sm90
