@@ -76,6 +76,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("grouped_gemm", &grouped_gemm);
   module.def("grouped_weight_grad", &grouped_weight_grad);
   module.def("gather_heads", &gather_heads);
+  module.def("scale_rows", &scale_rows);
+  module.def("dot_rows", &dot_rows);
   module.def("softmax_statistics", &softmax_statistics);
   module.def("cross_entropy_backward", &cross_entropy_backward);
   module.def("cublas_version", &cublas_version);

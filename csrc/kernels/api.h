@@ -117,6 +117,9 @@ void sum_rows(DeviceStream stream, Matrix shape, Address partial_sums, Groups gr
 // output = own + each of `count` matrices that lie one after another at `others`, summed in FP32.
 void sum_parts(DeviceStream stream, Matrix shape, Address own, Address others, int count,
                Address output, int output_stride);
+void scale_rows(DeviceStream stream, Matrix shape, Address matrix, Address factors);
+// Each row's dot product in FP32, without the terms where `output` is zero.
+void dot_rows(DeviceStream stream, Matrix shape, Address grad, Address output, Address dots);
 void update_scales(DeviceStream stream, int slots, int history_length, Address recorded,
                    Address history, Address expected, float headroom, bool most_recent);
 // Adds to FP64 `totals`. `moment` dates any value that is not finite.

@@ -25,6 +25,7 @@ from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.ops.rope import Rotation
+from te_backend.ops.sinks import dot_heads, scale_heads
 from te_backend.ops.sum_parts import sum_parts
 from te_backend.ops.transpose import transpose
 
@@ -139,6 +140,9 @@ def small_cases(device):
                     x, empty_totals(1, x.device)[0], 0, forms[1 + transposed], transposed, groups
                 )
     transpose(cast(x, Request(rowwise=True, scaling=Scaling(E4M3))).rowwise)
+    for head_dim in (13, 64, 192):
+        heads = torch.randn(33, 1, 3, head_dim, device=x.device).bfloat16()
+        scale_heads(heads, dot_heads(heads, heads))
     print("all cases ran")
 
 

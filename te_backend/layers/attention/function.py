@@ -8,6 +8,7 @@ from torch import Tensor
 from te_backend.attention.choice import Choice
 from te_backend.attention.problem import Attended, Problem
 from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.ops.sinks import dot_heads, scale_heads
 from te_backend.parallel.context.strategies import Local
 
 
@@ -36,7 +37,7 @@ class _Attention(torch.autograd.Function):
         choices.append(ctx.state[0][0])
         if sinks is not None:  # one more key, whose value is zero
             without, lse = lse, lse.logaddexp(sinks.float())
-            output.mul_((without - lse).exp()[..., None])
+            scale_heads(output, (without - lse).exp())
         ctx.strategy, ctx.problem = strategy, problem._replace(bias=None, mask=None)
         output = output.detach()
         ctx.save_for_backward(q, k, v, output, lse, bias, problem.mask, sinks)
@@ -54,7 +55,5 @@ class _Attention(torch.autograd.Function):
         )
         grad_sinks = None
         if ctx.needs_input_grad[7]:
-            # Padding has zeros for output, but its gradient may be anything.
-            overlaps = (grad.float() * output).masked_fill_(output == 0, 0).sum(3)
-            grad_sinks = -((sinks - lse).exp() * overlaps).sum((0, 1))
+            grad_sinks = -((sinks - lse).exp() * dot_heads(grad, output)).sum((0, 1))
         return None, None, None, *ctx.strategy.backward(grad, q, k, v, result, problem), grad_sinks
