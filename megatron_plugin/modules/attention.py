@@ -20,12 +20,20 @@ from torch.distributed import ProcessGroup
 
 import te_backend
 from megatron_plugin.modules.layer_kwargs import parameter_kwargs
-from megatron_plugin.modules.masks import MaskClassifier, MaskKind, is_full, labelled_kind
+from megatron_plugin.modules.masks import (
+    MaskClassifier,
+    MaskKind,
+    is_full,
+    labelled_kind,
+    may_be_dummy,
+    without_dummy,
+)
 from megatron_plugin.modules.packed_sequences import cp_group_of, packings_of
 from megatron_plugin.modules.parameters import Offsets
 from megatron_plugin.modules.te_attributes import alias, cannot_set, fixed
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.attention import traced
 from te_backend.attention.choice import Choice
 from te_backend.attention.problem import Problem
@@ -37,10 +45,26 @@ from te_backend.parallel.context.zigzag import Zigzag
 KERNELS = {"flash": ("flash",), "fused": ("cudnn",), "unfused": (), "local": ()}
 
 
+def _window(size: Any) -> tuple[int, int]:
+    match size:
+        case None:
+            return -1, -1
+        case (int(left), int(right)) if min(left, right) >= -1:
+            return left, right
+    raise Refusal(f"window_size is {size!r}; give the keys before and after a query, or -1 for all")
+
+
+def report_kernel(choice: Choice) -> None:
+    if choice.passed_over and torch.cuda.is_available():
+        reasons = ", and ".join(choice.passed_over)
+        notice(f"attention fell back to the {choice.kernel} kernel, because {reasons}")
+    else:
+        notice(f"attention runs on the {choice.kernel} kernel")
+
+
 class TEDotProductAttention(te_backend.Attention):
     attention_dropout = alias("dropout")
     softmax_scale = alias("scale")
-    window_size = alias("window")
     cp_group = alias("group")
     attention_type = fixed("attention_type", lambda core: "cross" if core._is_cross else "self")
     qkv_format = fixed("qkv_format", lambda core: "sbhd")
@@ -73,13 +97,12 @@ class TEDotProductAttention(te_backend.Attention):
             levels = levels or parallel_state.get_hierarchical_context_parallel_groups(False)
         skipped: Any = config.window_attn_skip_freq  # Megatron's annotation leaves None out.
         slides = is_layer_window_attention(config.window_size, skipped, layer_number)
-        left, right = config.window_size if slides and config.window_size else (-1, -1)
         super().__init__(
             causal="causal" in attn_mask_type.name,
             dropout=config.attention_dropout if attention_dropout is None else attention_dropout,
             scale=softmax_scale,
             deterministic=config.deterministic_mode,
-            window=(left, right),
+            window=_window(config.window_size if slides else None),
             group=group,
             exchange=cp_comm_type if (group or is_dynamic) and cp_comm_type else "p2p",
             subgroups=tuple(levels) if levels else None,
@@ -99,6 +122,17 @@ class TEDotProductAttention(te_backend.Attention):
                 offset, is_parallel=True, dim=0, stride=1
             )
         self.softmax_offset = offset
+
+    @property
+    def window_size(self) -> tuple[int, int]:
+        """As in TE, a causal layer that has no window shows (-1, 0)."""
+        return (-1, 0) if self.causal and self.window == (-1, -1) else self.window
+
+    @window_size.setter
+    def window_size(self, value: tuple[int, int] | None) -> None:
+        # A call may name another mask type, which must not inherit the causal rule as a window.
+        window = _window(value)
+        self.window = (-1, -1) if self.causal and window == (-1, 0) else window
 
     @property
     def cp_comm_type(self) -> CpCommType:
@@ -151,6 +185,8 @@ class TEDotProductAttention(te_backend.Attention):
         if mask is not None and causal:
             may_replace = is_full(mask) and kind != "padding_causal"
             has_extras = packings is not None or sinks is not None or attention_bias is not None
+            if self._takes_dummy_masks(kind) and may_be_dummy(mask):
+                mask = without_dummy(mask, self.group)
             found = self._classify(mask, query, key, has_extras)
             causal = found != MaskKind.ARBITRARY or not may_replace
             mask = None if found == MaskKind.CAUSAL else mask
@@ -195,9 +231,14 @@ class TEDotProductAttention(te_backend.Attention):
         if mask.dtype != torch.bool or mask.dim() < 2 or not mask.numel():
             return mask
         kind = compat.enum_name(self.attn_mask_type)
+        copy = without_dummy(mask, self.group) if self._takes_dummy_masks(kind) else mask.clone()
         if "causal" in kind and ("padding" not in kind or is_full(mask)):
-            return self.mask_classifier.snapshot(mask, self.group)
-        return mask.clone()
+            self.mask_classifier.label(copy, self.group)
+        return copy
+
+    def _takes_dummy_masks(self, kind: str) -> bool:
+        """Whether TE would not read the mask."""
+        return "causal" in kind and "padding" not in kind and not self._is_cross
 
     def _max_logits(self, query: Tensor) -> Tensor:
         """They start at zero, since Megatron's clipping would take the root of a negative one."""
@@ -256,11 +297,7 @@ class TEDotProductAttention(te_backend.Attention):
 
     def _report(self, choice: Choice) -> None:
         super()._report(choice)
-        if choice.passed_over and torch.cuda.is_available():
-            reasons = ", and ".join(choice.passed_over)
-            notice(f"attention fell back to the {choice.kernel} kernel, because {reasons}")
-        else:
-            notice(f"attention runs on the {choice.kernel} kernel")
+        report_kernel(choice)
 
     def _exchange_for(self, problem: Problem) -> CpCommType:
         exchange = super()._exchange_for(problem)

@@ -50,12 +50,10 @@ class MaskClassifier:
         return kind
 
     @torch.compiler.disable
-    def snapshot(self, mask: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        """A labelled copy for one forward pass and its recompute, which no refill can reach."""
-        copy = mask.clone()
+    def label(self, copy: Tensor, group: dist.ProcessGroup | None) -> None:
+        """For the copy of one forward pass and its recompute, which no refill can reach."""
         kind = self.classify(copy, group)
-        vars(copy)["_label"] = _Label(kind, _version(copy), is_capturing(mask.device))
-        return copy
+        vars(copy)["_label"] = _Label(kind, _version(copy), is_capturing(copy.device))
 
     def _assume(self, mask: Tensor, group: dist.ProcessGroup | None, in_graph: bool) -> MaskKind:
         if not is_full(mask):
@@ -75,6 +73,20 @@ def labelled_kind(mask: object) -> MaskKind | None:
     """The kind of a snapshot. `torch.compile` can trace this, and guards on the result."""
     label = getattr(mask, "_label", None)
     return None if label is None else label.kind
+
+
+def without_dummy(mask: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """A copy in which a mask that hides everything has become the causal rule.
+
+    TE does not read a causal layer's mask, so code that was written for it passes `torch.ones`.
+    """
+    is_dummy = mask.all()
+    return _causal_mask(mask, group).where(is_dummy, mask) if is_full(mask) else mask & ~is_dummy
+
+
+def may_be_dummy(mask: Tensor) -> bool:
+    """A snapshot is none, and nor is the copy that Megatron's per-layer graphs make of one."""
+    return labelled_kind(mask) is None and not is_graph_capturing()
 
 
 def is_full(mask: Tensor) -> bool:

@@ -86,6 +86,20 @@ def assert_matches(layer, inputs, given, bound=1e-5, **settings):
     assert worst_error((output, *grads), (wanted, *wanted_grads)) < bound
 
 
+@pytest.mark.parametrize("queries", [1, SEQUENCE])
+def test_a_dummy_mask_of_ones_is_the_causal_rule_as_under_te(megatron, queries):
+    ones = torch.ones(2, 1, queries, SEQUENCE, dtype=torch.bool, device=DEVICE)
+    model, layer, inputs = make_model(**LLAMA), core_attention(), qkv()
+    for found, expected in zip(*(losses_and_grads(model, x) for x in (ones, None)), strict=True):
+        assert torch.equal(found, expected)
+    assert error(layer(*inputs, ones), layer(*inputs, None)) < 1e-6
+    assert ones.all()
+    for kind in ("padding_causal", "arbitrary"):  # TE reads the masks of these.
+        assert not core_attention(kind)(*inputs, ones).any()
+    ones[1] = False  # One row that is all padding does not make it a dummy.
+    assert not layer(*inputs, ones)[:, 0].any()
+
+
 @pytest.mark.parametrize("window", [None, (5, 0)], ids=["all", "window"])
 def test_a_model_matches_the_local_spec(megatron, tmp_path, window):
     require(not window, "a local attention that applies both a window and a mask")
