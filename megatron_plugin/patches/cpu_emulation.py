@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.driver import why_gpu_is_unusable
@@ -125,9 +126,12 @@ def _all_gather(
 def _all_gather_bytes(
     output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """gloo silently garbles tensors of several dtypes whose gathers are coalesced."""
-    if output_tensor.dim() == input_tensor.dim() == 1 and input_tensor.is_contiguous():
-        output_tensor, input_tensor = (x.view(torch.uint8) for x in (output_tensor, input_tensor))
+    """gloo silently garbles tensors of several dtypes whose gathers are coalesced. Nor does it
+    take an output that stacks the pieces, as NCCL does."""
+    if output_tensor.is_contiguous() and input_tensor.is_contiguous():
+        output_tensor, input_tensor = (
+            x.view(-1).view(torch.uint8) for x in (output_tensor, input_tensor)
+        )
     return torch.distributed.all_gather_into_tensor(output_tensor, input_tensor, *args, **kwargs)
 
 
@@ -153,7 +157,9 @@ def _torch_for_megatron() -> ModuleType:
         current_stream=_Stream,
         default_stream=_Stream,
         stream=contextlib.nullcontext,
+        set_stream=do_nothing,
         manual_seed=torch.manual_seed,
+        initial_seed=torch.initial_seed,
         get_rng_state=_get_rng_state,
         set_rng_state=_set_rng_state,
         random=SimpleNamespace(get_rng_state=_get_rng_state),
@@ -224,6 +230,10 @@ def _as_if_moved(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _pad_routing_map(routing_map: torch.Tensor, pad_multiple: int) -> torch.Tensor:
+    return moe_utils.pad_routing_map(routing_map.clone(), pad_multiple)  # This one works in place.
+
+
 def _without_triton(
     original: Callable[..., None],
     layer: torch.nn.Module,
@@ -260,6 +270,13 @@ FEATURE = Feature(
             replace_with(_as_if_moved),
             "all-to-all takes no tensors as split sizes, and only a GPU's would be converted",
             everywhere=True,
+        ),
+        Patch(
+            "core.fusions.fused_pad_routing_map:fused_pad_routing_map",
+            replace_with(_pad_routing_map),
+            "it is a Triton kernel",
+            everywhere=True,
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             "core.distributed.param_and_grad_buffer:dist_all_gather_func",
