@@ -111,7 +111,7 @@ def refuse_head_options(model: LanguageModule) -> None:
 
 def head_of(model: LanguageModule, labels: Tensor | None) -> Head | None:
     """The model's head, unless somebody wants the logits, or to see the output layer run."""
-    head = model._modules.get("fused_head")
+    head = getattr(model, "fused_head", None)
     if not isinstance(head, Head):
         return None
     if labels is None:

@@ -50,7 +50,8 @@ NAMES: dict[str, Any] = {
         norm.TENorm,
     )
 }
-NAMES["TEFusedMLP"] = MLP  # Megatron's own MLP is fused without being asked to.
+# Megatron's own MLP is fused without being asked to.
+NAMES["TEFusedMLP"] = NAMES["TEFusedMLPWithGroupedLinear"] = MLP
 # These are Megatron's, and work on our classes, but are imported only beside TE.
 NAMES["TESpecProvider"] = TESpecProvider
 NAMES["set_save_original_input"] = extension.set_save_original_input

@@ -21,6 +21,7 @@ from support.models import (
 )
 from support.numerics import error
 from support.ranks import run_ranks
+from support.releases import has_field, require
 
 pytestmark = [pytest.mark.usefixtures("megatron"), pytest.mark.every_release]
 
@@ -215,6 +216,37 @@ def test_attentions_attributes_are_honoured():
     assert error(core(q, k, v, None, AttnMaskType.causal), expected.flatten(2)) < 1e-5
     with pytest.raises(ValueError, match="qkv_format='bshd'"):
         core.qkv_format = "bshd"
+
+
+def test_a_causal_layer_shows_tes_window_and_keeps_it_from_other_mask_types():
+    from megatron.core.transformer.enums import AttnMaskType
+
+    causal, full = (
+        te("TEDotProductAttention")(seeded_config(**FP32), 1, kind, "self")
+        for kind in (AttnMaskType.causal, AttnMaskType.no_mask)
+    )
+    assert (causal.window_size, full.window_size) == ((-1, 0), (-1, -1))
+    inputs = (*tokens(3, 6, 2, 4, 16), None, AttnMaskType.no_mask)
+    for no_window in (causal.window_size, None):
+        causal.window_size = [2, 0]
+        assert causal.window_size == (2, 0)
+        causal.window_size = no_window
+        assert torch.equal(causal(*inputs), full(*inputs))
+    for wrong in (4, (-2, 0), (1, 2, 3)):
+        with pytest.raises(ValueError, match="window_size is"):
+            causal.window_size = wrong
+
+
+def test_the_stock_spec_for_tes_grouped_dense_mlp_builds_a_fused_mlp():
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+
+    keywords = dict(use_te_op_fuser=True, use_grouped_gemm_for_dense_mlp=True)
+    require(has_field("use_grouped_gemm_for_dense_mlp"), "a grouped dense MLP")
+    model = make_model(lambda _: get_gpt_layer_with_transformer_engine_spec(**keywords), **LLAMA)
+    with fused_blocks_run() as names:
+        found = Trainer(model).train(1)
+    assert "mlp" in names
+    assert torch.equal(found, Trainer(make_model(**LLAMA)).train(1))
 
 
 def test_split_along_dim():
