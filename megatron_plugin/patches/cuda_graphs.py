@@ -228,7 +228,8 @@ FEATURE = Feature(
             "core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
             wrap(_ddp_init),
             "graphs would be captured on another stream than DDP's",
-            when=not compat.source_has(
+            when=torch.cuda.is_available()
+            and not compat.source_has(
                 f"{_GRAPHS}:_CudaGraphRunner.create_bwd_graph", "global_capture_stream"
             ),
         ),

@@ -119,6 +119,8 @@ def _record(original: Original, runner: Any, *args: object, **kwargs: object) ->
     return original(runner, *args, **kwargs)
 
 
+# Where this exists, `TransformerLayer` has its `__init__` from a mixin, which Mamba layers share.
+_BASE = "core.transformer.transformer_layer:_TransformerLayer"
 _SPLIT = "core.transformer.transformer_layer:MoETransformerLayer"
 _STATE = "a replay runs no Python, so the dispatcher's state must be among the graph's outputs"
 
@@ -126,7 +128,7 @@ FEATURE = Feature(
     "CUDA graphs of MoE layers",
     [
         Patch(
-            f"{LAYER}.__init__",
+            f"{_BASE if compat.find(_BASE) else LAYER}.__init__",
             wrap(_layer_init),
             "a GPT model's MoE layer would be graphed whole, or not at all",
         ),

@@ -78,7 +78,6 @@ def install():
     from te_backend.ops.extension import is_capturing
 
     validation.plans_for_gpu.set(True)
-    patches.torch = cuda_graphs.torch
     patches._same_random_numbers_after = contextlib.nullcontext
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get("is_capturing") is is_capturing:

@@ -31,6 +31,7 @@ from megatron_plugin.runtime.refusal import Refusal, refuse, together
 
 # These notices are about the machine that runs the preflight.
 LOCAL_NOTICES = ("running the plain-torch", "this install cannot")
+OWN_PACKAGES = {"megatron_plugin", "te_backend"}
 PLACE = re.compile(r"( when instantiating \w+)+$")  # Megatron's `build_module` appends this.
 REMOTE = "If it is only on the machine that will run the job, pass --remote"
 
@@ -92,7 +93,12 @@ def _record(error: BaseException, found: Findings) -> None:
         return
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}"
-    found.errors.append(reason_of(error) or f"{where}: {error}")
+    if reason := reason_of(error):
+        found.errors.append(reason)
+    elif OWN_PACKAGES.intersection(Path(place.filename).parts):
+        found.refusals.append(f"te-backend has failed with {where}: {error}")
+    else:
+        found.errors.append(f"{where}: {error}")
 
 
 def _set_up(plan: Plan, rank: int, is_cured: bool) -> None:
