@@ -5,7 +5,7 @@ Megatron's class still gives the checkpoint keys, and the activations that no ke
 
 import functools
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from megatron.core.transformer.moe.experts import TEGroupedMLP
@@ -90,6 +90,15 @@ def can_fuse(experts: TEGroupedMLP) -> bool:
         and is_unmodified(experts.linear_fc1, TEColumnParallelGroupedLinear)
         and is_unmodified(experts.linear_fc2, TERowParallelGroupedLinear)
     )
+
+
+def keeps_only_fp8(experts: Any) -> bool:
+    """Whether backward does without the rows that the experts are given."""
+    if not (are_ours(experts) and can_fuse(experts)) or experts.config.moe_apply_probs_on_input:
+        return False
+    core = experts.linear_fc1.core
+    core.refresh_recipe()
+    return bool(core.recipe and core.recipe.fp8_wgrad) and core.make_call is core.call_kind
 
 
 @torch.compiler.disable

@@ -65,6 +65,7 @@ FEATURES = (
     wgrad.FEATURE,
     deferred_wgrad.FEATURE,
     expert_overlap.FEATURE,
+    expert_overlap.OVERLAP_FEATURE,
     *loss.FEATURES,
     *models.FEATURES,
     *multimodal.FEATURES,

@@ -1,13 +1,33 @@
-"""`delay_wgrad_compute`, under the schedule that overlaps the experts' all-to-all."""
+"""The schedule that overlaps the experts' all-to-all, and `delay_wgrad_compute` under it."""
 
 from collections.abc import Callable
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.moe_layer import MoELayer
 
+from megatron_plugin.modules.experts import keeps_only_fp8
+from megatron_plugin.patches.targets import LAYER_PLAN
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
 from te_backend.layers.owner import CoreOwner
+
+
+def _layer_plan_init(
+    original: Original, plan: Any, layer: Any, *args: object, **kwargs: object
+) -> None:
+    original(plan, layer, *args, **kwargs)
+    inner = getattr(layer, "mtp_model_layer", None) or getattr(layer, "transformer_layer", layer)
+    moe = getattr(inner, "mlp", None)
+    if isinstance(moe, MoELayer) and _gets_rows_uncopied(moe) and not keeps_only_fp8(moe.experts):
+        plan.mlp.free_input = False
+
+
+def _gets_rows_uncopied(moe: MoELayer) -> bool:
+    if moe.config.moe_token_dispatcher_type == "flex":
+        return not moe.config.moe_flex_dispatcher_backend.startswith("deepep")
+    return moe.num_local_experts == 1
 
 
 def _make_ddp_hook(
@@ -30,6 +50,19 @@ def _finalize_model_grads(
                     layer.core.delayed_grads.compute()
     original(model, *args, **kwargs)
 
+
+OVERLAP_FEATURE = Feature(
+    "overlap_moe_expert_parallel_comm",
+    [
+        Patch(
+            f"{LAYER_PLAN}.__init__",
+            wrap(_layer_plan_init),
+            "it empties the experts' input, which backward reads unless it has an FP8 copy",
+            when=compat.schedule_empties_inputs(),
+        )
+    ],
+    is_configured=lambda config: config.overlap_moe_expert_parallel_comm,
+)
 
 FEATURE = Feature(
     "delay_wgrad_compute",

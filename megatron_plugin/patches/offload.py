@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_plugin.config import options
 from megatron_plugin.config.validation import offloads
 from megatron_plugin.modules.offload import BlockOffload
-from megatron_plugin.patches.targets import BLOCKS
+from megatron_plugin.patches.targets import BLOCKS, LAYER_PLAN
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.compat import innermost
 from megatron_plugin.runtime.log import notice
@@ -30,8 +30,7 @@ from megatron_plugin.runtime.patching import (
 )
 from te_backend.offload.pool import PoolFull
 
-# Before this class, a node's `free_input` took the memory away from autograd too.
-_CAN_LET_GO_OF_INPUTS = bool(compat.find("core.pipeline_parallel.utils:ScheduleNodeInputWrapper"))
+_CAN_LET_GO_OF_INPUTS = not compat.schedule_empties_inputs()
 
 
 def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
@@ -182,7 +181,7 @@ OVERLAP_FEATURE = Feature(
     "activation offload with overlap_moe_expert_parallel_comm",
     [
         Patch(
-            "core.models.common.model_chunk_schedule_plan:TransformerLayerSchedulePlan.__init__",
+            f"{LAYER_PLAN}.__init__",
             wrap(_layer_plan_init),
             "that schedule calls the layers' parts, and never the block",
         )

@@ -15,3 +15,4 @@ else:
 # These hold the layers of a pipeline stage.
 BLOCKS = ("core.transformer.transformer_block:TransformerBlock", _HYBRID_BLOCK)
 LAYER = "core.transformer.transformer_layer:TransformerLayer"
+LAYER_PLAN = "core.models.common.model_chunk_schedule_plan:TransformerLayerSchedulePlan"

@@ -49,6 +49,11 @@ def source_has(target: str, text: str) -> bool:
     return function is not None and text in inspect.getsource(function)
 
 
+def schedule_empties_inputs() -> bool:
+    """Whether a schedule node's `free_input` takes the memory away from autograd too."""
+    return not find("core.pipeline_parallel.utils:ScheduleNodeInputWrapper")
+
+
 def innermost(model: Any) -> Any:
     """The model inside its wrappers. Megatron's `unwrap_model` stops at its own FSDP."""
     while "module" in getattr(model, "_modules", ()):

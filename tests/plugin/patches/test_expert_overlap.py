@@ -54,6 +54,7 @@ def compare():
     for fields, schedule in (
         ({}, DELAY),
         (dict(FP8["delayed"], num_moe_experts=2), OVERLAP),
+        (dict(FP8["tensorwise"], num_moe_experts=2, fp8_wgrad=False), OVERLAP),
         (dict(FP8["blockwise"], moe_latent_size=32), DELAY),
     ):
         assert_same_training(make_trainer(**fields, **schedule), make_trainer(**fields), steps=2)
