@@ -29,8 +29,9 @@ releases: $(addprefix build/megatron-,$(OLDEST) $(BETWEEN))
 
 test-releases: $(addprefix test-on-,$(OLDEST) $(BETWEEN))
 
+# The path keeps the tests' subprocesses from running the copy that was installed there.
 test-on-$(OLDEST): build/megatron-$(OLDEST)
-	$</bin/python $(RELEASE_TESTS)
+	PYTHONPATH=$(CURDIR) $</bin/python $(RELEASE_TESTS)
 
 test-on-%: build/megatron-% $(BUILT)
 	PYTHONPATH=$(abspath $<) $(BIN)/python $(RELEASE_TESTS)
