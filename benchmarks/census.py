@@ -1,7 +1,8 @@
 """Counts the functional-test recipes of a Megatron-LM checkout that `te-backend preflight` accepts.
 
-The checkout only supplies the recipes: Megatron is the one that is installed. "Accepted" means that
-the model and the optimizer are built on every pipeline stage. No step is run.
+A recipe is judged on the installed Megatron. If that one stops it itself, as over a flag that it
+has changed, it is judged on the checkout's own. "Accepted" means that the model and the optimizer
+are built on every pipeline stage. No step is run.
 """
 
 import argparse
@@ -13,6 +14,9 @@ import math
 import os
 import re
 import shlex
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import chdir
 from pathlib import Path
@@ -37,6 +41,7 @@ TRAINING = {"--train-iters": 1, "--lr": 1e-4, "--micro-batch-size": 1, "--eval-i
 NAMES_TE = re.compile(r"(?i:(?<!')transformer.?engine|\bapex\b)|\bTE\b|\bTE[A-Z]\w+|MagicMock")
 NAMES_PACKAGE = re.compile(r"not installed|No module named|pip install|cannot be imported", re.I)
 JUDGED = ("accepted", "refused", "needs a package")
+STOPPED_BY_MEGATRON = ("is rejected by Megatron", "needs a package")
 
 
 @dataclasses.dataclass
@@ -46,6 +51,7 @@ class Row:
     status: str
     is_fp8: bool = False
     problems: tuple[str, ...] = ()
+    megatron: str = "installed"
 
 
 def words_of(flag, value):
@@ -93,7 +99,7 @@ def launches(checkout):
     return found
 
 
-def plan_of(checkout, name, mode, given):
+def plan_of(checkout, name, mode, given, gpus):
     flags = VOCABULARY | given
     flags["--tokenizer-type"] = "NullTokenizer"
     if flags.pop("--use-checkpoint-args", False):
@@ -113,7 +119,7 @@ def plan_of(checkout, name, mode, given):
     tensor = size("tensor-model")
     experts = size("expert-model") * size("expert-tensor", tensor)
     least = math.lcm(tensor * size("context"), experts) * size("pipeline-model")
-    ranks = math.lcm(launches(checkout).get(name) or 8, least)
+    ranks = math.lcm(gpus or launches(checkout).get(name) or 8, least)
     return Plan(tuple(words), ranks, MODELS.get(name.split("/")[0], "gpt"), is_remote=True)
 
 
@@ -126,8 +132,9 @@ def judge(checkout, name, recipe):
         return Row(name, mode, "does not use TE")
     variables = {key: str(value) for key, value in (recipe.get("ENV_VARS") or {}).items()}
     variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Hopper's value; some recipes have Blackwell's.
+    gpus = (recipe.get("MODEL_ENV_VARS") or {}).get("MODEL_ARGS", {}).get("GPUS_PER_NODE")
     with mock.patch.dict(os.environ, {"NCCL_ALGO": "Ring", **variables}), chdir(checkout):
-        found = examine(plan_of(checkout, name, mode, given))
+        found = examine(plan_of(checkout, name, mode, given, gpus))
     errors = " ".join(found.errors)
     if found.refusals or NAMES_TE.search(errors):
         status = "refused"
@@ -139,6 +146,22 @@ def judge(checkout, name, recipe):
     return Row(name, mode, status, is_fp8, tuple(found.problems))
 
 
+def on_its_own_megatron(checkout, names):
+    """A process can import only one Megatron, so this starts another."""
+    paths = os.pathsep.join(filter(None, (str(checkout), os.environ.get("PYTHONPATH"))))
+    only = "|".join(f"^{re.escape(name)}$" for name in names)
+    with tempfile.NamedTemporaryFile("r") as verdicts:
+        flags = ["--one-megatron", "--only", only, "--json", verdicts.name]
+        subprocess.run(
+            [sys.executable, __file__, checkout, *flags],
+            env=os.environ | {"PYTHONPATH": paths},
+            stdout=subprocess.DEVNULL,
+            check=True,
+        )
+        rows = (Row(**json.loads(line) | {"megatron": "the checkout's"}) for line in verdicts)
+        return {row.name: row for row in rows}
+
+
 def print_counts(title, items):
     print(f"\n{title}")
     for item, count in collections.Counter(items).most_common():
@@ -148,13 +171,14 @@ def print_counts(title, items):
 def summarize(everything):
     rows = [row for row in everything if row.status in JUDGED]
     print_counts("Recipes", (row.status for row in everything))
-    for status in ("is rejected by Megatron", "needs a package", "refused"):
+    for status in (*STOPPED_BY_MEGATRON, "refused"):
         problems = (one for row in everything if row.status == status for one in row.problems)
         print_counts(f"Why a recipe {'is ' * (status == 'refused')}{status}", problems)
     groups = collections.defaultdict(list)
     for row in rows:
         for group in (row.name.split("/")[0], f"for {row.mode}", *["in FP8"] * row.is_fp8):
             groups[group].append(row)
+        groups[f"on Megatron: {row.megatron}"].append(row)
     print("\nAccepted")
     for group, members in [*sorted(groups.items()), ("in all", rows)]:
         print(f"{sum(row.status == 'accepted' for row in members):5} of {len(members):3}  {group}")
@@ -165,6 +189,7 @@ def main():
     parser.add_argument("checkout", type=lambda text: Path(text).resolve())
     parser.add_argument("--only", default="", help="a regular expression for the recipes' names")
     parser.add_argument("--json", type=Path, help="a file for each recipe's verdict, one a line")
+    parser.add_argument("--one-megatron", action="store_true", help="never try the checkout's")
     chosen = parser.parse_args()
     files = sorted(chosen.checkout.glob("tests/functional_tests/test_cases/**/model_config.yaml"))
     if not files:
@@ -176,6 +201,12 @@ def main():
         family = file.parts[file.parts.index("test_cases") + 1]
         if re.search(chosen.only, name := f"{family}/{file.parent.name}"):
             rows.append(judge(chosen.checkout, name, yaml.safe_load(file.read_text())))
+    stopped = [row.name for row in rows if row.status in STOPPED_BY_MEGATRON]
+    if stopped and not chosen.one_megatron and (chosen.checkout / "megatron/core").is_dir():
+        reasons = (one for row in rows if row.name in stopped for one in row.problems)
+        print_counts("Judged on the checkout's Megatron, since the installed one says", reasons)
+        again = on_its_own_megatron(chosen.checkout, stopped)
+        rows = [again.get(row.name, row) for row in rows]
     if chosen.json:
         chosen.json.write_text("".join(f"{json.dumps(vars(row))}\n" for row in rows))
     summarize(rows)
