@@ -49,9 +49,10 @@ def _runner_init(
     original(runner, *args, **kwargs)
     runner.fp8_enabled = False  # This guards Megatron's handling of TE's state, and nothing else.
     left_out = _LEFT_OUT.get(getattr(runner.func, "__name__", ""), ())
+    named_modules = getattr(runner.base_module, "named_modules", tuple)  # A sampler has none.
     vars(runner)["fp8_layers"] = [
         module
-        for name, module in runner.base_module.named_modules()
+        for name, module in named_modules()
         if isinstance(module, Linear | GroupedLinear)
         and module.core.weight_cast
         and not name.startswith(left_out)
@@ -65,7 +66,7 @@ def _fp8_layers(runner: cuda_graphs._CudaGraphRunner) -> list[Linear | GroupedLi
 def _replay(
     original: Original, runner: cuda_graphs._CudaGraphRunner, *args: object, **kwargs: object
 ) -> Any:
-    trains = is_training_pass(runner.base_module.training)
+    trains = is_training_pass(getattr(runner.base_module, "training", False))
     for layer in _fp8_layers(runner):
         core = layer.core
         core.refresh_recipe()

@@ -114,7 +114,8 @@ def _set_dispatcher_state(original: Original, layer: Any, attr_outputs: Sequence
 
 
 def _record(original: Original, runner: Any, *args: object, **kwargs: object) -> Any:
-    if runner.base_module.training and (problem := graphed_experts.in_training(runner.base_module)):
+    trains = getattr(runner.base_module, "training", False)  # A sampler is no module.
+    if trains and (problem := graphed_experts.in_training(runner.base_module)):
         raise Refusal(problem)
     return original(runner, *args, **kwargs)
 

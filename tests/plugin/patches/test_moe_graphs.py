@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import recorded_graphs
 from support.checkpoints import resume, save, sharded
-from support.models import FP8, LLAMA, Trainer, make_model, start_megatron
+from support.models import DEVICE, FP8, LLAMA, Trainer, make_model, seeded_config, start_megatron
 from support.ranks import run_ranks
 
 EXPERTS = dict(
@@ -92,6 +92,23 @@ def on_two_ranks(folder):
     recomputed = dict(recompute_granularity="selective", recompute_modules=["layernorm"])
     assert graphed_like_eager(ROUTER, moe_grouped_gemm=False, **recomputed) == {"0._router"}
     refusals()
+    a_method_of_a_plain_object()
+
+
+def a_method_of_a_plain_object():
+    """Megatron graphs its sampler so."""
+    from megatron.core.transformer.cuda_graphs import CudaGraphManager
+
+    class Sampler:
+        def sample(self, logits):
+            return logits.argmax(1)
+
+    sampler, config = Sampler(), seeded_config(**EXPERTS, cuda_graph_impl="local")
+    manager = CudaGraphManager(config, sampler, "sample", need_backward=False, inline_capture=True)
+    with torch.no_grad():
+        for logits in torch.randn(3, 8, 16, device=DEVICE):
+            assert torch.equal(sampler.sample(logits, cache_key="all"), logits.argmax(1))
+    assert len(manager.cudagraph_runners) == 1
 
 
 def refusals():
