@@ -20,6 +20,12 @@ def _memory_of(tree):
     return tree_map_only(torch.Tensor, lambda x: x.data, tree)
 
 
+def _finished(work):
+    """gloo ends a reduce-scatter in each `wait`, with a copy that must not enter the graph."""
+    work.wait()
+    return torch._C._distributed_c10d.FakeWork().boxed()
+
+
 class Graph:
     def __init__(self):
         self.operations = []
@@ -51,6 +57,8 @@ class _Recorder(TorchDispatchMode):
         # Unlike a GPU's, this capture computes, and its inputs are made up.
         is_check = operation.overloadpacket is torch.ops.aten._assert_async
         outputs = None if is_check else operation(*args, **kwargs or {})
+        if operation.namespace == "c10d":
+            outputs = tree_map_only(torch.ScriptObject, _finished, outputs)
         # Views are kept: in inference mode, `reshape` and its kin come here whole, and may copy.
         if not (torch.Tag.inplace_view in operation.tags or "empty" in operation.name()):
             self.graph.operations.append((operation, *inputs, tree_leaves(_memory_of(outputs))))
