@@ -159,6 +159,17 @@ def test_old_gradients_count_once_in_sums_of_any_length(device, kind, tied):
     assert max(map(error, totals, exact)) < (FP8_SUM if x_scaling else 1e-5)
 
 
+def test_tied_gradients_are_added_in_order_in_deterministic_mode(device):
+    """The first group's long sum ends last, and its terms are the ones that absorb the others."""
+    counts, width = [8192, 8, 8, 8], 64
+    x = torch.ones(sum(counts), width, device=device, dtype=torch.bfloat16)
+    grad, total = x / 8, torch.zeros(width, width, device=device)
+    grad[: counts[0]] = 2**12
+    groups = Groups(counts, len(x), x)
+    grouped_weight_grad(grad.t(), x.t(), groups, [total] * 4, accumulate=True, deterministic=True)
+    assert (total == 2**25).all()  # Added first, the three ones would have rounded it up by 4.
+
+
 def test_unaligned_weights_and_gradients(device):
     def unaligned(dtype):
         return list(torch.randn(1 + 2 * 16 * 24, device=device).to(dtype)[1:].view(2, 16, 24))

@@ -175,8 +175,8 @@ def grouped_weight_grad(
 
     direct = cols % ROW_MULTIPLE == 0 and not any(start % 16 for start in addresses)
     first = outputs[0]
-    # Only the direct FP32 sum is atomic. With any other, tied weights must take turns.
-    is_atomic = direct and first.dtype == torch.float32
+    # Only the direct FP32 sum is atomic, and in no fixed order. Else tied weights must take turns.
+    is_atomic = direct and first.dtype == torch.float32 and not deterministic
     in_turns = accumulate and not is_atomic and _overlap(addresses, first.nbytes)
     direct = direct and not in_turns
     if not direct:
