@@ -119,6 +119,12 @@ def other_kernels():
         parameter.grad = grad
     size = sum(parameter.nbytes for parameter in parameters)
     yield "Adam", 7 * size, FusedAdam(parameters).step
+    narrow = [parameter.bfloat16() for parameter in parameters]
+    for parameter, grad in zip(narrow, grads, strict=True):
+        parameter.grad = grad.bfloat16()
+    moments = dict(exp_avg_dtype=torch.bfloat16, exp_avg_sq_dtype=torch.bfloat16)
+    precision_aware = FusedAdam(narrow, master_weights=True, store_param_remainders=True, **moments)
+    yield "Adam, all in 16 bits", 9 * size // 2, precision_aware.step
     yield "gradient norm", size, partial(l2_norm, grads)
     yield (
         "gradient scaling",

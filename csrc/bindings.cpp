@@ -34,6 +34,12 @@ FROM_NAMED_TUPLE(Rotation, FIELD(angles), FIELD(width), FIELD(interleaved), FIEL
                  FIELD(magnitude));
 FROM_NAMED_TUPLE(Router, FIELD(top_k), FIELD(sigmoid), FIELD(normalize), FIELD(groups),
                  FIELD(top_groups), FIELD(scale), FIELD(keeps_all));
+FROM_NAMED_TUPLE(AdamPointers, FIELD(parameter), FIELD(grad), FIELD(exp_avg), FIELD(exp_avg_sq),
+                 FIELD(master), FIELD(size));
+FROM_NAMED_TUPLE(Adam, FIELD(parameter), FIELD(grad), FIELD(exp_avg), FIELD(exp_avg_sq),
+                 FIELD(remainders), FIELD(beta1), FIELD(beta2), FIELD(first_rate),
+                 FIELD(second_rate), FIELD(step_size), FIELD(second_gain), FIELD(eps), FIELD(l2),
+                 FIELD(decay));
 FROM_NAMED_TUPLE(Fp8Reference, FIELD(data), FIELD(scales), FIELD(pitch), FIELD(scales_pitch),
                  FIELD(granularity), FIELD(e5m2), FIELD(transposed));
 
@@ -50,12 +56,15 @@ PYBIND11_MODULE(_kernels, module) {
   struct_fields["Rotation"] = py::detail::type_caster<Rotation>::names();
   struct_fields["Router"] = py::detail::type_caster<Router>::names();
   struct_fields["Fp8Reference"] = py::detail::type_caster<Fp8Reference>::names();
+  struct_fields["AdamPointers"] = py::detail::type_caster<AdamPointers>::names();
+  struct_fields["Adam"] = py::detail::type_caster<Adam>::names();
   module.attr("struct_fields") = struct_fields;
   module.def("cast", &te_backend::cast);
   module.def("cast_stack", &cast_stack);
   module.def("transpose_fp8", &transpose_fp8);
   module.def("sum_rows", &sum_rows);
   module.def("sum_parts", &sum_parts);
+  module.def("adam_step", &adam_step);
   module.def("update_scales", &update_scales);
   module.def("accumulate_stats", &accumulate_stats);
   module.def("norm_forward", &norm_forward);

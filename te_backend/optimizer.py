@@ -1,15 +1,15 @@
-"""What Megatron takes from Apex or TE for its optimizer step, on torch's multi-tensor kernels."""
+"""What Megatron takes from Apex or TE for its optimizer step."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from te_backend.ops.adam import AdamStep, adam, adam_in_fp32, join_master, remainders_of
+
 STATE_DTYPES = (torch.float32, torch.bfloat16)
 MASTER = "master_param"
-# Narrow state is widened to FP32 for so many elements at a time, which bounds the memory for it.
-ELEMENTS_AT_ONCE = 2**24
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -97,7 +97,7 @@ class FusedAdam(torch.optim.Optimizer):
     def get_unscaled_state(self, parameter: Tensor, name: str) -> Tensor:
         """In FP32, and a master whole, so that a checkpoint does not depend on how it is kept."""
         stored = self.state[parameter][name]
-        return _joined(parameter, stored) if stored.dtype == torch.int16 else stored.float()
+        return join_master(parameter, stored) if stored.dtype == torch.int16 else stored.float()
 
     @torch.no_grad()
     def set_scaled_state(self, parameter: Tensor, name: str, values: Tensor) -> None:
@@ -108,7 +108,7 @@ class FusedAdam(torch.optim.Optimizer):
         if name == MASTER and parameter.dtype == torch.bfloat16 and not is_as_stored:
             values = _whole_master(parameter, values)
             if stored.dtype == torch.int16:
-                values = _remainders(values, values.bfloat16())
+                values = remainders_of(values, values.bfloat16())
         stored.copy_(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -137,62 +137,24 @@ class FusedAdam(torch.optim.Optimizer):
     def _step_group(self, group: dict[str, Any]) -> None:
         alike: dict[object, list[Tensor]] = {}
         for parameter in group["params"]:
-            if self._grad_of(parameter) is not None:
-                alike.setdefault((parameter.device, parameter.dtype), []).append(parameter)
+            if (grad := self._grad_of(parameter)) is not None:
+                key = parameter.device, parameter.dtype, grad.dtype
+                alike.setdefault(key, []).append(parameter)
+        step = AdamStep(
+            number=group["step"],
+            lr=group["lr"],
+            betas=group["betas"],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            decoupled=self.adam_w_mode,
+        )
+        names = [*self._moment_dtypes, *([MASTER] if self.master_weights else [])]
         for parameters in alike.values():
             states = [self.initialize_state(parameter) for parameter in parameters]
             grads = [self._grad_of(parameter) for parameter in parameters]
-            moments = [[state[name] for state in states] for name in self._moment_dtypes]
-            masters = [[state[MASTER] for state in states]] if self.master_weights else []
-            parameters, grads = _local(parameters), _local(grads)
-            moments, masters = list(map(_local, moments)), list(map(_local, masters))
-            step = parameters[0].new_full((), group["step"], dtype=torch.float32)
-            if not self._is_precision_aware:
-                grads = [grad.to(parameters[0].dtype) for grad in grads]
-                self._update(group, step, parameters, grads, *moments)
-                continue
-            for chunk in _chunks([parameters, grads, *moments, *masters]):
-                self._update_in_fp32(group, step, *chunk)
-
-    def _update_in_fp32(
-        self,
-        group: dict[str, Any],
-        step: Tensor,
-        parameters: list[Tensor],
-        grads: list[Tensor],
-        exp_avgs: list[Tensor],
-        exp_avg_sqs: list[Tensor],
-        masters: list[Tensor] | None = None,
-    ) -> None:
-        sizes, whole = [len(piece) for piece in parameters], None
-        if masters and masters[0].dtype == torch.int16:
-            whole = _joined(torch.cat(parameters), torch.cat(masters))
-        weights = _widened(masters or parameters) if whole is None else list(whole.split(sizes))
-        first, second = _widened(exp_avgs), _widened(exp_avg_sqs)
-        self._update(group, step, weights, _widened(grads), first, second)
-        for stored, widened in ((exp_avgs, first), (exp_avg_sqs, second), (parameters, weights)):
-            if stored is not widened:
-                torch._foreach_copy_(stored, widened)
-        if masters and whole is not None:
-            torch._foreach_copy_(masters, _remainders(whole, whole.bfloat16()).split(sizes))
-
-    def _update(self, group: dict[str, Any], step: Tensor, *tensors: list[Tensor]) -> None:
-        weights, grads, exp_avgs, exp_avg_sqs = tensors
-        (torch._fused_adamw_ if self.adam_w_mode else torch._fused_adam_)(
-            weights,
-            grads,
-            exp_avgs,
-            exp_avg_sqs,
-            [],
-            [step] * len(weights),
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
+            kept = ([state[name] for state in states] for name in names)
+            update = adam_in_fp32 if self._is_precision_aware else adam
+            update(step, *map(_local, (parameters, grads, *kept)))
 
 
 def _local(tensors: list[Tensor]) -> list[Tensor]:
@@ -202,48 +164,14 @@ def _local(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.to_local() for tensor in tensors]  # type: ignore[attr-defined]
 
 
-def _chunks(lists: Sequence[Sequence[Tensor]]) -> Iterator[list[list[Tensor]]]:
-    """The lists again as flat views, cut alike into runs of `ELEMENTS_AT_ONCE` at the most."""
-    rows: list[tuple[Tensor, ...]] = []
-    held = 0
-    for tensors in zip(*lists, strict=True):
-        for row in zip(*(x.view(-1).split(ELEMENTS_AT_ONCE) for x in tensors), strict=True):
-            if held + len(row[0]) > ELEMENTS_AT_ONCE:
-                yield [list(column) for column in zip(*rows, strict=True)]
-                rows, held = [], 0
-            rows.append(row)
-            held += len(row[0])
-    yield [list(column) for column in zip(*rows, strict=True)]
-
-
-def _widened(pieces: list[Tensor]) -> list[Tensor]:
-    if all(piece.dtype == torch.float32 for piece in pieces):
-        return pieces
-    sizes = [len(piece) for piece in pieces]
-    copies = list(pieces[0].new_empty(sum(sizes), dtype=torch.float32).split(sizes))
-    torch._foreach_copy_(copies, pieces)
-    return copies
-
-
-def _joined(rounded: Tensor, remainders: Tensor) -> Tensor:
-    """A remainder is the distance from a BF16 value to its master, in FP32's last places."""
-    return rounded.detach().float().view(torch.int32).add_(remainders).view(torch.float32)
-
-
-def _remainders(masters: Tensor, rounded: Tensor) -> Tensor:
-    """A tie that was rounded towards zero is too far by one, so that master loses a last place."""
-    distances = rounded.float().view(torch.int32).neg_().add_(masters.view(torch.int32))
-    return distances.clamp_(max=2**15 - 1).to(torch.int16)
-
-
 def _whole_master(parameter: Tensor, saved: Tensor) -> Tensor:
     """TE's checkpoints hold remainders, and loading one may have cast them to FP32. They are whole
     numbers that do not round to the parameter."""
     if saved.dtype == torch.int16:
-        return _joined(parameter, saved)
+        return join_master(parameter, saved)
     saved = saved.float()
     are_remainders = (saved == saved.round()).all() & (saved.bfloat16() != parameter).any()
-    return torch.where(are_remainders, _joined(parameter, saved.to(torch.int16)), saved)
+    return torch.where(are_remainders, join_master(parameter, saved.to(torch.int16)), saved)
 
 
 def l2_norm(tensors: Sequence[Tensor]) -> Tensor:

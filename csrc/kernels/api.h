@@ -77,6 +77,18 @@ struct Router {
   bool keeps_all;
 };
 
+// te_backend/ops/adam.py says what these mean.
+struct AdamPointers {
+  Address parameter, grad, exp_avg, exp_avg_sq, master;
+  int64_t size;
+};
+
+struct Adam {
+  DType parameter, grad, exp_avg, exp_avg_sq;
+  bool remainders;
+  float beta1, beta2, first_rate, second_rate, step_size, second_gain, eps, l2, decay;
+};
+
 // A [token, group, head, width] view whose last stride is 1.
 struct Heads {
   Address data;
@@ -120,6 +132,7 @@ void sum_parts(DeviceStream stream, Matrix shape, Address own, Address others, i
 void scale_rows(DeviceStream stream, Matrix shape, Address matrix, Address factors);
 // Each row's dot product in FP32, without the terms where `output` is zero.
 void dot_rows(DeviceStream stream, Matrix shape, Address grad, Address output, Address dots);
+void adam_step(DeviceStream stream, const std::vector<AdamPointers>& tensors, Adam adam);
 void update_scales(DeviceStream stream, int slots, int history_length, Address recorded,
                    Address history, Address expected, float headroom, bool most_recent);
 // Adds to FP64 `totals`. `moment` dates any value that is not finite.

@@ -64,7 +64,7 @@ def adamw_by_hand(weight, grad, moments, step, moment_dtype):
 def test_narrow_state_follows_the_formula(
     device, monkeypatch, dtype, settings, state_bytes, grad_dtype
 ):
-    monkeypatch.setattr("te_backend.optimizer.ELEMENTS_AT_ONCE", 1000)
+    monkeypatch.setattr("te_backend.ops.adam.ELEMENTS_AT_ONCE", 1000)
     ours = [torch.randn(shape, device=device).to(dtype) for shape in (1, 767, (70, 50), 300)]
     exact = torch.cat([parameter.flatten() for parameter in ours]).double()
     start, moments, state = exact.clone(), [0.0, 0.0], None
@@ -90,6 +90,36 @@ def test_narrow_state_follows_the_formula(
     assert held == state_bytes * len(exact)
     optimizer.zero_grad()
     assert ours[0].decoupled_grad is None
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_many_odd_shards_follow_torch_and_leave_their_neighbours(device, decoupled):
+    """As in the distributed optimizer, they lie anywhere in one buffer, and some are empty."""
+    sizes = [size for index in range(150) for size in (index * 37 % 1100 * (index % 7 != 0), 1)]
+    buffer = torch.randn(sum(sizes), device=device).bfloat16()
+    ours, gaps = buffer.split(sizes)[::2], buffer.split(sizes)[1::2]
+    theirs, before = [shard.double() for shard in ours], torch.cat(gaps)
+    # With an exact product, a gradient that the decay cancels does so in FP32 and FP64 alike.
+    settings = dict(lr=0.01, betas=(0.8, 0.95), weight_decay=0.125)
+    optimizer = FusedAdam(ours, adam_w_mode=decoupled, **settings, **REMAINDERS)
+    reference = (torch.optim.AdamW if decoupled else torch.optim.Adam)(theirs, **settings)
+    for step in range(3):
+        for index, (shard, twin) in enumerate(zip(ours, theirs, strict=True)):
+            dtype = torch.float32 if index % 9 else torch.bfloat16
+            shard.decoupled_grad = torch.randn_like(shard, dtype=dtype)
+            twin.grad = shard.decoupled_grad.double()
+        optimizer.step(), reference.step()
+        assert buffer._version > step
+    masters = [optimizer.get_unscaled_state(shard, "master_param") for shard in ours]
+    assert error(torch.cat(masters), torch.cat(theirs)) < 1e-6
+    assert torch.equal(torch.cat(gaps), before)
+
+
+def test_a_gradient_of_another_shape_is_refused(device):
+    parameter = torch.zeros(8, device=device, dtype=torch.bfloat16)
+    parameter.decoupled_grad = torch.zeros(7, device=device)
+    with pytest.raises(ValueError, match="a gradient has shape"):
+        FusedAdam([parameter], **REMAINDERS).step()
 
 
 def test_remainders_hold_every_master_but_for_the_last_place_of_a_tie(device):

@@ -3,6 +3,7 @@
 import pytest
 
 from te_backend.ops.accumulate_stats import Fp8Reference
+from te_backend.ops.adam import AdamArguments, AdamPointers
 from te_backend.ops.extension import kernels, why_no_extension
 from te_backend.ops.gemm_plan import GemmData
 from te_backend.ops.moe.grouped_gemm import GemmMatrix
@@ -14,6 +15,8 @@ from te_backend.ops.rope import RotationArguments
 pytestmark = pytest.mark.skipif(bool(why_no_extension()), reason="needs the compiled extension")
 
 STRUCTS = {
+    "Adam": AdamArguments,
+    "AdamPointers": AdamPointers,
     "Fp8Reference": Fp8Reference,
     "GemmData": GemmData,
     "GemmMatrix": GemmMatrix,

@@ -28,6 +28,7 @@ from te_backend.ops.rope import Rotation
 from te_backend.ops.sinks import dot_heads, scale_heads
 from te_backend.ops.sum_parts import sum_parts
 from te_backend.ops.transpose import transpose
+from te_backend.optimizer import FusedAdam
 
 
 def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
@@ -143,6 +144,11 @@ def small_cases(device):
     for head_dim in (13, 64, 192):
         heads = torch.randn(33, 1, 3, head_dim, device=x.device).bfloat16()
         scale_heads(heads, dot_heads(heads, heads))
+    shards = torch.randn(1300, device=x.device).bfloat16().split([1, 0, 1025, 274])
+    for shard in shards:
+        shard.grad = torch.randn_like(shard)
+    for remainders in (False, True):
+        FusedAdam(shards, master_weights=True, store_param_remainders=remainders).step()
     print("all cases ran")
 
 
