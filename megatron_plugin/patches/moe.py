@@ -23,7 +23,7 @@ from megatron_plugin.patches.fusion import wrap_if_stock
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
-from megatron_plugin.runtime.refusal import Refusal, unsupported
+from megatron_plugin.runtime.refusal import Refusal
 from te_backend.layers.moe.grouped_linear import groups_of
 from te_backend.ops.extension import why_gemms_take_turns
 from te_backend.ops.groups import Groups
@@ -102,13 +102,6 @@ def _layer_init(original: Original, layer: MoELayer, *args: object, **kwargs: ob
     if not uses_backend(config):
         return
     moe_dispatcher.choose_dispatcher(layer)
-    if config.cuda_graph_impl != "none" and _graph_would_read_counts(layer):
-        raise Refusal(
-            unsupported(
-                "CUDA graphs of experts whose counts are read back (use moe_grouped_gemm without "
-                "expert parallelism, or moe_pad_expert_input_to_capacity)"
-            )
-        )
     with_gemms_on_a_second_stream = {
         "moe_shared_expert_overlap": layer.use_shared_expert,
         "overlap_moe_expert_parallel_comm": config.moe_latent_size,
@@ -121,19 +114,6 @@ def _layer_init(original: Original, layer: MoELayer, *args: object, **kwargs: ob
     has_stock_mlps = layer.use_shared_expert or not experts.are_ours(layer.experts)
     if stores_input_in_fp8(config) and has_stock_mlps:
         notice("shared and ungrouped experts run Megatron's MLP, which fp8_fc1_output passes by")
-
-
-def _graph_would_read_counts(layer: MoELayer) -> bool:
-    config = layer.config
-    parts = compat.cuda_graph_modules(config)
-    # For "attn", Megatron's own graphs take each layer that has attention, and take it whole.
-    is_beside_attention = "attn" in parts and not config.is_hybrid_model
-    return (
-        (parts <= {"full_iteration"} or is_beside_attention)
-        and config.moe_token_dispatcher_type in ("alltoall", "allgather")
-        and not config.moe_pad_expert_input_to_capacity
-        and not isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher)
-    )
 
 
 def _layer_forward(original: Original, layer: MoELayer, *args: object, **kwargs: object) -> Any:

@@ -258,9 +258,10 @@ def test_the_census_sorts_a_checkouts_recipes(tmp_path):
     assert re.search(r"1 of +2  in all", output)
 
 
-def test_a_graph_of_attention_is_refused_where_it_would_hold_experts_that_read_counts_back():
-    graphs = "--cuda-graph-impl transformer_engine --cuda-graph-modules attn"
-    flags = f"--world-size 2 {TINY} --mock-data {EXPERTS} --bf16 {graphs}"
-    preflight(f"{flags} --moe-token-dispatcher-type alltoall")
-    split = "--moe-token-dispatcher-type alltoall --expert-model-parallel-size 2"
-    assert "experts whose counts are read back" in preflight(f"{flags} {split}", check=False)
+def test_under_expert_parallelism_only_graphs_that_would_read_counts_back_are_refused():
+    flags = f"--world-size 2 {TINY} --mock-data {EXPERTS} --bf16 --cuda-graph-impl local"
+    flags += " --moe-token-dispatcher-type alltoall --expert-model-parallel-size 2"
+    assert "would start" in preflight(f"{flags} --cuda-graph-modules attn moe_router")
+    flags += " --moe-pad-experts-for-cuda-graph-inference"
+    assert "would start" in preflight(f"{flags} --skip-train")
+    assert "experts whose counts are read back" in preflight(flags, check=False)

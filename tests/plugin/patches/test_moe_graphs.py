@@ -7,7 +7,17 @@ import pytest
 import torch
 from support import recorded_graphs
 from support.checkpoints import resume, save, sharded
-from support.models import DEVICE, FP8, LLAMA, Trainer, make_model, seeded_config, start_megatron
+from support.generation import generate
+from support.models import (
+    DEVICE,
+    FP8,
+    FP32,
+    LLAMA,
+    Trainer,
+    make_model,
+    seeded_config,
+    start_megatron,
+)
 from support.ranks import run_ranks
 
 EXPERTS = dict(
@@ -78,13 +88,14 @@ def on_two_ranks(folder):
     start(ep=2)
     ddp = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, bucket_size=5000)
     names = graphed_like_eager(
-        ["mlp", *ROUTER], folder, ddp, **FP8["delayed"], moe_layer_freq=[0, 1]
+        ["attn", "mlp", *ROUTER], folder, ddp, **FP8["delayed"], moe_layer_freq=[0, 1]
     )
-    assert names == {"0.", "1._router"}
+    assert names == {"0.", "1._attention", "1._router"}
     names = graphed_like_eager(["moe"], **PADDED, num_layers=1)
     assert names == {"0."}
     gathering = dict(moe_token_dispatcher_type="allgather", num_layers=1)
     assert graphed_like_eager(ROUTER, **gathering) == {"0._router"}
+    generation()
     # In a pipeline, each microbatch has graphs of its own, which share the layer's dispatcher.
     start(pp=2)
     names = graphed_like_eager(["attn", *ROUTER], **FP8["blockwise"])
@@ -109,6 +120,28 @@ def a_method_of_a_plain_object():
         for logits in torch.randn(3, 8, 16, device=DEVICE):
             assert torch.equal(sampler.sample(logits, cache_key="all"), logits.argmax(1))
     assert len(manager.cudagraph_runners) == 1
+
+
+def generation():
+    """Megatron's engine pads the experts' rows in the steps that it graphs."""
+    from megatron.core.inference import utils
+
+    fields = dict(EXPERTS, num_layers=1, init_method_std=0.2, keywords=dict(parallel_output=False))
+    fields["inference_moe_token_dispatcher_type"] = "nccl"  # The default needs NVLink.
+    graphs = dict(graphs_of([]), moe_pad_experts_for_cuda_graph_inference=True)
+    expected = generate(make_model(**fields, **FP32), "dynamic")
+    utils.moe_layer_cache = None  # Megatron keeps the layers of the first model that it saw.
+    model = make_model(**fields, **FP32, **graphs)
+    found = generate(
+        model, "dynamic", num_cuda_graphs=1, use_cuda_graphs_for_non_decode_steps=False
+    )
+    for (tokens, scores), eager in zip(found, expected, strict=True):
+        assert tokens == eager[0]
+        torch.testing.assert_close(scores, eager[1], rtol=0, atol=1e-4)
+    assert captured(model) == {"0."}
+    forget_graphs()
+    with pytest.raises(ValueError, match="counts are read back"):
+        Trainer(make_model(**fields, **graphs)).step()
 
 
 def refusals():
