@@ -1,4 +1,4 @@
-"""The precision-aware optimizer, and the offload of optimizer state to the host."""
+"""The precision-aware optimizer, which the offload of optimizer state builds on too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from megatron.core.transformer.module import MegatronModule
 
 from megatron_plugin.patches.te_names import any_version
 from megatron_plugin.patches.validation import OPTIMIZER_CHECK
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
@@ -68,79 +69,55 @@ def _reload_masters(
         adam.reset_master(parameter)
 
 
-class _HostAndDevice(torch.overrides.TorchFunctionMode):
-    """Without a GPU, a tensor counts as being on one until it is copied to the host."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensor = args[0] if args else None
-        is_on_host = getattr(tensor, "_is_on_host", False)
-        if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
-            return not is_on_host
-        if func is torch.Tensor.pin_memory or (func is torch.Tensor.to and "cuda" in args[1:2]):
-            return tensor
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and (is_on_host or func is torch.Tensor.cpu):
-            vars(result)["_is_on_host"] = True
-        return result
-
-
-def _as_if_on_gpu(original: Original, *args: object, **kwargs: object) -> Any:
-    with _HostAndDevice():
-        return original(*args, **kwargs)
+def _set_states(
+    original: Original, optimizer: DistributedOptimizer, model_param: object, tensors: Any
+) -> None:
+    original(optimizer, model_param, {k: v for k, v in tensors.items() if k != "padding"})
 
 
 _CONFIG = "core.optimizer.optimizer_config"
-_HYBRID = "core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer"
+_SHARDED = "core.optimizer.distrib_optimizer:DistributedOptimizer"
+SET_STATES = f"{_SHARDED}._set_main_param_and_optimizer_states"
 
-FEATURES = (
-    Feature(
-        "use_precision_aware_optimizer",
-        [
+FEATURE = Feature(
+    "use_precision_aware_optimizer",
+    [
+        Patch(
+            f"{_CONFIG}:OptimizerConfig.{OPTIMIZER_CHECK}",
+            wrap(_validate),
+            "it imports TE's Adam to look at its arguments",
+        ),
+        *(
             Patch(
-                f"{_CONFIG}:OptimizerConfig.{OPTIMIZER_CHECK}",
-                wrap(_validate),
-                "it imports TE's Adam to look at its arguments",
-            ),
-            *(
-                Patch(
-                    f"{module}:is_te_min_version",
-                    replace_with(any_version),
-                    "it would drop `store_param_remainders`",
-                )
-                for module in (_CONFIG, "core.optimizer")
-            ),
-            Patch(
-                f"{_CONFIG}:OptimizerConfig.{ADAM_HAS_MASTERS}",
-                _unless_overridden,
-                "where it is a property, it cannot be set",
-                when=isinstance(getattr(OptimizerConfig, ADAM_HAS_MASTERS, None), property),
-            ),
-            Patch(
-                "core.optimizer:get_megatron_optimizer",
-                wrap(_get_megatron_optimizer),
-                "our Adam writes no FP8 weights, so Megatron must keep their masters",
-                everywhere=True,
-            ),
-            Patch(
-                "core.optimizer.distrib_optimizer:"
-                "DistributedOptimizer._copy_model_params_to_main_params",
-                wrap(_reload_masters),
-                "the next step would undo a load of the weights, from masters that are older",
-            ),
-        ],
-        is_configured=lambda config: getattr(config, "use_precision_aware_optimizer", False),
-    ),
-    Feature(
-        "optimizer_cpu_offload",
-        [
-            Patch(
-                f"{_HYBRID}.{method}",
-                wrap(_as_if_on_gpu),
-                "it sorts tensors by their device",
-                when=not torch.cuda.is_available(),
+                f"{module}:is_te_min_version",
+                replace_with(any_version),
+                "it would drop `store_param_remainders`",
             )
-            for method in ("_get_sub_optimizer_param_groups", "_move_new_state_to_right_device")
-        ],
-        is_configured=lambda config: getattr(config, "optimizer_cpu_offload", False),
-    ),
+            for module in (_CONFIG, "core.optimizer")
+        ),
+        Patch(
+            f"{_CONFIG}:OptimizerConfig.{ADAM_HAS_MASTERS}",
+            _unless_overridden,
+            "where it is a property, it cannot be set",
+            when=isinstance(getattr(OptimizerConfig, ADAM_HAS_MASTERS, None), property),
+        ),
+        Patch(
+            "core.optimizer:get_megatron_optimizer",
+            wrap(_get_megatron_optimizer),
+            "our Adam writes no FP8 weights, so Megatron must keep their masters",
+            everywhere=True,
+        ),
+        Patch(
+            f"{_SHARDED}._copy_model_params_to_main_params",
+            wrap(_reload_masters),
+            "the next step would undo a load of the weights, from masters that are older",
+        ),
+        Patch(
+            SET_STATES,
+            wrap(_set_states),
+            "it would hand Adam a checkpoint's `padding` flag as state",
+            when=not compat.source_has(SET_STATES, "isinstance(v, torch.Tensor)"),
+        ),
+    ],
+    is_configured=lambda config: getattr(config, "use_precision_aware_optimizer", False),
 )

@@ -82,7 +82,7 @@ def test_the_masters_move_as_under_the_ordinary_optimizer(name):
 
 
 @pytest.mark.every_release
-@pytest.mark.parametrize("name", ["tensorwise", "fp16-masters", "fp8-params"])
+@pytest.mark.parametrize("name", ["tensorwise", "fp16-masters", "fp8-params", "offload"])
 def test_a_resumed_job_has_the_same_bits(tmp_path, name):
     fields, adam, ddp = JOBS[name]
     checkpoints.check_resume(tmp_path, fields, adam=adam, **ddp)
@@ -109,6 +109,20 @@ def test_weights_that_are_loaded_later_replace_the_masters(adam):
             weight.zero_()
     trainer.optimizer.reload_model_params()
     assert not masters(trainer).any()
+
+
+@pytest.mark.every_release
+def test_offloaded_state_loads_safely_and_making_it_moves_no_weight(tmp_path):
+    """Checkpoints in torch's format are read with `weights_only`, the model's weights first."""
+    trainer = Trainer(make_model(**LLAMA), adam=OFFLOAD, **SHARDED)
+    with torch.no_grad():
+        for weight in trainer.model.parameters():
+            weight.add_(1)
+    loaded = checkpoints.weights(trainer.model)
+    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict())
+    checkpoints.assert_equal(checkpoints.weights(trainer.model), loaded)
+    torch.save(trainer.optimizer.state_dict(), tmp_path / "state")
+    assert torch.load(tmp_path / "state", weights_only=True)["optimizer"]["param_groups"]
 
 
 def test_what_the_optimizer_lacks_is_refused():
