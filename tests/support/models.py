@@ -194,6 +194,15 @@ def fused_blocks_run():
         yield names
 
 
+def starve_the_last_experts(model):
+    """Experts 2 and 3 get no token, and so at EP=2 the second rank gets none."""
+    for layer in model.decoder.layers:
+        router = layer.mlp.router
+        shift = torch.tensor([0, 0, -1e4, -1e4], device=router.weight.device)
+        router.gating = lambda x, gating=router.gating, shift=shift: gating(x) + shift.to(x)
+    return model
+
+
 def save(model, folder):
     from megatron.core import dist_checkpointing
 

@@ -19,6 +19,7 @@ from support.models import (
     make_model,
     save,
     start_megatron,
+    starve_the_last_experts,
     token_losses,
     train,
 )
@@ -186,15 +187,6 @@ DISPATCHERS = {
     "allgather, fused": dict(FUSIONS, moe_token_dispatcher_type="allgather"),
 }
 OVERLAP = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True)
-
-
-def starve_the_last_experts(model):
-    """Experts 2 and 3 get no token, and so at EP=2 the second rank gets none."""
-    for layer in model.decoder.layers:
-        router = layer.mlp.router
-        shift = torch.tensor([0, 0, -1e4, -1e4], device=router.weight.device)
-        router.gating = lambda x, gating=router.gating, shift=shift: gating(x) + shift.to(x)
-    return model
 
 
 def train_in_parallel(folder, sizes):

@@ -14,6 +14,7 @@ from support.models import (
     assert_same_training,
     make_model,
     start_megatron,
+    starve_the_last_experts,
     train,
 )
 from support.numerics import error
@@ -24,13 +25,6 @@ MOE = dict(LLAMA, num_moe_experts=4, moe_ffn_hidden_size=48, moe_router_dtype="f
 FUSED = dict(moe_permute_fusion=True)
 DEEPEP = dict(moe_token_dispatcher_type="flex", moe_flex_dispatcher_backend="deepep")
 HYBRIDEP = dict(DEEPEP, moe_flex_dispatcher_backend="hybridep")
-
-
-def starve_the_second_rank(model):
-    router = model.decoder.layers[0].mlp.router
-    shift = torch.tensor([0, 0, -1e4, -1e4], device=router.weight.device)
-    router.gating = lambda x, gating=router.gating: gating(x) + shift.to(x)
-    return model
 
 
 def hook_the_experts(model):
@@ -68,7 +62,7 @@ def gaps_from_all_to_all(sizes):
         cases["tensorwise, spare rows"] = FP8["tensorwise"] | FUSED, HYBRIDEP | spare_rows
     gaps = {}
     for name, (fields, flex) in cases.items():
-        change = starve_the_second_rank if "starved" in name else lambda model: model
+        change = starve_the_last_experts if "starved" in name else lambda model: model
         runs = [train(change(make_model(**plain | fields | each))) for each in (flex, {})]
         gaps[name] = [float(error(*pair)) for pair in zip(*runs, strict=True)]
     return gaps
