@@ -47,6 +47,7 @@ FROM_NAMED_TUPLE(Adam, FIELD(parameter), FIELD(grad), FIELD(exp_avg), FIELD(exp_
 FROM_NAMED_TUPLE(MasterPointers, FIELD(master), FIELD(grad), FIELD(exp_avg), FIELD(exp_avg_sq),
                  FIELD(weight), FIELD(amax), FIELD(size));
 FROM_NAMED_TUPLE(ShardPointers, FIELD(master), FIELD(amax), FIELD(bytes), FIELD(size));
+FROM_NAMED_TUPLE(ChecksumPointers, FIELD(values), FIELD(sum), FIELD(size));
 FROM_NAMED_TUPLE(Fp8Reference, FIELD(data), FIELD(scales), FIELD(pitch), FIELD(scales_pitch),
                  FIELD(granularity), FIELD(e5m2), FIELD(transposed));
 
@@ -71,6 +72,7 @@ PYBIND11_MODULE(_kernels, module) {
   struct_fields["Adam"] = py::detail::type_caster<Adam>::names();
   struct_fields["MasterPointers"] = py::detail::type_caster<MasterPointers>::names();
   struct_fields["ShardPointers"] = py::detail::type_caster<ShardPointers>::names();
+  struct_fields["ChecksumPointers"] = py::detail::type_caster<ChecksumPointers>::names();
   module.attr("struct_fields") = struct_fields;
   module.def("cast", &te_backend::cast);
   module.def("cast_stack", &cast_stack);
@@ -80,6 +82,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("adam_step", &adam_step);
   module.def("master_adam_step", &master_adam_step);
   module.def("cast_masters", &cast_masters);
+  module.def("add_checksums", &add_checksums);
   module.def("update_scales", &update_scales);
   module.def("accumulate_stats", &accumulate_stats);
   module.def("norm_forward", &norm_forward);

@@ -100,6 +100,11 @@ struct ShardPointers {
   int64_t size;
 };
 
+struct ChecksumPointers {
+  Address values, sum;
+  int64_t size;
+};
+
 // A [token, group, head, width] view whose last stride is 1.
 struct Heads {
   Address data;
@@ -163,6 +168,8 @@ void master_adam_step(DeviceStream stream, const std::vector<MasterPointers>& te
                       float unscale, Address clip);
 // Each master is rounded to the dtype of the `weights` before it is scaled.
 void cast_masters(DeviceStream stream, const std::vector<ShardPointers>& shards, DType weights);
+// Adds to each 64-bit `sum`.
+void add_checksums(DeviceStream stream, const std::vector<ChecksumPointers>& tensors);
 void update_scales(DeviceStream stream, int slots, int history_length, Address recorded,
                    Address history, Address expected, float headroom, bool most_recent);
 // Adds to FP64 `totals`. `moment` dates any value that is not finite.

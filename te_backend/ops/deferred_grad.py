@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from te_backend.ops.checksum import checksums
+
 # Down to this factor, the square of every unscaled FP16 value is a normal FP32 number.
 SMALLEST_EXACT_UNSCALE = 2.0**-39
 
@@ -47,7 +49,7 @@ class DeferredGrad(Tensor):
     clip_factor: Tensor | None
     known_norm: Tensor | None  # of the unscaled values, if the check for Inf has found it
     is_open: bool  # Only its own step, in which no foreign code runs, may put work off.
-    source_norm: Tensor | None  # as the step found it, if it has measured this gradient
+    checksum: Tensor | None  # of a 16-bit source, as the step left it
     _source_version: int
 
     @staticmethod
@@ -103,7 +105,7 @@ class DeferredGrad(Tensor):
             return self.source.new_empty((), dtype=dtype).expand(self.source.shape)
 
     def _hold(self, source: Tensor) -> None:
-        self.source, self._source_version, self.source_norm = source, source._version, None
+        self.source, self._source_version, self.checksum = source, source._version, None
         self.unscale, self.clip_factor, self.known_norm = 1.0, None, None
 
     def _has_lost_source(self) -> bool:
@@ -113,11 +115,8 @@ class DeferredGrad(Tensor):
         is_freed = source.numel() > 0 and not source.untyped_storage().nbytes()
         if is_freed or source._version != self._source_version:
             return True
-        if self.is_open or self.source_norm is None:
-            return False
-        # Kernels and writes through `.data` bump no version. The order of a sum may differ.
-        [norm] = norm_of_each([DeferredGrad(source)])
-        return not torch.allclose(norm, self.source_norm, rtol=1e-5, atol=0, equal_nan=True)
+        # Kernels and writes through `.data` bump no version.
+        return self.checksum is not None and bool(checksums([source]) != self.checksum)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -184,20 +183,15 @@ def norm_of_each(tensors: Sequence[Any]) -> list[Tensor]:
         by_dtype.setdefault(source.dtype, {})[index] = source
     for sources in by_dtype.values():
         found = torch._foreach_norm([*sources.values()], 2, dtype=torch.float32)
-        for index, norm in zip(sources, found, strict=True):
-            norms[index] = norm
-            if type(tensors[index]) is DeferredGrad:
-                tensors[index].source_norm = norm
+        norms.update(zip(sources, found, strict=True))
     return [norms[index] for index in range(len(tensors))]
 
 
 def close_all(grads: Sequence[DeferredGrad]) -> list[Tensor]:
     """What the masters keep as their gradients after the step, which may have been skipped."""
-    # A later write is found by its norm, but the step's leaves out tensor-parallel duplicates.
-    unmeasured = [x for x in grads if x.source.dtype != torch.float32 and x.source_norm is None]
-    norms = norm_of_each([DeferredGrad(grad.source) for grad in unmeasured])
-    for grad, norm in zip(unmeasured, norms, strict=True):
-        grad.source_norm = norm
+    if narrow := [grad for grad in grads if grad.source.dtype != torch.float32]:
+        for grad, checksum in zip(narrow, checksums([x.source for x in narrow]), strict=True):
+            grad.checksum = checksum
     for grad in grads:
         grad.is_open = False
     return [x.materialize() if x.source.dtype == torch.float32 else x for x in grads]

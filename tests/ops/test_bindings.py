@@ -5,6 +5,7 @@ import pytest
 from te_backend.ops.accumulate_stats import Fp8Reference
 from te_backend.ops.adam import AdamArguments, AdamPointers
 from te_backend.ops.cast_masters import ShardPointers
+from te_backend.ops.checksum import ChecksumPointers
 from te_backend.ops.extension import kernels, why_no_extension
 from te_backend.ops.gemm_matrix import GemmMatrix
 from te_backend.ops.gemm_plan import GemmData
@@ -32,6 +33,7 @@ STRUCTS = {
     "Rotation": RotationArguments,
     "RowShares": RowShares,
     "Router": Router,
+    "ChecksumPointers": ChecksumPointers,
     "ShardPointers": ShardPointers,
 }
 NO_SUCH_DEVICE, EMPTY_MATRIX = (-1, 0), (0, 0, 0)

@@ -6,6 +6,7 @@ from support.numerics import error
 
 from te_backend.ops.adam import AdamStep
 from te_backend.ops.cast_masters import cast_masters
+from te_backend.ops.checksum import checksums
 from te_backend.ops.deferred_grad import DeferredGrad
 from te_backend.ops.master_adam import MasterUpdate, master_adam
 from te_backend.optimizer import l2_norm, scale
@@ -123,3 +124,19 @@ def test_deferred_gradients_have_the_norm_and_values_of_copies(device, dtype, in
         scale(grads, grads, 0.3)
         results.append([found_inf, *norms, torch.cat(grads)])
     assert same(*results)
+
+
+def checksum_in_python(tensor):
+    total = 0
+    for count, bits in enumerate(tensor.cpu().view(torch.uint16).tolist(), 1):
+        spread = count * 0x9E3779B1 % 2**32
+        total += bits * (spread ^ spread >> 15 | 1)
+    return (total + 2**63) % 2**64 - 2**63
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_a_checksum_weighs_each_element_by_its_place(device, aligned):
+    tensors = [*shards(device, BF16, aligned)[0], torch.randn(2**20 + 9, device=device).half()]
+    assert checksums(tensors).tolist() == [*map(checksum_in_python, tensors)]
+    with pytest.raises(TypeError, match="for 16-bit tensors"):
+        checksums([torch.ones(2, device=device)])

@@ -22,6 +22,7 @@ from te_backend.ops.activation import Activation, Function
 from te_backend.ops.adam import AdamStep
 from te_backend.ops.cast import cast, measure_amax
 from te_backend.ops.cast_masters import cast_masters
+from te_backend.ops.checksum import checksums
 from te_backend.ops.groups import Groups, raise_if_bad_counts
 from te_backend.ops.latent_rope import LatentRotation
 from te_backend.ops.master_adam import MasterUpdate, master_adam
@@ -144,6 +145,7 @@ def masters(size, offset, grad_dtype, device):
     update = MasterUpdate(shard(), shard(grad_dtype), shard(), shard(), shard(torch.bfloat16), amax)
     master_adam(AdamStep(1, 1e-3, (0.9, 0.95), 1e-8, 0.1, True), [update], clip=clip)
     cast_masters([update.master], amax, torch.bfloat16, [shard(torch.uint8)])
+    checksums([update.weight])
 
 
 def leave_out_cublaslt():

@@ -226,14 +226,15 @@ def test_a_masters_gradient_is_widened_when_it_is_read_and_never_stale():
     assert not any(master.grad.any() for master in masters)
 
 
+@pytest.mark.parametrize("write", [lambda x: x * 1.02, torch.neg, lambda x: x.roll(1)])
 @pytest.mark.parametrize("name", ["whole", "unclipped", "fp16"])
-def test_a_write_that_bumps_no_version_is_noticed(name):
+def test_a_write_that_bumps_no_version_is_noticed(name, write):
     trainer = trainer_of(name)
     masters_of(trainer)[0].shared = True  # The step's norm leaves such a gradient out.
     fill_grads(trainer, 0)
     trainer.optimizer.step()
     for weight in trainer.model.parameters():
-        weight.main_grad.data.mul_(1.02)
+        weight.main_grad.data.copy_(write(weight.main_grad))
     for master in masters_of(trainer):
         with pytest.raises(RuntimeError, match="has changed since the step"):
             master.grad.norm()
