@@ -11,7 +11,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -113,20 +112,13 @@ def main() -> None:
 
     x, grad = jax.random.normal(jax.random.key(1), (2, flags.tokens, flags.width), jnp.bfloat16)
     weights = jax.jit(Mlp(flags.hidden, None).init)(jax.random.key(0), x)["params"]
-    traced = {}
-    for name, dot_general_cls, on_kernels in variants():
+    steps = {}
+    for name, dot_general_cls, on_kernels in variants():  # XLA times GEMMs, so one at a time.
         os.environ[kernels.SWITCH] = str(int(on_kernels))
-        traced[name] = trace_step(Mlp(flags.hidden, dot_general_cls), x, grad, weights)
-    print(f"compiling {len(traced)} variants", file=sys.stderr, flush=True)
-    # XLA times GEMMs as it compiles, so the two baselines have the GPU to themselves meanwhile.
-    bf16, flax_fp8, *ours = (lowered for lowered, _ in traced.values())
-    compiled = [bf16.compile(), flax_fp8.compile()]
-    with ThreadPoolExecutor() as pool:
-        compiled += pool.map(lambda lowered: lowered.compile(), ours)
-    steps = {
-        name: warm_step(program, variables, x, grad)
-        for (name, (_, variables)), program in zip(traced.items(), compiled, strict=True)
-    }
+        start = time.perf_counter()
+        lowered, variables = trace_step(Mlp(flags.hidden, dot_general_cls), x, grad, weights)
+        steps[name] = warm_step(lowered.compile(), variables, x, grad)
+        print(f"compiled {name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
     # The variants take turns, so that a drifting clock hits them all.
     rounds = [
