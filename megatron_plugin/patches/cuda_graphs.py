@@ -5,6 +5,7 @@ FP8 weights and the scales from fixed addresses, which are rewritten between rep
 """
 
 import contextlib
+import weakref
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -30,10 +31,12 @@ from megatron_plugin.runtime.patching import (
     wrap,
 )
 from te_backend import GroupedLinear, Linear
+from te_backend.fp8.weight_cast import FrozenCopies, refreshed_before_replays
 from te_backend.layers.core import is_training_pass
 from te_backend.layers.gradients import capturing_for_ddp, placeholder_grad
 
 if TYPE_CHECKING:
+    from megatron.core.full_cuda_graph import FullCudaGraphWrapper
     from megatron.core.transformer.transformer_block import TransformerBlock
 
 # Megatron asks TE's global state for the recipe. Ours lives in the layers.
@@ -45,6 +48,7 @@ _LEFT_OUT = {
     "_forward_attention": ("mlp.",),
     "_forward_mlp_router": ("self_attention.", "mlp.experts.", "mlp.fc2_latent_proj"),
 }
+_frozen_copies = weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, FrozenCopies]()
 
 
 def _runner_init(
@@ -110,7 +114,7 @@ def _create_cudagraphs(original: Original) -> object:
     for layer in layers:  # The step has ended, but the graphs stand for the passes of later ones.
         layer.core.scale_choice.begin_step()
     rewinds = _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext()
-    with rewinds, capturing_for_ddp():
+    with rewinds, capturing_for_ddp(), refreshed_before_replays({}):  # `_replay` refreshes all
         result = original()
     for pool in pools:
         pool.recorded.zero_()
@@ -125,6 +129,23 @@ def _same_random_numbers_after() -> Iterator[None]:
     yield
     for generator, offset in zip(generators, offsets, strict=True):
         generator.set_offset(offset)
+
+
+def _whole_iteration(
+    original: Original, wrapper: "FullCudaGraphWrapper", *args: object, **kwargs: object
+) -> object:
+    """The graph casts the weights that it trains. A frozen one is cast here, if it has changed."""
+    stage = "validation" if kwargs.get("forward_only") else "training"
+    graph = wrapper.cuda_graph[stage]
+    copies = {} if graph is None else _frozen_copies.get(graph, {})
+    for weight_cast, weight in copies.items():
+        weight_cast.invalidate()
+        weight_cast.refresh(weight)
+    with refreshed_before_replays(copies):
+        result = original(wrapper, *args, **kwargs)
+    if (graph := wrapper.cuda_graph[stage]) is not None:
+        _frozen_copies[graph] = copies
+    return result
 
 
 def _create_bwd_graph(original: Original, runner: cuda_graphs._CudaGraphRunner) -> None:
@@ -249,6 +270,11 @@ FEATURE = Feature(
                 "a pipeline's microbatches share their cached RoPE angles, which stops the capture",
             )
             for block in BLOCKS
+        ),
+        Patch(
+            "core.full_cuda_graph:FullCudaGraphWrapper.__call__",
+            wrap(_whole_iteration),
+            "every replay would cast the frozen weights",
         ),
         Patch(
             f"{_GRAPHS}:create_cudagraphs",

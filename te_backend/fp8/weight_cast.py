@@ -1,7 +1,7 @@
 """The FP8 forms of one weight, made once a step, or once for all if it is frozen."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,21 @@ from te_backend.ops.quantized import (
 )
 from te_backend.ops.transpose import transpose
 
+# Each cast whose frozen copy a CUDA graph reads, with its weight.
+FrozenCopies = dict["WeightCast", Any]
+_refreshed: list[FrozenCopies] = []
+
+
+@contextlib.contextmanager
+def refreshed_before_replays(copies: FrozenCopies) -> Iterator[None]:
+    """A graph captured inside leaves out the casts of frozen weights, and notes them in `copies`.
+    The caller must `refresh` those before each replay."""
+    _refreshed.append(copies)
+    try:
+        yield
+    finally:
+        _refreshed.pop()
+
 
 class WeightCast:
     """A weight can be changed without a trace, through DDP's buffer or a collective. So a copy is
@@ -44,10 +59,16 @@ class WeightCast:
         if not trains and isinstance(members[0], Fp8Parameter):  # A copy would double its memory.
             return None
         states = resting.states_of(members, self.has_learnt)
-        if states is None or is_capturing(members[0].device):  # A replay would skip this check.
+        if states is None:
             return None
         has_transposed = self._copy.transposed is not None
-        if states != self._rests_on or (transposed and not has_transposed):
+        is_current = states == self._rests_on and (has_transposed or not transposed)
+        if is_capturing(members[0].device):  # A replay would skip this check.
+            can_refresh = self._announced_at is not None and not isinstance(weight, Fp8Parameter)
+            if not (_refreshed and can_refresh and is_current):
+                return None
+            _refreshed[-1][self] = weight
+        elif not is_current:
             self._recast(weight, transposed or has_transposed)
             resting.seal(members)
             self._rests_on = states
@@ -78,7 +99,9 @@ class WeightCast:
 
     def refresh(self, weight: Any) -> None:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
-        if self._announced_at is not None:
+        if self._announced_at is None:
+            return
+        if self.of_resting(weight, transposed=False, trains=True) is None:
             self._reused(weight, transposed=False)
 
     def begin_step(self) -> None:

@@ -67,6 +67,47 @@ def test_graphs_equal_eager_over_several_steps(impl, extra):
         assert torch.equal(eager, graphed), name
 
 
+def frozen_eager_and_graphed(impl, extra):
+    """For each: the losses around a write to the frozen weights, and the casts of those weights."""
+    from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+
+    from te_backend.fp8 import weight_cast
+
+    start_megatron(graphs=True)
+    results, casts = [], []
+    for name in ("cast", "cast_stack"):
+        real = getattr(weight_cast, name)
+        setattr(weight_cast, name, lambda *args, real=real: casts.append(1) or real(*args))
+    fields = dict(LLAMA, **PRECISIONS["tensorwise"], **extra, use_cpu_initialization=False)
+    for is_graphed in (False, True):
+        enter_capture_stream()
+        model = make_model(**fields, **graphs(impl) if is_graphed else {})
+        frozen = [
+            weight.requires_grad_(False)
+            for name, weight in model.decoder.named_parameters()
+            if "linear_" in name and weight.dim() == 2
+        ]
+        trainer = Trainer(model)
+        if is_graphed and impl == "full_iteration":
+            trainer.schedule = FullCudaGraphWrapper(trainer.schedule, cuda_graph_warmup_steps=1)
+        casts.clear()
+        before = trainer.train(4)
+        counts = [len(casts)]
+        for weight in frozen:
+            weight.data.mul_(2)
+        results.append((torch.cat([before, trainer.train(3)]), [*counts, len(casts)]))
+    return results
+
+
+@pytest.mark.parametrize("impl", ["local", "full_iteration"])
+@pytest.mark.parametrize("extra", [{}, EXPERTS], ids=["dense", "experts"])
+def test_a_frozen_weight_is_cast_only_when_it_has_changed(impl, extra):
+    [(eager, graphed)] = run_ranks(1, frozen_eager_and_graphed, impl, extra)
+    assert torch.equal(eager[0], graphed[0])
+    # Eight weights or stacks: for forward, for backward, and once more after the write.
+    assert eager[1] == graphed[1] == [16, 24]
+
+
 def test_tes_kind_of_graph_runs_on_megatrons_own():
     require(has_field("cuda_graph_modules"), "cuda_graph_modules")
     [results] = run_ranks(1, eager_and_graphed, "transformer_engine", DROPOUT)
