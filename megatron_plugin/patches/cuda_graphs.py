@@ -137,7 +137,7 @@ def _whole_iteration(
     """The graph casts the weights that it trains. A frozen one is cast here, if it has changed."""
     stage = "validation" if kwargs.get("forward_only") else "training"
     graph = wrapper.cuda_graph[stage]
-    copies = {} if graph is None else _frozen_copies.get(graph, {})
+    copies: FrozenCopies = {} if graph is None else _frozen_copies.get(graph, {})
     for weight_cast, weight in copies.items():
         weight_cast.invalidate()
         weight_cast.refresh(weight)
