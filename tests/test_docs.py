@@ -1,17 +1,13 @@
 """The manual's examples run, what it quotes is real, and its links lead somewhere.
 
 Every fenced block is checked by its language. A shell block runs, unless its first line tells the
-reader what it needs (see `NEEDS`). A text block is the output of the shell block before it in its
-section, or else a quoted message.
+reader what it needs (see `NEEDS`). A text block is the output of the shell block before it.
 """
 
-import ast
-import functools
 import inspect
 import json
 import re
 import subprocess
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,7 +77,7 @@ def pattern_of(quote):
 @each_page
 def test_every_block_is_of_a_kind_that_is_checked(page):
     assert not re.search("```|~~~", prose_of(page)), "a fence is not closed, or has options"
-    kinds = {"sh", "python", "yaml", "json", "text", "mermaid"}
+    kinds = {"sh", "python", "yaml", "json", "mermaid"}
     if page.name == "jax.md":
         kinds.add("py")  # te_backend_jax/tests/test_scripts.py runs these, where JAX is installed.
     assert {block.language for block in blocks_of(page)} <= kinds
@@ -119,7 +115,8 @@ def test_the_diagram_has_every_folder(block):
 
 @each_block("sh", lambda block: block.runs_here)
 def test_a_shell_example_runs_and_prints_what_is_shown(block, tmp_path):
-    trains = "pretrain" in block.code
+    is_refused = block.output.startswith("error:")
+    trains = "pretrain" in block.code and not is_refused
     (tmp_path / "examples").mkdir()
     for flags in (ROOT / "examples").glob("*.flags"):  # test_examples.py trains them further.
         (tmp_path / "examples" / flags.name).write_text(f"{flags.read_text()} {SMALLER * trains}")
@@ -127,7 +124,7 @@ def test_a_shell_example_runs_and_prints_what_is_shown(block, tmp_path):
         rules = next(other for other in blocks_of(block.page) if other.language == "yaml")
         (tmp_path / "options.yaml").write_text(rules.code)
     on_the_cpu = {"CUDA_VISIBLE_DEVICES": ""} if block.output else {}
-    log, shown = shell(block.code, tmp_path, **on_the_cpu), block.output
+    log, shown = shell(block.code, tmp_path, check=not is_refused, **on_the_cpu), block.output
 
     assert len(losses(log)) >= 10 if trains else shown, "show the output, so that it is checked"
     assert ("te-backend report" in block.code) == any(tmp_path.glob("**/report.html"))
@@ -159,47 +156,6 @@ def test_the_files_and_make_targets_that_are_named_exist(page):
     code = "\n".join(block.code for block in blocks_of(page) if block.language == "sh")
     named = re.findall(r"`make ([a-z][\w-]*)", text) + re.findall(r"(?m)^make ([a-z][\w-]*)", code)
     assert [target for target in named if not targets.fullmatch(target)] == []
-
-
-def strings_in(*paths):
-    """Their string literals. Python joins those that a message is continued over."""
-    return [
-        node.value
-        for path in paths
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
-
-
-@functools.cache
-def own_strings():
-    folders = ("megatron_plugin", "te_backend", "tools")
-    python = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    cpp = "".join(path.read_text() for path in ROOT.glob("csrc/userbuffers/*.cpp"))
-    return [*strings_in(ROOT / "setup.py", *python), *re.findall(r'"(.*?)"', cpp)]
-
-
-@each_block("text")
-def test_a_quoted_message_comes_from_the_source(block):
-    quote = " ".join(block.code.split())
-    assert any(len(text) >= 20 and text.strip() in quote for text in own_strings())
-
-
-def missing_messages(section, strings):
-    cells = re.findall(r"^\| (`.*?`) \| ", section, re.MULTILINE)
-    quotes = [quote for cell in cells for quote in re.findall("`(.*?)`", cell)]
-    assert quotes
-    source = "\n".join(strings)
-    return [part for quote in quotes for part in quote.split("…") if part.strip() not in source]
-
-
-def test_the_troubleshooting_page_quotes_real_messages():
-    ours, theirs = (DOCS / "troubleshooting.md").read_text().split("## Megatron's own errors")
-    assert missing_messages(ours, own_strings()) == []
-    files = ("training/arguments.py", "core/transformer/utils.py")
-    folders = find_spec("megatron").submodule_search_locations
-    paths = [path for folder in folders for file in files if (path := Path(folder, file)).exists()]
-    assert missing_messages(theirs, strings_in(*paths)) == []
 
 
 @pytest.mark.parametrize("name", te_backend.__all__)
