@@ -84,11 +84,13 @@ def train_and_export(source, layout, kind, folder):
                 ("qwen3_moe", "one"),
                 ("qwen3_moe", "ep"),
                 ("gpt_oss", "sp"),
+                ("gemma3_text", "one"),
             ]
         ),
         ("qwen3_moe", "ep", "lora-for-each-expert"),
         ("gpt_oss", "pp", "lora-for-each-expert"),
         ("qwen3_moe", "sp-split-experts", "lora"),
+        ("gemma3_text", "sp", "lora"),
         ("deepseek_v3", "sp", "lora"),  # Its shared experts leave communication to their caller.
         ("deepseek_v3", "sp", "dora"),
         ("qwen3_moe", "one", "lora-op-fuser"),

@@ -76,7 +76,10 @@ def _load_wrapped(
 ) -> None:
     own = (f"{prefix}adapter.", f"{prefix}to_wrap.")
     for key in [key for key in state_dict if key.startswith(prefix) and not key.startswith(own)]:
-        state_dict[f"{prefix}to_wrap.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+        name = key.removeprefix(prefix)
+        state_dict[f"{prefix}to_wrap.{name}"] = state_dict[key]
+        if name.partition(".")[0] not in wrapper._modules:  # It shares the layer's own children.
+            del state_dict[key]
     original(wrapper, state_dict, prefix, *args)
 
 
@@ -96,13 +99,38 @@ def _with_post_norm(original: Original, layer: Any, *args: object, **kwargs: obj
     layer.post_layernorm.eps = layer.config.layernorm_epsilon
 
 
+def _post_norm_last(original: Original, wrapper: Any, *args: object, **kwargs: object) -> object:
+    """The adapter updates the weight, so its output belongs ahead of the layer's own post-norm."""
+    children = wrapper.to_wrap._modules
+    if (norm := children.get("post_layernorm")) is None:
+        return original(wrapper, *args, **kwargs)
+    children["post_layernorm"] = _NO_NORM
+    try:
+        output, bias = original(wrapper, *args, **kwargs)
+    finally:
+        children["post_layernorm"] = norm
+    return norm(output), bias
+
+
+_NO_NORM = nn.Identity()
 _PEFT = "megatron.bridge.peft"
 
 PATCHES = [
-    Patch(
-        "megatron.bridge.models.common.te_layers:TERowParallelLinearLayerNorm.__init__",
-        wrap(_with_post_norm),
-        "Gemma 3's norms after attention and MLP would not get the model's epsilon",
+    *(
+        Patch(
+            f"megatron.bridge.models.{home}:TERowParallelLinearLayerNorm.__init__",
+            wrap(_with_post_norm),
+            "Gemma's norms after attention and MLP would not get the model's epsilon",
+        )
+        for home in ("common.te_layers", "gemma.gemma2_provider", "gemma.gemma3_provider")
+    ),
+    *(
+        Patch(
+            f"{_PEFT}.{wrapper}.forward",
+            wrap(_post_norm_last),
+            "on Gemma 3, the adapter would be added after a norm, as no merged weight is",
+        )
+        for wrapper in ("lora_layers:LoRALinear", "dora_layers:DoRALinear")
     ),
     Patch(
         f"{_PEFT}.utils:version",
