@@ -52,6 +52,7 @@ class WeightCast:
         self._made_from: object = None
         self.has_learnt = False  # whether any pass has wanted the weight's gradient
         self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
+        self._is_written_by_graph = False
 
     def of_resting(self, weight: Any, transposed: bool, trains: bool) -> Operand | None:
         """The copy of a weight that is frozen, or in inference mode, which outlasts steps."""
@@ -59,11 +60,13 @@ class WeightCast:
         if not trains and isinstance(members[0], Fp8Parameter):  # A copy would double its memory.
             return None
         states = resting.states_of(members, self.has_learnt)
-        if states is None:
+        if states is None or self._is_written_by_graph:
             return None
         has_transposed = self._copy.transposed is not None
         is_current = states == self._rests_on and (has_transposed or not transposed)
         if is_capturing(members[0].device):  # A replay would skip this check.
+            # Whatever has just written it may be part of this graph, whose replays leave no trace.
+            self._is_written_by_graph = self._rests_on not in (None, states)
             can_refresh = self._announced_at is not None and not isinstance(weight, Fp8Parameter)
             if not (_refreshed and can_refresh and is_current):
                 return None
@@ -99,9 +102,11 @@ class WeightCast:
 
     def refresh(self, weight: Any) -> None:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
-        if self._announced_at is None:
+        if self._announced_at is None or self.of_resting(weight, transposed=False, trains=True):
             return
-        if self.of_resting(weight, transposed=False, trains=True) is None:
+        if self._source(weight) is None:
+            self._recast(weight, transposed=True)
+        else:
             self._reused(weight, transposed=False)
 
     def begin_step(self) -> None:
