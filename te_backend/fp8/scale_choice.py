@@ -23,16 +23,17 @@ class ScaleChoice:
     def __init__(self) -> None:
         self._announced_at: int | None = None  # This and the like count optimizer steps.
         self._trained_with: object = None  # the weight's state in this step's first training pass
+        self._data: untracked_writes.DataWatch | None = None  # from that pass on
         self.reset()
 
     def begin_step(self) -> None:
         self._announced_at = untracked_writes.optimizer_steps
-        self._trained_with, self._missed_a_step = None, False
+        self._trained_with, self._data, self._missed_a_step = None, None, False
 
     def end_step(self) -> None:
         if self._trained_with is not None:
             self._missed_a_step = self._announced_at is None
-            self._announced_at = self._trained_with = None
+            self._announced_at = self._trained_with = self._data = None
 
     def reset(self) -> None:
         self.end_step()
@@ -40,18 +41,24 @@ class ScaleChoice:
         self._trained_at: int | None = None
         self._learnt_in_eval_at: int | None = None
 
-    def of_pass(self, weight: Tensor, *, trains: bool, gathers: bool, ranks_agree: bool) -> Scales:
-        """`ranks_agree` says that all who must would find the same `NEXT` scales."""
+    def of_pass(
+        self, weight: Tensor, *, trains: bool, gathers: bool, ranks_agree: bool, is_resident: bool
+    ) -> Scales:
+        """`ranks_agree` says that all who must would find the same `NEXT` scales. A weight
+        `is_resident` unless it is gathered anew for each pass, as under FSDP."""
         step = untracked_writes.optimizer_steps
         # Ranks that gather must end a step together, whatever one of them does to its shard.
         watched = None if gathers else weight
-        if self._trained_with not in (None, self._state_of(watched)):
+        has_changed = self._trained_with not in (None, self._state_of(watched))
+        if has_changed or (self._data and self._data.has_seen_write()):
             self.end_step()
         if trains:
             self._trained_at, self._learnt_in_eval_at = step, None
             if self._trained_with is None:
                 untracked_writes.start_counting()
                 self._trained_with = self._state_of(watched)
+                if is_resident and self._announced_at is not None and type(watched) is nn.Parameter:
+                    self._data = untracked_writes.DataWatch.of(watched)
         elif self._learnt_in_eval_at not in (None, step):
             return Scales.MEASURED
         if self._announced_at is not None and (self._trained_with or self._announced_at == step):

@@ -183,6 +183,7 @@ class LinearCall:
                 trains=trains,
                 gathers=gathers or core.scattered_shards > 1,
                 ranks_agree=agree,
+                is_resident=core.caches_weight,
             )
         self._delayed = training and self._scales is Scales.HISTORY
         self._gathers_input = core.gathered_shards > 1

@@ -154,6 +154,22 @@ def test_a_loaded_history_is_dropped_when_nobody_announces_steps(device):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
+def test_only_a_write_through_data_ends_the_step(device, grouped):
+    layer, run = build(grouped, DelayedScaling(history_length=2), device)
+    for size in (1, 3, 0.2, 7):
+        x = size * torch.randn(16, 32, device=device)
+        scored = score(layer, run, x)
+        begin_step(layer)
+        output = run(layer, x)
+        assert torch.equal(output, scored)
+        output.square().mean().backward()
+        assert all(weight.data.norm() for weight in layer.parameters())
+        assert torch.equal(score(layer, run, x), output) and torch.equal(run(layer, x), output)
+        for weight in layer.parameters():
+            weight.data.sub_(weight.grad, alpha=0.01)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
 def test_no_cast_is_reused_between_an_optimizers_step_and_the_next_step(device, grouped):
     (layer, run), x = (
         build(grouped, TensorwiseScaling(), device),
