@@ -73,6 +73,7 @@ class Llama(Tiny, nvidia.Llama2_7B):
     def task(self):
         task = super().task()
         task.vn.vn_scale = 1e-6  # Variational noise must not reach the histories.
+        task.train.learner.keep_optimizer_state_for_excluded_vars = True  # Nor may the optimizer.
         return task
 
 

@@ -75,8 +75,23 @@ def test_a_layer_used_many_times_adds_one_entry():
 @pytest.mark.parametrize("combine", [jnp.sum, jnp.mean])
 def test_the_history_survives_a_reduction_over_devices(combine):
     states = jnp.stack([state_after(5, 3, amax) for amax in (1, 8, 12)])
-    expected = [[10, 3, 5], [20, 6, 10]]  # 8 and 12 have the same exponent.
+    expected = [[16, 3, 5], [32, 6, 10]]  # 8 and 12 have the same exponent.
     np.testing.assert_allclose(read_history(combine(states, 0)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("uses", [3, 1000])
+def test_equal_amaxes_stay_exact(uses):
+    for amax in np.float32([1e-30, 0.1, 1.9999, 777.7, 1e30]):
+        mean = jnp.mean(jnp.stack([state_after(amax)] * uses), 0)
+        np.testing.assert_allclose(read_history(mean)[0, 0], amax, rtol=1e-4)
+
+
+def test_the_largest_of_several_uses_does_not_saturate():
+    xs = np.stack([np.full_like(X, amax) for amax in (250, *[130] * 7)])
+    run, state = with_gradients(jax.vmap(delayed(), (0, None, None))), empty_state(RECIPE)
+    for _ in range(2):
+        outputs, *_, state = run(xs, np.eye(8, dtype=np.float32), state, xs)
+    assert error(outputs[0], xs[0]) < 0.04
 
 
 @pytest.mark.parametrize(

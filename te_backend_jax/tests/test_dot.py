@@ -130,6 +130,11 @@ def test_vmap_scales_each_example_by_itself(recipe):
     assert_close(results, (outputs, grad_inputs, sum(grad_weights)))
 
 
+def test_vmap_takes_a_numpy_array_that_jit_closes_over():
+    x, dot = np.ones((2, 4, 8), np.float32), jax.vmap(product(TENSORWISE), (0, None))
+    np.testing.assert_allclose(jax.jit(lambda weight: dot(x, weight))(x[0].T), 8, rtol=1e-6)
+
+
 @both_recipes
 def test_scan_equals_numpy_and_remat_changes_no_bit(recipe):
     x, weights, grad = random(0, 3, 5, 130), random(1, 3, 130, 6), random(2, 3, 5, 6)

@@ -18,8 +18,8 @@ import te_backend_jax as te
 import test_delayed
 import test_dot
 import test_sharding
-from reference import stored_operands
-from support import BLOCKWISE, ROOT, TENSORWISE, both_recipes, product, with_gradients
+from reference import error, random, stored_operands
+from support import BLOCKWISE, ROOT, SUM_ERROR, TENSORWISE, both_recipes, product, with_gradients
 from te_backend_jax import kernels
 from te_backend_jax.quantized import MatrixShape, Scaling
 from test_cast import DTYPES, both_dtypes, bytes_of, every_granularity
@@ -110,6 +110,13 @@ class TestAsThePlainPathIs:
     def test_fields(self, recipe):
         test_dot.test_a_recipes_fields_are_honoured(recipe)
 
+    def test_blocks_end_with_a_long_axis(self, monkeypatch):
+        operands = random(0, 2, 520, 16), random(1, 16, 2, 530), random(2, 2, 520, 2, 530)
+        results = with_gradients(product(BLOCKWISE, test_sharding.PROJECTION))(*operands)
+        monkeypatch.setenv(kernels.SWITCH, "0")
+        expected = with_gradients(product(BLOCKWISE, test_sharding.PROJECTION))(*operands)
+        assert max(map(error, results, expected)) < SUM_ERROR
+
     def test_a_field_may_be_zero_for_false(self):
         x = jnp.ones((3, 3))  # A new shape, or the trace of an equal recipe could be reused.
         results = with_gradients(product(te.TensorwiseScaling(fp8_wgrad=0)))(x, x, x)
@@ -137,10 +144,10 @@ class TestAsThePlainPathIs:
 
 @both_recipes
 def test_a_product_on_the_cpu_of_a_hopper_machine_runs_in_plain_jax(monkeypatch, recipe):
-    cpu, random = jax.devices("cpu")[0], np.random.default_rng(0)
+    cpu, generator = jax.devices("cpu")[0], np.random.default_rng(0)
     # These shapes are new, or a trace for the stand-in could be reused.
     shapes = (3, 7, 137), (137, 19), (3, 7, 19)
-    operands = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+    operands = [generator.normal(size=shape).astype(np.float32) for shape in shapes]
     function = product(recipe, (((2,), (0,)), ((), ())))
     monkeypatch.setattr(kernels, "PLATFORM", "cuda")
     monkeypatch.setattr(kernels, "are_chosen", lambda *_: False)

@@ -81,6 +81,32 @@ def test_shards_need_not_hold_whole_blocks(recipe, sizes, expected):
     assert_equal_numpy(results, operands, recipe)
 
 
+INNER_AXES = {  # the input's shape and the weight's, and how they and the output are sharded
+    "sequence first": ((256, 8, 128), (128, 256), P(None, "data"), P(None, "tensor")),
+    "ragged sequence": ((4, 1000, 128), (128, 128), P("data", "tensor"), P()),
+    "gate and up": ((2, 128, 128), (128, 2, 2752), P("data"), P(None, None, "tensor")),
+}
+
+
+@pytest.mark.parametrize("layout", INNER_AXES)
+def test_a_sharded_inner_axis_is_not_gathered(layout):
+    x_shape, weight_shape, x_spec, weight_spec = INNER_AXES[layout]
+    output_spec = P(*(*x_spec, None)[:2], *weight_spec[1:])
+    shapes = x_shape, weight_shape, (*x_shape[:2], *weight_shape[1:])
+    operands = tuple(random(seed, *shape) for seed, shape in enumerate(shapes))
+    function = product(BLOCKWISE, PROJECTION)
+    results, collectives = run_sharded(function, operands, (x_spec, weight_spec, output_spec))
+    assert collectives <= {"all-reduce", "collective-permute"}
+
+    def flat(x):
+        """Zeros fill the blocks that end with a long axis."""
+        x = np.pad(x, [(0, -size % 128 if size > 512 else 0) for size in x.shape])
+        is_weight = x.shape[0] == weight_shape[0]
+        return x.reshape(len(x) if is_weight else x.shape[0] * x.shape[1], -1)
+
+    assert_equal_numpy(map(flat, results), map(flat, operands), BLOCKWISE)
+
+
 def test_blocks_may_span_sharded_heads():
     x, weight, grad = operands = operands_of(128, 256, 128)
     by_head = x.reshape(2, 128, 4, 64), weight.reshape(4, 64, 128), grad

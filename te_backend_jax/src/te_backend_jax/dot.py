@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from te_backend_jax import core, history, kernels, meshes, plain
-from te_backend_jax.quantized import MatrixShape
-from te_backend_jax.recipes import DelayedScaling, Recipe
+from te_backend_jax.quantized import BLOCK, MatrixShape, restarts_blocks
+from te_backend_jax.recipes import BlockwiseScaling, DelayedScaling, Recipe
 
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 
@@ -70,7 +70,7 @@ def stateful_dot_general(
         assert state is not None
         history.check_state(state, recipe)
     _check_precision(precision)
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = _as_array(lhs), _as_array(rhs)
     _check_dtype("lhs", lhs.dtype)
     _check_dtype("rhs", rhs.dtype)
     if preferred_element_type is None:
@@ -88,6 +88,11 @@ def stateful_dot_general(
     )
     product = functools.partial(_contract, dimension_numbers, recipe, dtype)
     return meshes.call(product, (lhs, rhs, state), result)
+
+
+def _as_array(x: ArrayLike) -> Array:
+    """Under `jit` and `vmap`, a custom gradient fails on a NumPy array unless it is copied."""
+    return jnp.array(x, copy=isinstance(x, jax.core.Tracer))
 
 
 def check_recipe(recipe: object) -> None:
@@ -126,8 +131,23 @@ def _contract(
     x, input_shape = _as_matrices(lhs, lhs_batch, lhs_free, lhs_summed)
     weight, weight_shape = _as_matrices(rhs, rhs_batch, rhs_summed, rhs_free)
     ops = kernels if kernels.are_chosen(recipe, input_shape, weight_shape) else plain
+    sizes = input_shape.batch + input_shape.rows + weight_shape.cols
+    if ops is kernels and isinstance(recipe, BlockwiseScaling):
+        x, input_shape = _with_whole_blocks(x, input_shape)
+        weight, weight_shape = _with_whole_blocks(weight, weight_shape)
     problem = core.Problem(recipe, ops, input_shape, weight_shape, x.dtype, weight.dtype, dtype)
-    return core.linear(problem, x, weight, state)
+    return core.linear(problem, x, weight, state)[tuple(map(slice, sizes))]
+
+
+def _with_whole_blocks(x: Array, shape: MatrixShape) -> tuple[Array, MatrixShape]:
+    """The kernels merge a side's axes, so zeros must fill the blocks that end with one of them."""
+    rows, cols = (
+        (*sizes[:-1], sizes[-1] + -sizes[-1] % BLOCK) if restarts_blocks(sizes) else sizes
+        for sizes in (shape.rows, shape.cols)
+    )
+    padded = shape._replace(rows=rows, cols=cols)
+    widths = [(0, new - old) for new, old in zip(padded.sizes, shape.sizes, strict=True)]
+    return jnp.pad(x, widths), padded
 
 
 def _as_matrices(x: Array, *sides: Any) -> tuple[Array, MatrixShape]:

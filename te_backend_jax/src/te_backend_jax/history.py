@@ -3,27 +3,32 @@
 A gradient's amax is known only in the backward pass, whose one way out is a gradient. JAX sums
 those over all uses of a layer, and training loops sum or average them over microbatches and
 devices. So the state is stored in a form that still reads right after that. It has a row for the
-input and one for the output's gradient, each in three parts:
+input and one for the output's gradient, each in four parts:
 
     entries   the history that the last step used, newest first, times the number of uses
     counts    for each FP32 exponent, how many uses in that step met an amax with it
     sums      for each FP32 exponent, the sum of those amaxes
+    squares   for each FP32 exponent, the sum of their mantissas' squares
 
-The step's entry is the mean of the amaxes with the highest exponent. That is exact for one use,
-and more than half of the largest for several.
+The step's entry comes from the amaxes with the highest exponent. If they are equal, as for a single
+use, it is their mean. Otherwise it is the next power of two, so that none of them would saturate.
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from te_backend_jax.recipes import DelayedScaling
 from te_backend_jax.rounding import MANTISSA, is_usable
 
 EXPONENTS = 256
+# The power of two at which each exponent's values begin. The first and last hold no usable amax.
+BASES = np.ldexp(np.float32(1), np.arange(EXPONENTS).clip(1, 254) - 127)
+NO_SPREAD = 4e-6  # the variance of equal mantissas, after the rounding of their sums
 
 
 def state_shape(recipe: DelayedScaling) -> tuple[int, int]:
-    return 2, recipe.history_length + 2 * EXPONENTS
+    return 2, recipe.history_length + 3 * EXPONENTS
 
 
 def empty_state(recipe: DelayedScaling) -> Array:
@@ -43,11 +48,14 @@ def check_state(state: Array, recipe: DelayedScaling) -> None:
 
 def read_history(state: Array) -> Array:
     """The amax of past steps, newest first, as [2, history_length]: input, then gradient."""
-    length = state.shape[-1] - 2 * EXPONENTS
-    entries, counts, sums = jnp.split(state, [length, length + EXPONENTS], -1)
+    length = state.shape[-1] - 3 * EXPONENTS
+    entries, (counts, sums, squares) = state[..., :length], jnp.split(state[..., length:], 3, -1)
     uses = counts.sum(-1, keepdims=True)
     entries = entries / jnp.where(uses > 0, uses, 1)
-    newest = jnp.max(sums / jnp.where(counts > 0, counts, 1), -1, keepdims=True)
+    means, mean_squares = (total / jnp.where(counts > 0, counts, 1) for total in (sums, squares))
+    bases = BASES.reshape(*[1] * (state.ndim - 1), -1)
+    differ = mean_squares - (means / bases) ** 2 > NO_SPREAD
+    newest = jnp.max(jnp.where(differ, 2 * jnp.asarray(bases), means), -1, keepdims=True)
     shifted = jnp.concatenate([newest, entries[..., :-1]], -1)
     return jnp.where(is_usable(newest), shifted, entries)
 
@@ -63,4 +71,5 @@ def next_state(history: Array, amax: Array) -> Array:
     amax = jnp.where(is_usable(amax), amax, 0)[:, None]
     exponent = lax.bitcast_convert_type(amax, jnp.int32) >> MANTISSA
     counts = (exponent == jnp.arange(EXPONENTS, dtype=jnp.int32)[None]).astype(jnp.float32)
-    return jnp.concatenate([history, counts, counts * amax], -1)
+    sums = counts * amax
+    return jnp.concatenate([history, counts, sums, (sums / BASES[None]) ** 2], -1)

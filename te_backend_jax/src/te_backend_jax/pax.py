@@ -103,7 +103,23 @@ def _change_children(kind: Any, change: Callable[[Any, Any], Any]) -> None:
 def patch_trainer(trainer: Any) -> None:
     """Keeps Paxml from treating an amax history as an ordinary weight or gradient."""
     _keep_noise_from_histories(trainer.tasks_lib.SingleTask)
+    _keep_histories_from_optimizers(trainer.tasks_lib)
     _refuse_learners(trainer)
+
+
+def _keep_histories_from_optimizers(tasks: Any) -> None:
+    """`keep_optimizer_state_for_excluded_vars` would give them state that no update expects."""
+    original = tasks.get_excluded_var_mask_for_opt
+
+    @functools.wraps(original)
+    def get_excluded_var_mask_for_opt(var_weight_hparams: Any, learner: Any) -> Any:
+        return jax.tree.map(
+            lambda kind, is_excluded: is_excluded or base_layer.var_overwrite_with_gradient(kind),
+            var_weight_hparams,
+            original(var_weight_hparams, learner),
+        )
+
+    tasks.get_excluded_var_mask_for_opt = get_excluded_var_mask_for_opt
 
 
 def _keep_noise_from_histories(task: Any) -> None:

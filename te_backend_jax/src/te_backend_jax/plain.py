@@ -14,6 +14,7 @@ from te_backend_jax.quantized import (
     MatrixShape,
     Operand,
     Scaling,
+    restarts_blocks,
     transpose,
 )
 from te_backend_jax.rounding import scales_for, to_fp8
@@ -71,8 +72,11 @@ def _dot(a: Array, b: Array, a_shape: MatrixShape, precision: lax.Precision | No
 
 def _cast_blocks(x: Array, shape: MatrixShape, scaling: Scaling) -> Fp8Matrix:
     merged, window = _blocking(shape, scaling.granularity)
-    padding = [(0, -size % side) for size, side in zip(merged, window, strict=True)]
-    magnitudes = jnp.abs(x).astype(jnp.float32).reshape(merged)
+    # XLA splits a plain reduction over devices, but not a window that spans them all.
+    whole = [axis for axis, side in enumerate(window) if side >= merged[axis] > 0]
+    magnitudes = jnp.abs(x).astype(jnp.float32).reshape(merged).max(whole, keepdims=True)
+    window = [1 if axis in whole else side for axis, side in enumerate(window)]
+    padding = [(0, -size % side) for size, side in zip(magnitudes.shape, window, strict=True)]
     amax = lax.reduce_window(magnitudes, -math.inf, lax.max, window, window, padding)
     scale, scale_inv = scales_for(amax, scaling.dtype, power_of_two=True)
     data = to_fp8(x, _spread(scale, shape, scaling.granularity), scaling.dtype)
@@ -89,22 +93,27 @@ def _spread(scales: Array, shape: MatrixShape, granularity: Granularity) -> Arra
     """Gives each element the scale of its block."""
     merged, window = _blocking(shape, granularity)
     for axis, side in enumerate(window):
-        if side > 1:
+        if 1 < side < merged[axis]:
             scales = lax.slice_in_dim(jnp.repeat(scales, side, axis), 0, merged[axis], axis=axis)
-    return scales.reshape(shape.sizes)
+    return jnp.broadcast_to(scales, merged).reshape(shape.sizes)
 
 
 def _blocking(shape: MatrixShape, granularity: Granularity) -> tuple[list[int], list[int]]:
-    """A shape in which blocks run along single axes, and a block's extent along each axis."""
+    """A shape in which blocks are boxes, and a block's extent along each axis.
+
+    XLA gathers a sharded axis to merge it into an outer one, so as few are merged as can be.
+    """
     merged, window = [*shape.batch], [1] * len(shape.batch)
     for sizes, side in (
         (shape.rows, BLOCK if granularity is Granularity.TILE else 1),
         (shape.cols, BLOCK),
     ):
-        # Axes are merged only as far as a block reaches across them.
-        kept = max(len(sizes) - 1, 0)
-        while kept and math.prod(sizes[kept:]) % side:
-            kept -= 1
-        merged += [*sizes[:kept], math.prod(sizes[kept:])]
-        window += [1] * kept + [side]
+        inner = len(sizes)  # A block holds the axes from here on whole,
+        while inner > 1 and sizes[inner - 1] and side % math.prod(sizes[inner - 1 :]) == 0:
+            inner -= 1
+        outer = max(inner - 1, 0)  # and reaches across those from here on.
+        while outer and math.prod(sizes[outer:]) % side and not restarts_blocks(sizes):
+            outer -= 1
+        merged += [*sizes[:outer], math.prod(sizes[outer:inner]), *sizes[inner:]]
+        window += [*[1] * outer, side // math.prod(sizes[inner:]), *sizes[inner:]]
     return merged, window
