@@ -66,14 +66,14 @@ def test_the_library_loads_without_a_gpu_and_exports_its_handlers(handlers):
 
 
 @both_recipes
-def test_hopper_takes_them_where_they_win_unless_told_otherwise(switched_on, monkeypatch, recipe):
+def test_hopper_takes_them_unless_told_otherwise(switched_on, monkeypatch, recipe):
     assert calls(product(recipe), *stored_operands()) == [3, 3]
     monkeypatch.setenv(kernels.SWITCH, "0")
     assert calls(product(recipe), *stored_operands()) == [0, 0]
     monkeypatch.delenv(kernels.SWITCH)
     for is_hopper in (False, True):
         monkeypatch.setattr(kernels, "_is_hopper", lambda answer=is_hopper: answer)
-        count = 3 * (is_hopper and recipe == BLOCKWISE)
+        count = 3 * is_hopper
         assert calls(product(recipe), *stored_operands()) == [count, count]
 
 
@@ -92,7 +92,7 @@ def test_buffers_equal_the_torch_sides_padding_included(handlers, torch_results,
 
 
 @pytest.mark.usefixtures("switched_on")
-@pytest.mark.filterwarnings("error:TE_BACKEND_JAX_KERNELS")
+@pytest.mark.filterwarnings("error:a product runs in plain JAX")
 class TestAsThePlainPathIs:
     @pytest.mark.parametrize("name, recipe", [("tensorwise", TENSORWISE), ("blockwise", BLOCKWISE)])
     def test_against_torch(self, torch_results, name, recipe):

@@ -130,7 +130,7 @@ def _contract(
     rhs_free = [axis for axis in range(rhs.ndim) if axis not in (*rhs_batch, *rhs_summed)]
     x, input_shape = _as_matrices(lhs, lhs_batch, lhs_free, lhs_summed)
     weight, weight_shape = _as_matrices(rhs, rhs_batch, rhs_summed, rhs_free)
-    ops = kernels if kernels.are_chosen(recipe, input_shape, weight_shape) else plain
+    ops = kernels if kernels.are_chosen(input_shape, weight_shape) else plain
     sizes = input_shape.batch + input_shape.rows + weight_shape.cols
     if ops is kernels and isinstance(recipe, BlockwiseScaling):
         x, input_shape = _with_whole_blocks(x, input_shape)

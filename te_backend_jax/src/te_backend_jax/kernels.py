@@ -25,7 +25,6 @@ from jax.typing import DTypeLike
 from _te_backend_jax_startup import is_set
 from te_backend_jax import meshes, plain
 from te_backend_jax.quantized import BLOCK, Fp8Matrix, Granularity, MatrixShape, Operand, Scaling
-from te_backend_jax.recipes import BlockwiseScaling, Recipe
 
 SWITCH = "TE_BACKEND_JAX_KERNELS"
 HANDLERS = ("te_backend_cast", "te_backend_gemm")
@@ -33,13 +32,10 @@ PLATFORM = "cuda"  # the one that has the handlers, as lowering names it
 WORKSPACE_BYTES = 32 << 20  # what cuBLASLt recommends for Hopper
 
 
-def are_chosen(recipe: Recipe, *shapes: MatrixShape) -> bool:
+def are_chosen(*shapes: MatrixShape) -> bool:
     """Whether the kernels take a product of these shapes. Unless `SWITCH` says otherwise, they do
-    on Hopper, for the recipe that they run faster than XLA does."""
-    if os.environ.get(SWITCH):
-        are_wanted = is_set(SWITCH)
-    else:
-        are_wanted = isinstance(recipe, BlockwiseScaling) and _is_hopper()
+    on Hopper, where they run every recipe faster than XLA does."""
+    are_wanted = is_set(SWITCH) if os.environ.get(SWITCH) else _is_hopper()
     if not are_wanted or any(0 in shape.sizes for shape in shapes):
         return False
     reason = why_not_on_this_machine()
@@ -48,7 +44,11 @@ def are_chosen(recipe: Recipe, *shapes: MatrixShape) -> bool:
     if not reason and shapes[0].batch:
         reason = "they take no batch dimensions"
     if reason := reason or why_not_loaded():
-        warnings.warn(f"a product runs in plain JAX, not on our kernels: {reason}", stacklevel=2)
+        warnings.warn(
+            f"a product runs in plain JAX, which is slower than our kernels: {reason} "
+            f"({SWITCH}=0 chooses plain JAX without this warning)",
+            stacklevel=2,
+        )
     return not reason
 
 
