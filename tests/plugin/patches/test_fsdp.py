@@ -28,17 +28,30 @@ def steps(flags):
     return [float(number) for step in found for number in step]
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [f"{JOB} --bf16 {MEGATRONS} --fp8-param-gather", f"{TORCHS} --bf16"],
-    ids=["megatron", "torch"],
-)
-def test_it_trains_as_ddp_does_and_resumes_exactly(tmp_path, flags):
-    whole = steps(f"{flags} --save {tmp_path} --save-interval 2")
-    # Under FSDP, each microbatch's gradient passes through autograd in BF16.
-    expected = steps(f"{JOB} --bf16 --no-gradient-accumulation-fusion")
-    assert len(whole) == 8 and whole == pytest.approx(expected, rel=2e-3)
-    assert steps(f"{flags} --load {tmp_path} --ckpt-step 2") == whole[4:]
+def ddp_steps(job):
+    """Under FSDP, each microbatch's gradient passes through autograd in BF16."""
+    return steps(f"{job} --bf16 --no-gradient-accumulation-fusion")
+
+
+def steps_that_resume_exactly(flags, folder):
+    whole = steps(f"{flags} --save {folder} --save-interval 2")
+    assert len(whole) == 8 and steps(f"{flags} --load {folder} --ckpt-step 2") == whole[4:]
+    return whole
+
+
+def test_megatrons_trains_as_ddp_does_and_resumes_exactly(tmp_path):
+    whole = steps_that_resume_exactly(f"{JOB} --bf16 {MEGATRONS} --fp8-param-gather", tmp_path)
+    assert whole == pytest.approx(ddp_steps(JOB), rel=2e-3)
+
+
+def test_torchs_trains_as_ddp_does_and_resumes_exactly(tmp_path):
+    whole, expected = steps_that_resume_exactly(f"{TORCHS} --bf16", tmp_path), ddp_steps(JOB)
+    assert whole[:2] == expected[:2]
+    assert whole[::2] == pytest.approx(expected[::2], rel=3e-4)
+    # FSDP2 reduces gradients in BF16. After an update, a weight's last bit can flip its FP8
+    # rounding, which moves so small a batch's gradient norm. So later norms are compared in BF16.
+    torchs, job = (flags.replace("--fp8-format hybrid", "") for flags in (TORCHS, JOB))
+    assert steps(f"{torchs} --bf16") == pytest.approx(ddp_steps(job), rel=1e-3)
 
 
 def first_params_norm(flags):
