@@ -54,7 +54,7 @@ def _init(
         raise Refusal(unsupported("fp8_param under torch's FSDP2; turn one off"))
     for layer in module.modules():
         if isinstance(layer, CoreOwner):
-            layer.core.caches_weight = False
+            layer.core.caches_weight, layer.core.is_fully_sharded = False, True
     original(wrapper, config, ddp_config, module, *args, **kwargs)
 
 

@@ -4,10 +4,12 @@ Evaluation takes the one that a training pass in its place would, so that the tw
 """
 
 import enum
+from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from te_backend.fp8 import untracked_writes
+from te_backend.fp8.untracked_writes import WeightSnapshot
 from te_backend.ops.extension import is_capturing
 
 
@@ -18,54 +20,51 @@ class Scales(enum.Enum):
 
 
 class ScaleChoice:
-    """A step ends when the layer has trained in it and its weight may then have been updated."""
+    """A step in which the layer has trained ends at `end_step`, or at a torch optimizer's step.
+    A loop that gave neither signal in its last step may update the weights by hand, so there the
+    step is also over while they differ from those that it began with."""
 
     def __init__(self) -> None:
         self._announced_at: int | None = None  # This and the like count optimizer steps.
-        self._trained_with: object = None  # the weight's state in this step's first training pass
-        self._data: untracked_writes.DataWatch | None = None  # from that pass on
+        self._opened_at: int | None = None  # at this step's first training pass
+        self._snapshot: WeightSnapshot | None = None  # from that pass
+        self._was_signalled = False  # whether the last step's end was
         self.reset()
 
     def begin_step(self) -> None:
-        self._announced_at = untracked_writes.optimizer_steps
-        self._trained_with, self._data, self._missed_a_step = None, None, False
+        self._close(is_signalled=self._opened_at != untracked_writes.optimizer_steps)
+        self._announced_at, self._missed_a_step = untracked_writes.optimizer_steps, False
 
     def end_step(self) -> None:
-        if self._trained_with is not None:
-            self._missed_a_step = self._announced_at is None
-            self._announced_at = self._trained_with = self._data = None
+        self._close(is_signalled=True)
 
     def reset(self) -> None:
-        self.end_step()
+        self._close(self._was_signalled)
         self._missed_a_step = False
         self._trained_at: int | None = None
         self._learnt_in_eval_at: int | None = None
 
     def of_pass(
-        self, weight: Tensor, *, trains: bool, gathers: bool, ranks_agree: bool, is_resident: bool
+        self, weights: Sequence[Tensor], *, trains: bool, may_watch: bool, ranks_agree: bool
     ) -> Scales:
-        """`ranks_agree` says that all who must would find the same `NEXT` scales. A weight
-        `is_resident` unless it is gathered anew for each pass, as under FSDP."""
+        """`may_watch` says that a change of `weights` can end the step, and `ranks_agree` that all
+        who must would find the same `NEXT` scales."""
         step = untracked_writes.optimizer_steps
-        # Ranks that gather must end a step together, whatever one of them does to its shard.
-        watched = None if gathers else weight
-        has_changed = self._trained_with not in (None, self._state_of(watched))
-        if has_changed or (self._data and self._data.has_seen_write()):
+        if self._opened_at not in (None, step):
             self.end_step()
+        is_over = bool(self._snapshot and self._snapshot.differs(weights, always_reads=not trains))
         if trains:
-            self._trained_at, self._learnt_in_eval_at = step, None
-            if self._trained_with is None:
-                untracked_writes.start_counting()
-                self._trained_with = self._state_of(watched)
-                if is_resident and self._announced_at is not None and type(watched) is nn.Parameter:
-                    self._data = untracked_writes.DataWatch.of(watched)
+            self._note_training(weights if may_watch else (), is_over)
         elif self._learnt_in_eval_at not in (None, step):
             return Scales.MEASURED
-        if self._announced_at is not None and (self._trained_with or self._announced_at == step):
+        is_announced = self._announced_at is not None
+        # Evaluation ends no step, since the weights may have been swapped in for it alone.
+        if is_announced and not is_over and step in (self._opened_at, self._announced_at):
             return Scales.HISTORY
+        is_stale = self._missed_a_step or (is_over and not trains and not is_announced)
         # A graph would replay these scales in all later steps.
-        is_current = not (self._missed_a_step or (trains and is_capturing(weight.device)))
-        return Scales.NEXT if is_current and ranks_agree else Scales.MEASURED
+        is_replayed = trains and is_capturing(weights[0].device)
+        return Scales.NEXT if ranks_agree and not (is_stale or is_replayed) else Scales.MEASURED
 
     def note_unrecorded_weight_grad(self) -> None:
         """A model may be trained in eval mode, to turn dropout off. Its history then goes stale."""
@@ -74,11 +73,18 @@ class ScaleChoice:
             untracked_writes.start_counting()
             self._learnt_in_eval_at = step
 
-    def _state_of(self, weight: Tensor | None) -> tuple[int, object]:
-        """`.data` may only have been read, which must not disturb a step that was announced."""
+    def _note_training(self, watched: Sequence[Tensor], is_over: bool) -> None:
         step = untracked_writes.optimizer_steps
-        if not isinstance(weight, nn.Parameter) or weight.is_inference():
-            return step, None
-        if self._announced_at is None and type(weight) is nn.Parameter:
-            return step, untracked_writes.state_of(weight)
-        return step, weight._version
+        self._trained_at, self._learnt_in_eval_at = step, None
+        if is_over:
+            self._close(is_signalled=False)
+        if self._opened_at is None:
+            untracked_writes.start_counting()
+            self._opened_at = step
+            if not (self._was_signalled or self._missed_a_step):
+                self._snapshot = WeightSnapshot.of(watched)
+
+    def _close(self, is_signalled: bool) -> None:
+        if self._opened_at is not None:
+            self._was_signalled, self._missed_a_step = is_signalled, self._announced_at is None
+            self._announced_at = self._opened_at = self._snapshot = None

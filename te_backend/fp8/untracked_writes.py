@@ -1,7 +1,7 @@
 """Notices the ways of changing a weight that torch's version counter misses."""
 
 import functools
-import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,38 +17,40 @@ _DATA = vars(torch._C.TensorBase)["data"]
 _COUNTER = "_data_accesses"
 
 
-class DataWatch:
-    """Tells a write through a weight's `.data` from a read. It costs nothing until that is used."""
+class WeightSnapshot:
+    """The checksums of a layer's trainable weights, which tell an update from a read of `.data`,
+    and from a swap that has been undone."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-        self._before: Tensor | None = None
-        self._is_due = False
+    def __init__(self, learners: list[Tensor]) -> None:
+        self._sums, self._states = _checksums_of(learners), [*map(state_of, learners)]
 
     @staticmethod
-    def of(weight: Tensor) -> "DataWatch":
-        """It watches for as long as somebody holds it."""
-        return _watches.setdefault(id(weight), DataWatch(weight))
+    def of(weights: Sequence[Tensor]) -> "WeightSnapshot | None":
+        learners = _readable_learners(weights)
+        return WeightSnapshot(learners) if learners else None
 
-    def note_access(self) -> None:
-        self._is_due = True
-        if self._before is None:
-            self._before = self._checksum()
-
-    def has_seen_write(self) -> bool:
-        if not self._is_due or self._before is None or (now := self._checksum()) is None:
+    def differs(self, weights: Sequence[Tensor], always_reads: bool) -> bool:
+        """Reading waits for the device, so otherwise it takes a sign that they were touched."""
+        learners = _readable_learners(weights)
+        states = [*map(state_of, learners)]
+        if not learners or (states == self._states and not always_reads):
             return False
-        self._is_due = now.item() != self._before.item()
-        return self._is_due
-
-    def _checksum(self) -> Tensor | None:
-        weight = self._weight.detach()
-        if not weight.untyped_storage().nbytes() or weight.is_meta or is_capturing(weight.device):
-            return None
-        return checksums([weight.flatten().view(torch.int16)])
+        if not torch.equal(_checksums_of(learners).cpu(), self._sums.cpu()):
+            return True
+        self._states = states
+        return False
 
 
-_watches = weakref.WeakValueDictionary[int, DataWatch]()  # by the weight's id
+def _readable_learners(weights: Sequence[Tensor]) -> list[Tensor]:
+    """An FP8 parameter is left out, since only an optimizer has its master weight."""
+    if not weights or weights[0].is_meta or is_capturing(weights[0].device):
+        return []
+    plain = (one for one in weights if type(one) is nn.Parameter and not one.is_inference())
+    return [one for one in plain if one.requires_grad]
+
+
+def _checksums_of(weights: Sequence[Tensor]) -> Tensor:
+    return checksums([one.detach().contiguous().view(-1).view(torch.int16) for one in weights])
 
 
 @functools.cache
@@ -76,8 +78,6 @@ def _note_access(parameter: nn.Parameter) -> None:
     state = vars(parameter)
     if _COUNTER in state:
         state[_COUNTER] += 1
-    if watch := _watches.get(id(parameter)):
-        watch.note_access()
 
 
 def _get_data(parameter: nn.Parameter) -> Tensor:

@@ -9,7 +9,7 @@ The core never reads a plain activation of its own accord. It says which forms i
 goes through the core's `comms`, which may or may not overlap it with the GEMMs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -53,6 +53,7 @@ class LinearCore:
         self.accumulate_main_grad = accumulate_main_grad
         self.deterministic = deterministic
         self.caches_weight = True
+        self.is_fully_sharded = False  # whether FSDP gathers the weight anew for each pass
         self.recipe: Recipe | None = None
         self.weight_cast: WeightCast | None = None
         self.histories: tuple[AmaxHistory, ...] = ()  # of the input, then of the gradient
@@ -178,21 +179,19 @@ class LinearCall:
             # Each rank would gather bytes that were made with a scale of its own.
             gathers = core.gathered_shards > 1
             agree = not gathers or core.must_measure or self.histories[0].is_reduced
+            # Ranks that gather must end a step together, whatever one of them does to its shard.
+            may_watch = not (gathers or core.scattered_shards > 1 or core.is_fully_sharded)
             self._scales = core.scale_choice.of_pass(
-                self._watched_weight(),
-                trains=trains,
-                gathers=gathers or core.scattered_shards > 1,
-                ranks_agree=agree,
-                is_resident=core.caches_weight,
+                self._watched_weights(), trains=trains, may_watch=may_watch, ranks_agree=agree
             )
         self._delayed = training and self._scales is Scales.HISTORY
         self._gathers_input = core.gathered_shards > 1
         self._gathers_grad = core.scattered_shards > 1
         self._input_scaling: Scaling | None = None
 
-    def _watched_weight(self) -> Tensor:
-        """The parameter whose change tells that a step has ended."""
-        return self.weight
+    def _watched_weights(self) -> Sequence[Tensor]:
+        """The parameters whose change tells that a step has ended."""
+        return (self.weight,)
 
     # Forward
 

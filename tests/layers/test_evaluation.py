@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from support.numerics import RECIPES
 
 from te_backend import DelayedScaling, GroupedLinear, Linear, TensorwiseScaling, begin_step
+from te_backend.fp8 import untracked_writes
 
 MODES = {
     "eval": (False, contextlib.nullcontext),
@@ -153,9 +155,26 @@ def test_a_loaded_history_is_dropped_when_nobody_announces_steps(device):
     assert torch.equal(resumed(100 * x), current(100 * x))
 
 
+def writers(layer, way):
+    """For each weight, a function that gives a tensor through which to write it."""
+    weights = [*layer.parameters()]
+    if way == "alias":
+        return [lambda alias=weight.data: alias for weight in weights]
+    if way == "data":
+        return [lambda weight=weight: weight.data for weight in weights]
+    return [weight.detach for weight in weights]
+
+
+every_way = pytest.mark.parametrize("way", ["data", "alias", "in-place"])
+
+
 @pytest.mark.parametrize("grouped", [False, True])
-def test_only_a_write_through_data_ends_the_step(device, grouped):
+@pytest.mark.parametrize("caches", [False, True])
+@every_way
+def test_an_update_by_hand_ends_the_step_and_a_read_does_not(device, grouped, caches, way):
     layer, run = build(grouped, DelayedScaling(history_length=2), device)
+    layer.core.caches_weight = caches
+    *_, (weight, writer) = zip(layer.parameters(), writers(layer, way), strict=True)
     for size in (1, 3, 0.2, 7):
         x = size * torch.randn(16, 32, device=device)
         scored = score(layer, run, x)
@@ -165,8 +184,44 @@ def test_only_a_write_through_data_ends_the_step(device, grouped):
         output.square().mean().backward()
         assert all(weight.data.norm() for weight in layer.parameters())
         assert torch.equal(score(layer, run, x), output) and torch.equal(run(layer, x), output)
-        for weight in layer.parameters():
-            weight.data.sub_(weight.grad, alpha=0.01)
+        writer().sub_(weight.grad, alpha=0.01)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("update", ["optimizer", "by-hand"])
+@every_way
+def test_scoring_other_weights_between_microbatches_disturbs_nothing(device, grouped, update, way):
+    layer, run = build(grouped, DelayedScaling(), device)
+    unscored = copy.deepcopy(layer)
+    optimizer = torch.optim.SGD([*layer.parameters(), *unscored.parameters()], lr=0.01)
+    targets = writers(layer, way)
+    for step in range(4):
+        begin_step(layer), begin_step(unscored)
+        for size in (1, 0.5, 2 + step):
+            x = size * torch.randn(16, 32, device=device)
+            for factor in (0.5, 2):  # The second puts the weights back.
+                for target in targets:
+                    target().mul_(factor)
+                score(layer, run, x)
+            outputs = run(layer, x), run(unscored, x)
+            assert torch.equal(*outputs)
+            sum(output.square().mean() for output in outputs).backward()
+        optimizer.step() if update == "optimizer" else (by_hand(layer), by_hand(unscored))
+        optimizer.zero_grad()
+    assert all(map(torch.equal, layer.state_dict().values(), unscored.state_dict().values()))
+
+
+def test_a_loop_with_an_optimizer_reads_its_weights_in_the_first_step_alone(device):
+    layer, x = build(False, DelayedScaling(), device)[0], torch.randn(16, 32, device=device)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    with mock.patch.object(untracked_writes, "checksums", wraps=untracked_writes.checksums) as read:
+        for _ in range(3):
+            begin_step(layer)
+            layer(x).sum().backward()
+            layer(x).sum().backward()
+            optimizer.step()
+            layer.eval()(x), layer.train()
+    assert read.call_count == 1
 
 
 @pytest.mark.parametrize("grouped", [False, True])

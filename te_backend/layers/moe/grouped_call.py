@@ -24,14 +24,14 @@ class GroupedCall(LinearCall):
         training: bool,
         groups: Groups,
     ) -> None:
-        self.groups, self._first_weight = groups, weights[0]
+        self.groups = groups
         self._weights = ParameterStack(weights, core.accumulate_main_grad)
         self._biases = ParameterStack(biases, core.accumulate_main_grad) if biases else None
         bias = self._biases.tensor if self._biases else None
         super().__init__(core, self._weights.tensor, bias, training)
 
-    def _watched_weight(self) -> Tensor:
-        return self._first_weight
+    def _watched_weights(self) -> Sequence[Tensor]:
+        return self._weights.members
 
     def input_request(self, keep_transposed: bool = False) -> Request:
         return super().input_request(keep_transposed).within(self.groups)

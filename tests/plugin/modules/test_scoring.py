@@ -65,6 +65,21 @@ def test_scores_equal_the_training_pass_on_two_ranks():
     run_ranks(2, score_on_two_ranks)
 
 
+@pytest.mark.parametrize("through", [lambda weight: weight.data, torch.Tensor.detach])
+def test_scoring_a_reference_policy_in_each_microbatch_leaves_training_alone(through):
+    model, plain = (make_model(**MOE, **FP8["delayed"]) for _ in range(2))
+
+    def forward(run, tokens):
+        for factor in (0.5, 2):  # The second puts the weights back.
+            for weight in model.parameters():
+                through(weight).mul_(factor)
+            score(model, [0])
+        return token_losses(run, tokens)
+
+    scored = Trainer(model, microbatches=3, forward=forward)
+    assert_same_training(scored, Trainer(plain, microbatches=3), steps=3)
+
+
 @pytest.mark.parametrize("precision", FP8.values(), ids=FP8)
 def test_older_weights_in_ddps_buffer_give_their_scores(precision):
     start_megatron(fp8_output_head=True)
