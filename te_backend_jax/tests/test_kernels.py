@@ -110,7 +110,7 @@ class TestAsThePlainPathIs:
     def test_fields(self, recipe):
         test_dot.test_a_recipes_fields_are_honoured(recipe)
 
-    def test_blocks_end_with_a_long_axis(self, monkeypatch):
+    def test_blocks_run_across_axes(self, monkeypatch):
         operands = random(0, 2, 520, 16), random(1, 16, 2, 530), random(2, 2, 520, 2, 530)
         results = with_gradients(product(BLOCKWISE, test_sharding.PROJECTION))(*operands)
         monkeypatch.setenv(kernels.SWITCH, "0")

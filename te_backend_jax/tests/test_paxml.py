@@ -133,3 +133,8 @@ def test_the_einsum_equals_numpys_on_values_that_fp8_holds(equation, x, weight):
     x, weight = (generator.integers(-2, 3, shape).astype("f") for shape in (x, weight))
     variables = layer.init(jax.random.key(0), equation, x, weight)
     assert error(layer.apply(variables, equation, x, weight), np.einsum(equation, x, weight)) < 1e-6
+
+
+def test_nnx_on_paxmls_flax_names_the_release_that_it_needs():
+    with pytest.raises(ImportError, match=r"need Flax 0\.11 or newer"):
+        import te_backend_jax.nnx  # noqa: F401

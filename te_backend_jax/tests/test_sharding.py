@@ -85,6 +85,10 @@ INNER_AXES = {  # the input's shape and the weight's, and how they and the outpu
     "sequence first": ((256, 8, 128), (128, 256), P(None, "data"), P(None, "tensor")),
     "ragged sequence": ((4, 1000, 128), (128, 128), P("data", "tensor"), P()),
     "gate and up": ((2, 128, 128), (128, 2, 2752), P("data"), P(None, None, "tensor")),
+    "odd batch, sequence first": ((256, 24, 128), (128, 256), P(None, "data"), P(None, "tensor")),
+    "short sequence": ((8, 200, 128), (128, 128), P("data", "tensor"), P()),
+    "combined QKV": ((2, 128, 128), (128, 3, 12, 96), P("data"), P(None, None, "tensor")),
+    "few heads": ((2, 128, 128), (128, 3, 6, 32), P("data"), P(None, None, "tensor")),
 }
 
 
@@ -99,9 +103,7 @@ def test_a_sharded_inner_axis_is_not_gathered(layout):
     assert collectives <= {"all-reduce", "collective-permute"}
 
     def flat(x):
-        """Zeros fill the blocks that end with a long axis."""
-        x = np.pad(x, [(0, -size % 128 if size > 512 else 0) for size in x.shape])
-        is_weight = x.shape[0] == weight_shape[0]
+        is_weight = x.shape == weight_shape
         return x.reshape(len(x) if is_weight else x.shape[0] * x.shape[1], -1)
 
     assert_equal_numpy(map(flat, results), map(flat, operands), BLOCKWISE)

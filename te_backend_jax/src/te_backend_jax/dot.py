@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from te_backend_jax import core, history, kernels, meshes, plain
-from te_backend_jax.quantized import BLOCK, MatrixShape, restarts_blocks
-from te_backend_jax.recipes import BlockwiseScaling, DelayedScaling, Recipe
+from te_backend_jax.quantized import MatrixShape
+from te_backend_jax.recipes import DelayedScaling, Recipe
 
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 
@@ -131,23 +131,8 @@ def _contract(
     x, input_shape = _as_matrices(lhs, lhs_batch, lhs_free, lhs_summed)
     weight, weight_shape = _as_matrices(rhs, rhs_batch, rhs_summed, rhs_free)
     ops = kernels if kernels.are_chosen(input_shape, weight_shape) else plain
-    sizes = input_shape.batch + input_shape.rows + weight_shape.cols
-    if ops is kernels and isinstance(recipe, BlockwiseScaling):
-        x, input_shape = _with_whole_blocks(x, input_shape)
-        weight, weight_shape = _with_whole_blocks(weight, weight_shape)
     problem = core.Problem(recipe, ops, input_shape, weight_shape, x.dtype, weight.dtype, dtype)
-    return core.linear(problem, x, weight, state)[tuple(map(slice, sizes))]
-
-
-def _with_whole_blocks(x: Array, shape: MatrixShape) -> tuple[Array, MatrixShape]:
-    """The kernels merge a side's axes, so zeros must fill the blocks that end with one of them."""
-    rows, cols = (
-        (*sizes[:-1], sizes[-1] + -sizes[-1] % BLOCK) if restarts_blocks(sizes) else sizes
-        for sizes in (shape.rows, shape.cols)
-    )
-    padded = shape._replace(rows=rows, cols=cols)
-    widths = [(0, new - old) for new, old in zip(padded.sizes, shape.sizes, strict=True)]
-    return jnp.pad(x, widths), padded
+    return core.linear(problem, x, weight, state)
 
 
 def _as_matrices(x: Array, *sides: Any) -> tuple[Array, MatrixShape]:

@@ -2,12 +2,17 @@
 
 from typing import Any
 
-from flax import nnx
+import flax
 from jax import Array
 
 from te_backend_jax.dot import check_recipe, stateful_dot_general
 from te_backend_jax.history import empty_state, read_history
 from te_backend_jax.recipes import DelayedScaling, Recipe
+
+if tuple(map(int, flax.__version__.split(".")[:2])) < (0, 11):
+    raise ImportError(f"NNX layers need Flax 0.11 or newer, and this is {flax.__version__}")
+
+from flax import nnx
 
 __all__ = ["AmaxHistory", "DotGeneral", "read_history"]
 

@@ -1,20 +1,18 @@
 """The cast and the GEMM in plain JAX, which XLA compiles and partitions for any device."""
 
 import functools
-import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from te_backend_jax import blocks
 from te_backend_jax.quantized import (
-    BLOCK,
     Fp8Matrix,
     Granularity,
     MatrixShape,
     Operand,
     Scaling,
-    restarts_blocks,
     transpose,
 )
 from te_backend_jax.rounding import scales_for, to_fp8
@@ -71,49 +69,13 @@ def _dot(a: Array, b: Array, a_shape: MatrixShape, precision: lax.Precision | No
 
 
 def _cast_blocks(x: Array, shape: MatrixShape, scaling: Scaling) -> Fp8Matrix:
-    merged, window = _blocking(shape, scaling.granularity)
-    # XLA splits a plain reduction over devices, but not a window that spans them all.
-    whole = [axis for axis, side in enumerate(window) if side >= merged[axis] > 0]
-    magnitudes = jnp.abs(x).astype(jnp.float32).reshape(merged).max(whole, keepdims=True)
-    window = [1 if axis in whole else side for axis, side in enumerate(window)]
-    padding = [(0, -size % side) for size, side in zip(magnitudes.shape, window, strict=True)]
-    amax = lax.reduce_window(magnitudes, -math.inf, lax.max, window, window, padding)
+    amax = blocks.block_amax(x, shape, scaling.granularity)
     scale, scale_inv = scales_for(amax, scaling.dtype, power_of_two=True)
-    data = to_fp8(x, _spread(scale, shape, scaling.granularity), scaling.dtype)
+    data = to_fp8(x, blocks.spread(scale, shape, scaling.granularity), scaling.dtype)
     return Fp8Matrix(data, scale_inv, shape, scaling.granularity)
 
 
 def _dequantize(matrix: Fp8Matrix) -> Array:
     """XLA has no blockwise GEMM. The scales are powers of two, so BF16 holds these values."""
-    scale_inv = _spread(matrix.scale_inv, matrix.shape, matrix.granularity)
+    scale_inv = blocks.spread(matrix.scale_inv, matrix.shape, matrix.granularity)
     return (matrix.data.astype(jnp.float32) * scale_inv).astype(jnp.bfloat16)
-
-
-def _spread(scales: Array, shape: MatrixShape, granularity: Granularity) -> Array:
-    """Gives each element the scale of its block."""
-    merged, window = _blocking(shape, granularity)
-    for axis, side in enumerate(window):
-        if 1 < side < merged[axis]:
-            scales = lax.slice_in_dim(jnp.repeat(scales, side, axis), 0, merged[axis], axis=axis)
-    return jnp.broadcast_to(scales, merged).reshape(shape.sizes)
-
-
-def _blocking(shape: MatrixShape, granularity: Granularity) -> tuple[list[int], list[int]]:
-    """A shape in which blocks are boxes, and a block's extent along each axis.
-
-    XLA gathers a sharded axis to merge it into an outer one, so as few are merged as can be.
-    """
-    merged, window = [*shape.batch], [1] * len(shape.batch)
-    for sizes, side in (
-        (shape.rows, BLOCK if granularity is Granularity.TILE else 1),
-        (shape.cols, BLOCK),
-    ):
-        inner = len(sizes)  # A block holds the axes from here on whole,
-        while inner > 1 and sizes[inner - 1] and side % math.prod(sizes[inner - 1 :]) == 0:
-            inner -= 1
-        outer = max(inner - 1, 0)  # and reaches across those from here on.
-        while outer and math.prod(sizes[outer:]) % side and not restarts_blocks(sizes):
-            outer -= 1
-        merged += [*sizes[:outer], math.prod(sizes[outer:inner]), *sizes[inner:]]
-        window += [*[1] * outer, side // math.prod(sizes[inner:]), *sizes[inner:]]
-    return merged, window

@@ -1,7 +1,6 @@
 """The FP8 matrix, and what a cast is asked for."""
 
 import enum
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +10,6 @@ from jax.typing import DTypeLike
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 BLOCK = 128
-LONGEST_SHORT_AXIS = 512
 
 
 class Granularity(enum.IntEnum):
@@ -62,11 +60,6 @@ class Operand(NamedTuple):
     rowwise: Fp8Matrix | None
     transposed: Fp8Matrix | None
     amax: Array | None
-
-
-def restarts_blocks(sizes: tuple[int, ...]) -> bool:
-    """Whether a side's blocks end with its last axis. A long one may well be sharded."""
-    return math.prod(sizes[:-1]) > 1 and sizes[-1] > LONGEST_SHORT_AXIS
 
 
 def transpose(x: Array, shape: MatrixShape) -> Array:
