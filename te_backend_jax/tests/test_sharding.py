@@ -109,6 +109,16 @@ def test_a_sharded_inner_axis_is_not_gathered(layout):
     assert_equal_numpy(map(flat, results), map(flat, operands), BLOCKWISE)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 5), reason="this JAX has no batched scatter")
+def test_batch_shards_exchange_only_the_block_that_they_share():
+    operands = random(0, 6, 200, 128), random(1, 128, 128), random(2, 6, 200, 128)
+    shardings = [NamedSharding(MESH, spec) for spec in (P("data"), P(), P("data"))]
+    step = with_gradients(product(BLOCKWISE, PROJECTION))
+    text = step.lower(*jax.device_put(list(operands), shardings)).compile().as_text()
+    reduced = re.findall(r"= \(?(\w+\[[\d,]*\]).* all-\w+\(", text)
+    assert reduced == ["f32[128,128]"], "only the weight's gradient"
+
+
 def test_blocks_may_span_sharded_heads():
     x, weight, grad = operands = operands_of(128, 256, 128)
     by_head = x.reshape(2, 128, 4, 64), weight.reshape(4, 64, 128), grad

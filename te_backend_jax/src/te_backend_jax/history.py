@@ -10,8 +10,8 @@ input and one for the output's gradient, each in four parts:
     sums      for each FP32 exponent, the sum of those amaxes
     squares   for each FP32 exponent, the sum of their mantissas' squares
 
-The step's entry comes from the amaxes with the highest exponent. If they are equal within rounding, as
-for one use, it is their mean. Otherwise it is the next power of two, which none of them exceeds.
+The step's entry comes from the amaxes with the highest exponent. If they are equal within
+rounding, it is their mean. Otherwise it is the next power of two, which none of them exceeds.
 """
 
 import jax.numpy as jnp
