@@ -29,6 +29,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_plugin.cli.check.apex_wgrad import provide_apex_wgrad
+from te_backend.layers.owner import end_step
 
 MICROBATCHES = 4
 LLAMA = dict(
@@ -183,6 +184,8 @@ def measure(backend: str, workload: str, recipe: str, split: bool, overrides: di
             saved.append(torch.cuda.memory_allocated() - before)
             output.backward(gradient)
         outputs[:] = [output.detach()]
+        if backend == "te_backend":
+            end_step([model])  # as `finalize_model_grads` does in a job
 
     for _ in range(2):
         step()

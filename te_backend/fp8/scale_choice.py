@@ -52,7 +52,7 @@ class ScaleChoice:
         step = untracked_writes.optimizer_steps
         if self._opened_at not in (None, step):
             self.end_step()
-        is_over = bool(self._snapshot and self._snapshot.differs(weights, always_reads=not trains))
+        is_over = bool(self._snapshot and self._snapshot.differs(always_reads=not trains))
         if trains:
             self._note_training(weights if may_watch else (), is_over)
         elif self._learnt_in_eval_at not in (None, step):

@@ -22,34 +22,35 @@ class WeightSnapshot:
     and from a swap that has been undone."""
 
     def __init__(self, learners: list[Tensor]) -> None:
-        self._sums, self._states = _checksums_of(learners), [*map(state_of, learners)]
+        self._learners, self._states = learners, [*map(state_of, learners)]
+        self._versions = [one._version for one in learners]
+        self._sums = _checksums_of(learners)
 
     @staticmethod
     def of(weights: Sequence[Tensor]) -> "WeightSnapshot | None":
-        learners = _readable_learners(weights)
+        """An FP8 parameter is left out, since only an optimizer has its master weight."""
+        plain = (one for one in weights if type(one) is nn.Parameter and not one.is_inference())
+        learners = [one for one in plain if one.requires_grad]
         return WeightSnapshot(learners) if learners else None
 
-    def differs(self, weights: Sequence[Tensor], always_reads: bool) -> bool:
+    def differs(self, always_reads: bool) -> bool:
         """Reading waits for the device, so otherwise it takes a sign that they were touched."""
-        learners = _readable_learners(weights)
-        states = [*map(state_of, learners)]
-        if not learners or (states == self._states and not always_reads):
+        states = [*map(state_of, self._learners)]
+        if states == self._states and not always_reads:
             return False
-        if not torch.equal(_checksums_of(learners).cpu(), self._sums.cpu()):
+        if self._sums is None or (sums := _checksums_of(self._learners)) is None:
+            return self._versions != [one._version for one in self._learners]
+        if not torch.equal(sums.cpu(), self._sums.cpu()):
             return True
         self._states = states
         return False
 
 
-def _readable_learners(weights: Sequence[Tensor]) -> list[Tensor]:
-    """An FP8 parameter is left out, since only an optimizer has its master weight."""
-    if not weights or weights[0].is_meta or is_capturing(weights[0].device):
-        return []
-    plain = (one for one in weights if type(one) is nn.Parameter and not one.is_inference())
-    return [one for one in plain if one.requires_grad]
-
-
-def _checksums_of(weights: Sequence[Tensor]) -> Tensor:
+def _checksums_of(weights: Sequence[Tensor]) -> Tensor | None:
+    """None for weights without memory, and in a CUDA graph, whose replays nobody would compare."""
+    first = weights[0]
+    if first.is_meta or not first.untyped_storage().nbytes() or is_capturing(first.device):
+        return None
     return checksums([one.detach().contiguous().view(-1).view(torch.int16) for one in weights])
 
 

@@ -211,6 +211,20 @@ def test_scoring_other_weights_between_microbatches_disturbs_nothing(device, gro
     assert all(map(torch.equal, layer.state_dict().values(), unscored.state_dict().values()))
 
 
+@pytest.mark.parametrize("case", ["captured", "frozen-for-scoring"])
+def test_an_update_by_hand_is_seen_all_the_same(device, case):
+    layer, run = build(False, DelayedScaling(), device)
+    for size in (1, 3, 7):
+        x = size * torch.randn(16, 32, device=device)
+        scored = score(layer.requires_grad_(case != "frozen-for-scoring"), run, x)
+        begin_step(layer.requires_grad_())
+        with mock.patch.object(untracked_writes, "is_capturing", lambda _: case == "captured"):
+            output = layer(x)
+        assert torch.equal(output, scored)
+        output.square().mean().backward()
+        by_hand(layer)
+
+
 def test_a_loop_with_an_optimizer_reads_its_weights_in_the_first_step_alone(device):
     layer, x = build(False, DelayedScaling(), device)[0], torch.randn(16, 32, device=device)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)

@@ -11,6 +11,7 @@ from support.numerics import FP8_BACKWARD, FP8_FORWARD, RECIPES, error
 
 from te_backend import GroupedLinear, GroupedMLP, Linear, TensorwiseScaling, begin_step
 from te_backend.fp8 import weight_cast
+from te_backend.layers.owner import end_step
 
 PRECISIONS = {"bf16": None, **RECIPES}
 FUNCTIONS = {
@@ -265,6 +266,7 @@ def test_launches_do_not_grow_with_the_groups(recipe):
         x, counts = torch.randn(900, 64).cuda().bfloat16(), torch.full((groups,), 3).cuda()
         for _ in range(2):
             training_step(mlp, x, counts, x[:, 0])
+            end_step([mlp])  # as an optimizer's step would
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             training_step(mlp, x, counts, x[:, 0])
             torch.cuda.synchronize()
