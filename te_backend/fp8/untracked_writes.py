@@ -21,7 +21,7 @@ class WeightSnapshot:
     """The checksums of a layer's trainable weights, which tell an update from a read of `.data`,
     and from a swap that has been undone."""
 
-    def __init__(self, learners: list[Tensor]) -> None:
+    def __init__(self, learners: Sequence[Tensor]) -> None:
         self._learners, self._states = learners, [*map(state_of, learners)]
         self._versions = [one._version for one in learners]
         self._sums = _checksums_of(learners)
