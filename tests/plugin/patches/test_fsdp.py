@@ -48,8 +48,10 @@ def test_torchs_trains_as_ddp_does_and_resumes_exactly(tmp_path):
     whole, expected = steps_that_resume_exactly(f"{TORCHS} --bf16", tmp_path), ddp_steps(JOB)
     assert whole[:2] == expected[:2]
     assert whole[::2] == pytest.approx(expected[::2], rel=3e-4)
-    # FSDP2 reduces gradients in BF16. After an update, a weight's last bit can flip its FP8
-    # rounding, which moves so small a batch's gradient norm. So later norms are compared in BF16.
+    assert whole == pytest.approx(expected, rel=2e-3)
+
+
+def test_torchs_trains_as_ddp_does_without_fp8():
     torchs, job = (flags.replace("--fp8-format hybrid", "") for flags in (TORCHS, JOB))
     assert steps(f"{torchs} --bf16") == pytest.approx(ddp_steps(job), rel=1e-3)
 
