@@ -13,7 +13,7 @@ from megatron_plugin.config import options
 from megatron_plugin.debug import writers
 from megatron_plugin.debug.layers import named_layers, sharding_role_of
 from megatron_plugin.debug.run import Run
-from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
+from megatron_plugin.patches.targets import BERT, GPT, HYBRID, SCHEDULES, T5
 from megatron_plugin.runtime.patching import (
     Feature,
     Original,
@@ -117,7 +117,6 @@ def _first_microbatch(original: Original, model: MegatronModule) -> None:
         run.begin_step()
 
 
-_SCHEDULES = "core.pipeline_parallel.schedules"
 _OBSERVES = "a writer that only observes training would end it when the disk is full"
 
 FEATURE = Feature(
@@ -129,23 +128,23 @@ FEATURE = Feature(
         ),
         *(
             Patch(
-                f"{_SCHEDULES}:forward_backward_{kind}",
+                schedule,
                 wrap(_schedule, reads=["model", "forward_only"]),
                 "it is a step, from its first microbatch to its last",
                 everywhere=True,
             )
-            for kind in (
-                "no_pipelining",
-                "pipelining_with_interleaving",
-                "pipelining_without_interleaving",
-            )
+            for schedule in SCHEDULES
         ),
         Patch(
             "training.training:train_step",
             wrap(_train_step, reads=["iteration"]),
             "a resumed job's steps number on",
         ),
-        Patch(f"{_SCHEDULES}:forward_step", wrap(_forward_step), "a stage names its own first NaN"),
+        Patch(
+            "core.pipeline_parallel.schedules:forward_step",
+            wrap(_forward_step),
+            "a stage names its own first NaN",
+        ),
         Patch(
             "core.transformer.module:MegatronModule.set_is_first_microbatch",
             wrap(_first_microbatch),

@@ -1,28 +1,59 @@
 """Tells the layers their recipe, and where a step begins and ends. There is no global FP8 state."""
 
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
 
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megatron_plugin.config import options, recipe
 from megatron_plugin.modules import config_recipe
-from megatron_plugin.patches.targets import BLOCKS
+from megatron_plugin.patches.targets import BLOCKS, SCHEDULES
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from te_backend.layers.owner import announce_step, end_step
+
+_step = SimpleNamespace(is_scheduled=False, is_finalizing=False, was_finalized=False)
 
 
 def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
     original(model)
-    announce_step(model, options.selected().async_amax_reduction)
+    announce_step(model, options.selected().async_amax_reduction, will_end=_step.is_scheduled)
 
 
 def _finalize_model_grads(
     original: Original, model: list[MegatronModule], *args: object, **kwargs: object
 ) -> None:
     end_step(model)
-    original(model, *args, **kwargs)
+    _step.is_finalizing = _step.was_finalized = True
+    try:
+        original(model, *args, **kwargs)
+    finally:
+        _step.is_finalizing = False
+
+
+def _finish_grad_sync(
+    original: Original, ddp: DistributedDataParallel, *args: object, **kwargs: object
+) -> object:
+    if not _step.is_finalizing:
+        end_step([ddp])
+    return original(ddp, *args, **kwargs)
+
+
+def _schedule(original: Original, *args: object, **kwargs: Any) -> object:
+    if kwargs.get("forward_only"):
+        return original(*args, **kwargs)
+    _step.is_scheduled, _step.was_finalized = True, False
+    try:
+        result = original(*args, **kwargs)
+    finally:
+        _step.is_scheduled = False
+    if not _step.was_finalized:
+        model = kwargs["model"]
+        end_step(model if isinstance(model, list) else [model])
+    return result
 
 
 def _block_init(
@@ -37,6 +68,12 @@ def _block_init(
 def _without_fp8(config: TransformerConfig, is_init: bool = False) -> AbstractContextManager[None]:
     return recipe.building_bf16_layers() if is_init else recipe.without_fp8_passes()
 
+
+_DATA_PARALLEL = (
+    "core.distributed.distributed_data_parallel:DistributedDataParallel",
+    "core.distributed.torch_fully_sharded_data_parallel:TorchFullyShardedDataParallel",
+    "core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp:MegatronFSDP",
+)
 
 FEATURE = Feature(
     "FP8",
@@ -64,6 +101,24 @@ FEATURE = Feature(
             wrap(_finalize_model_grads),
             "a rank that scores between two steps needs the next scales, without a collective",
             everywhere=True,
+        ),
+        *(
+            Patch(
+                f"{ddp}.finish_grad_sync",
+                wrap(_finish_grad_sync),
+                "a loop may call it in place of `finalize_model_grads`",
+                if_missing=IfMissing.SKIP,
+            )
+            for ddp in _DATA_PARALLEL
+        ),
+        *(
+            Patch(
+                schedule,
+                wrap(_schedule, reads=["model", "forward_only"]),
+                "it ends a step, even if it is given no `finalize_model_grads`",
+                everywhere=True,
+            )
+            for schedule in SCHEDULES
         ),
         *(
             Patch(

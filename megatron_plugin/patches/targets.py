@@ -16,3 +16,7 @@ else:
 BLOCKS = ("core.transformer.transformer_block:TransformerBlock", _HYBRID_BLOCK)
 LAYER = "core.transformer.transformer_layer:TransformerLayer"
 LAYER_PLAN = "core.models.common.model_chunk_schedule_plan:TransformerLayerSchedulePlan"
+SCHEDULES = tuple(
+    f"core.pipeline_parallel.schedules:forward_backward_{kind}"
+    for kind in ("no_pipelining", "pipelining_with_interleaving", "pipelining_without_interleaving")
+)

@@ -33,6 +33,7 @@ class AmaxHistory:
         self.has_recorded = False
         self.known_to_expect = False
         self.is_reduced = True  # whether `recorded` is known to be the same on all ranks
+        self.is_pending = False  # whether a pass has recorded since ranks last met to reduce
         self._waits = 0
 
     def under(self, recipe: DelayedScaling) -> "AmaxHistory":
@@ -43,7 +44,7 @@ class AmaxHistory:
         other.move(self.recorded.device)
         for slot in range(len(self.recorded)):
             other.restore(self.state(slot), slot)
-        other.is_reduced = self.is_reduced
+        other.is_reduced, other.is_pending = self.is_reduced, self.is_pending
         return other
 
     def is_worth_reading(self) -> bool:
@@ -56,7 +57,7 @@ class AmaxHistory:
     def scaling(self, current: Scaling, record: bool, must_measure: bool) -> Scaling:
         """`current` made delayed. It goes on measuring until the host knows of a history."""
         if record:
-            self.has_recorded, self.is_reduced = True, False
+            self.has_recorded, self.is_reduced, self.is_pending = True, False, True
         recorded = self.recorded if record else None
         measure = must_measure or not self.known_to_expect
         return Scaling(
@@ -67,10 +68,10 @@ class AmaxHistory:
             record=recorded,
         )
 
-    def next_scaling(self, current: Scaling) -> Scaling:
-        """As `scaling` will be after the next update, which this neither makes nor disturbs."""
+    def next_scaling(self, current: Scaling, recorded: Tensor) -> Scaling:
+        """As `scaling` will be after an update with `recorded`. The history is not disturbed."""
         recorded, entries, expected = (
-            tensor.clone() for tensor in (self.recorded, self.entries, self.expected)
+            tensor.clone() for tensor in (recorded, self.entries, self.expected)
         )
         most_recent = self.recipe.algorithm == "most_recent"
         update_scales(recorded, entries, expected, self.recipe.margin, most_recent)
@@ -93,7 +94,7 @@ class AmaxHistory:
         self.wait_for_amax()
         for tensor in (self.recorded, self.expected, self.entries):
             tensor.zero_()
-        self.has_recorded = self.known_to_expect = self.is_reduced = False
+        self.has_recorded = self.known_to_expect = self.is_reduced = self.is_pending = False
         self._waits = 0
 
     def state(self, slot: int) -> Tensor:
@@ -168,6 +169,7 @@ class Pool:
 def update_histories(histories: Iterable[AmaxHistory], asynchronous: bool) -> None:
     alike: dict[object, list[AmaxHistory]] = defaultdict(list)
     for history in histories:
+        history.is_pending = False
         alike[history.recipe, history.group, history.recorded.device].append(history)
     for members in alike.values():
         pool = members[0].pool
@@ -182,7 +184,7 @@ def share_recorded(histories: Iterable[AmaxHistory]) -> None:
     shared: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
     for history in histories:
         history.wait_for_amax()
-        history.is_reduced = True
+        history.is_reduced, history.is_pending = True, False
         if history.group is not None and history.group.size() > 1:
             shared[history.group].append(history.recorded)
     for group, recorded in shared.items():

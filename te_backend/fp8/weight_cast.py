@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from te_backend.fp8 import resting, untracked_writes
+from te_backend.fp8 import untracked_writes, weight_state
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import WeightStore
 from te_backend.ops.cast import cast, cast_stack
@@ -42,8 +42,8 @@ def refreshed_before_replays(copies: FrozenCopies) -> Iterator[None]:
 
 
 class WeightCast:
-    """A weight can be changed without a trace, through DDP's buffer or a collective. So a copy is
-    reused only between the training passes of a step that was announced."""
+    """A foreign kernel can change a weight in a buffer without a trace. So a copy is reused only
+    between the training passes of a step that was announced."""
 
     def __init__(self, scaling: Scaling) -> None:
         self.scaling = scaling
@@ -59,7 +59,7 @@ class WeightCast:
         members = self._members(weight)
         if not trains and isinstance(members[0], Fp8Parameter):  # A copy would double its memory.
             return None
-        states = resting.states_of(members, self.has_learnt)
+        states = weight_state.resting_states(members, self.has_learnt)
         if states is None or self._is_written_by_graph:
             return None
         has_transposed = self._copy.transposed is not None
@@ -73,7 +73,6 @@ class WeightCast:
             _refreshed[-1][self] = weight
         elif not is_current:
             self._recast(weight, transposed or has_transposed)
-            resting.seal(members)
             self._rests_on = states
         return self._copy
 
@@ -98,6 +97,7 @@ class WeightCast:
         request = Request(rowwise=True, transposed=transposed, scaling=self.scaling)
         with torch.inference_mode(mode=False), torch.no_grad():
             self._copy = self._cast(weight, request, self._copy)
+        weight_state.seal(self._members(weight))
         self._made_from = self._rests_on = None
 
     def refresh(self, weight: Any) -> None:
@@ -130,11 +130,9 @@ class WeightCast:
         return (weight,)
 
     def _source(self, weight: Any) -> object:
-        """What changes when the weight does. None if it is a passing tensor, or was made in
-        inference mode, where nothing counts its changes."""
-        if not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
-            return None
-        return untracked_writes.state_of(weight), untracked_writes.optimizer_steps
+        """What changes when the weight does. None if nothing would."""
+        states = [*map(weight_state.state_within_step, self._members(weight))]
+        return None if None in states else (states, untracked_writes.optimizer_steps)
 
     def _cast(self, weight: Any, request: Request, into: Operand) -> Operand:
         return cast(weight.contiguous(), request, into)
@@ -145,18 +143,6 @@ class StackCast(WeightCast):
 
     def _members(self, weight: Sequence[Tensor]) -> Sequence[Tensor]:
         return weight
-
-    def _source(self, weight: Sequence[Tensor]) -> object:
-        if {*map(type, weight)} == {torch.nn.Parameter}:  # the usual case, without a call for each
-            with contextlib.suppress(RuntimeError):  # some were made in inference mode
-                return [*map(untracked_writes.state_of, weight)], untracked_writes.optimizer_steps
-        sources = [
-            (one.store, one.store.version)
-            if isinstance(one, Fp8Parameter)
-            else WeightCast._source(self, one)
-            for one in weight
-        ]
-        return None if None in sources else sources
 
     def _cast(self, weight: Sequence[Tensor], request: Request, into: Operand) -> Operand:
         stores = [one.store for one in weight if isinstance(one, Fp8Parameter)]
@@ -180,7 +166,7 @@ class Fp8ParameterCast(WeightCast):
     def __init__(self, replaced: WeightCast) -> None:
         super().__init__(replaced.scaling)
         self._forms: dict[bool, Operand] = {}  # both by whether they are transposed
-        self._versions: dict[bool, tuple[WeightStore, int]] = {}
+        self._versions: dict[bool, object] = {}
 
     def of(self, weight: Tensor, transposed: bool = False) -> Operand:
         if not isinstance(weight, Fp8Parameter):  # autocast has converted it, or it was replaced
@@ -188,11 +174,11 @@ class Fp8ParameterCast(WeightCast):
         if not _is_whole(weight):
             return self.afresh(weight, transposed)
         store = weight.store
-        if self._versions.get(transposed) != (store, store.version):
+        if self._versions.get(transposed) != store.state():
             # Written in place, since a captured graph may hold these addresses.
             with torch.inference_mode(mode=False):
                 form = _form(store, transposed, self._forms.get(transposed, EMPTY))
-            self._forms[transposed], self._versions[transposed] = form, (store, store.version)
+            self._forms[transposed], self._versions[transposed] = form, store.state()
         return self._forms[transposed]
 
     def refresh(self, weight: Tensor) -> None:

@@ -48,6 +48,10 @@ class WeightStore:
         self._allocate(values)
         self.write(values)
 
+    def state(self) -> tuple["WeightStore", int, int]:
+        """It changes with the bytes, also at a write through the buffer that they lie in."""
+        return self, self.version, self.bytes._version
+
     def read(self) -> Tensor:
         """A new tensor in the weight's dtype. Writing it back gives the same FP8 values."""
         if self.exact is not None:

@@ -22,12 +22,13 @@ from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.recipes import DelayedScaling, Recipe
 from te_backend.fp8.scale_choice import ScaleChoice, Scales
 from te_backend.fp8.weight_cast import StackCast, WeightCast
+from te_backend.fp8.weight_snapshot import WeightSnapshot
 from te_backend.layers.delayed_grads import DelayedGrads
 from te_backend.layers.gradients import main_grad_of, placeholder_grad, vector_grad
 from te_backend.layers.handle import Handle
 from te_backend.ops.gemm import BoundGemm, gemm
 from te_backend.ops.operand import NOTHING, PLAIN, Operand, Request, Scaling
-from te_backend.parallel.collectives import Pending, group_size, includes
+from te_backend.parallel.collectives import Pending, group_size, includes, largest_amax
 from te_backend.parallel.tensor.comm import (
     PendingInput,
     ReadyInput,
@@ -50,6 +51,7 @@ class LinearCore:
         groups: int | None = None,
     ) -> None:
         """With `groups`, the layer has that many weights, and as many of each scale."""
+        untracked_writes.start_counting()  # before DDP, or anybody else, takes an alias
         self.accumulate_main_grad = accumulate_main_grad
         self.deterministic = deterministic
         self.caches_weight = True
@@ -107,15 +109,17 @@ class LinearCore:
         if group is not None:
             self.comms = TensorParallelComms(*[TensorParallelComm(group, sequence_parallel)] * 3)
         # Ranks cast their own tokens with one scale. Histories that differ could not give it.
-        self.must_measure = bool(
-            group and sequence_parallel and not includes(self._amax_group, group)
-        )
+        shares_amax = bool(group and includes(self._amax_group, group))
+        self.must_measure = bool(group and sequence_parallel and not shares_amax)
+        # The ranks that each see a part of the input, and whose histories take the largest amax.
+        has_parts = shares_amax if split == "row" else sequence_parallel
+        self.input_amax_group = group if has_parts else None
 
-    def begin_step(self) -> None:
+    def begin_step(self, snapshot: WeightSnapshot | None = None) -> None:
         self.refresh_recipe()
         if self.weight_cast:
-            untracked_writes.start_counting()
-            self.scale_choice.begin_step()
+            untracked_writes.start_counting()  # A layer that was unpickled has not been built here.
+            self.scale_choice.begin_step(None if self.is_fully_sharded else snapshot)
             self.weight_cast.begin_step()
 
     def move(self, device: torch.device) -> None:
@@ -175,22 +179,39 @@ class LinearCall:
             self._weight_cast.invalidate()
         self._scales, self._records = Scales.MEASURED, training and differentiated
         if isinstance(recipe, DelayedScaling):
-            self.histories[0].wait_for_amax()
-            # Each rank would gather bytes that were made with a scale of its own.
-            gathers = core.gathered_shards > 1
-            agree = not gathers or core.must_measure or self.histories[0].is_reduced
-            # Ranks that gather must end a step together, whatever one of them does to its shard.
-            may_watch = not (gathers or core.scattered_shards > 1 or core.is_fully_sharded)
-            self._scales = core.scale_choice.of_pass(
-                self._watched_weights(), trains=trains, may_watch=may_watch, ranks_agree=agree
-            )
+            self._choose_scales(trains)
         self._delayed = training and self._scales is Scales.HISTORY
         self._gathers_input = core.gathered_shards > 1
         self._gathers_grad = core.scattered_shards > 1
         self._input_scaling: Scaling | None = None
 
+    def _choose_scales(self, trains: bool) -> None:
+        core, history = self.core, self.histories[0]
+        history.wait_for_amax()
+        # Nobody may end this step before it is scored. The ranks that run the pass together then
+        # reduce its amax here, whatever each of them chooses.
+        is_unreduced = history.is_pending and not (trains or core.scale_choice.will_be_ended)
+        group = core.input_amax_group if is_unreduced else None
+        gathers = core.gathered_shards > 1
+        # Ranks that gather must end a step together, whatever one of them does to its shard.
+        must_agree = gathers or (core.scattered_shards > 1 and trains)
+        self._scales = core.scale_choice.of_pass(
+            self._watched_weights(),
+            trains=trains,
+            may_watch=bool(group) or not (must_agree or core.is_fully_sharded),
+            # Each rank would gather bytes that were made with a scale of its own.
+            ranks_agree=not gathers or core.must_measure or history.is_reduced or bool(group),
+        )
+        self._recorded = history.recorded
+        if group:
+            # An amax of zero changes no scale, so it stands for a step that is not over.
+            self._recorded = history.recorded * (self._scales is Scales.NEXT)
+            largest_amax(self._recorded, group).wait()
+            if self._scales is Scales.HISTORY:
+                self._scales = Scales.NEXT
+
     def _watched_weights(self) -> Sequence[Tensor]:
-        """The parameters whose change tells that a step has ended."""
+        """Where nobody announces steps, a change of these tells that one has ended."""
         return (self.weight,)
 
     # Forward
@@ -338,7 +359,7 @@ class LinearCall:
         if self._scales is Scales.HISTORY:
             scaling = self.histories[0].scaling(scaling, self._records, self.core.must_measure)
         elif self._scales is Scales.NEXT:
-            scaling = self.histories[0].next_scaling(scaling)
+            scaling = self.histories[0].next_scaling(scaling, self._recorded)
         return Request(rowwise=True, transposed=transposed, scaling=scaling)
 
     def _whole_rebuild_request(self) -> Request:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import share_recorded, update_histories
+from te_backend.fp8.weight_snapshot import WeightSnapshot
 from te_backend.layers.core import LinearCore
 from te_backend.ops.groups import raise_if_bad_counts
 
@@ -57,11 +58,13 @@ def begin_step(model: nn.Module) -> None:
     announce_step(model, async_amax_reduction=False)
 
 
-def announce_step(model: nn.Module, async_amax_reduction: bool) -> None:
+def announce_step(model: nn.Module, async_amax_reduction: bool, will_end: bool = False) -> None:
+    """`will_end` promises an `end_step`, which saves watching the weights for an update."""
     raise_if_bad_counts()
     cores = [module.core for module in model.modules() if isinstance(module, CoreOwner)]
+    snapshot = None if will_end else WeightSnapshot(model.parameters())
     for core in cores:
-        core.begin_step()
+        core.begin_step(snapshot)
     update_histories((h for core in cores for h in core.histories), async_amax_reduction)
 
 

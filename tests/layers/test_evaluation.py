@@ -9,7 +9,7 @@ import torch
 from support.numerics import RECIPES
 
 from te_backend import DelayedScaling, GroupedLinear, Linear, TensorwiseScaling, begin_step
-from te_backend.fp8 import untracked_writes
+from te_backend.fp8 import weight_snapshot
 
 MODES = {
     "eval": (False, contextlib.nullcontext),
@@ -50,15 +50,37 @@ def test_weights_swapped_without_a_trace_are_seen(device, recipe, grouped, mode)
     assert torch.equal(run(layer, x), -4 * before)
 
 
+def writers(layer, way):
+    """For each weight, a function that gives a tensor through which to write it."""
+    weights = [*layer.parameters()]
+    if way == "alias":
+        return [lambda alias=weight.data: alias for weight in weights]
+    if way == "data":
+        return [lambda weight=weight: weight.data for weight in weights]
+    if way == "buffer":
+        buffer = torch.nn.utils.parameters_to_vector(weights).detach()
+        torch.nn.utils.vector_to_parameters(buffer, weights)
+        parts = buffer.split([weight.numel() for weight in weights])
+        return [lambda p=p, w=w: p.view_as(w) for p, w in zip(parts, weights, strict=True)]
+    return [weight.detach for weight in weights]
+
+
+every_way = pytest.mark.parametrize("way", ["data", "alias", "buffer", "in-place"])
+
+
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 @pytest.mark.parametrize("grouped", [False, True])
-def test_a_write_through_data_is_seen_in_the_middle_of_a_step(device, recipe, grouped):
+@every_way
+def test_a_write_is_seen_in_the_middle_of_a_step(device, recipe, grouped, way):
     (layer, run), x = build(grouped, recipe, device), torch.randn(16, 32, device=device)
+    targets = writers(layer, way)
     begin_step(layer)
     before = run(layer, x)
-    for weight in layer.parameters():
-        weight.data.mul_(-2)
+    torch._foreach_mul_([target() for target in targets], -2)
     assert torch.equal(run(layer, x), -2 * before)
+    while targets:  # An alias may be gone before the next pass.
+        targets.pop()().mul_(2)
+    assert torch.equal(run(layer, x), -4 * before)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -83,6 +105,18 @@ def test_scoring_equals_the_training_pass_and_disturbs_nothing(device, grouped, 
         optimizer.zero_grad()
         (output.square().mean() + plain.square().mean()).backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("way", ["alias", "in-place"])
+def test_a_write_that_raises_no_version_is_seen_in_the_middle_of_a_step(device, grouped, way):
+    layer, run = build(grouped, TensorwiseScaling(), device)
+    x, targets = torch.randn(16, 32, device=device), writers(layer, way)
+    begin_step(layer)
+    before = run(layer, x)
+    for target in targets:
+        target().data.mul_(-2)  # as a collective would
+    assert torch.equal(run(layer, x), -2 * before)
 
 
 def test_a_resumed_layer_scores_as_it_will_train(device):
@@ -155,17 +189,28 @@ def test_a_loaded_history_is_dropped_when_nobody_announces_steps(device):
     assert torch.equal(resumed(100 * x), current(100 * x))
 
 
-def writers(layer, way):
-    """For each weight, a function that gives a tensor through which to write it."""
-    weights = [*layer.parameters()]
-    if way == "alias":
-        return [lambda alias=weight.data: alias for weight in weights]
-    if way == "data":
-        return [lambda weight=weight: weight.data for weight in weights]
-    return [weight.detach for weight in weights]
+@pytest.mark.parametrize("kind", ["frozen", "unchanged", "autocast"])
+@pytest.mark.parametrize("announced", [False, True])
+@every_way
+def test_an_update_of_any_layer_ends_the_step_of_all(device, kind, announced, way):
+    first, last = (build(False, DelayedScaling(), device)[0] for _ in range(2))
+    model = torch.nn.Sequential(first.requires_grad_(kind != "frozen"), last)
+    [target] = writers(last, way)
 
+    def run(model, x):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=kind == "autocast"):
+            return model(x)
 
-every_way = pytest.mark.parametrize("way", ["data", "alias", "in-place"])
+    for size in (1, 2.3, 3.7):
+        begin_step(model)
+        run(model, size * torch.randn(16, 32, device=device)).square().mean().backward()
+        target().sub_(last.weight.grad, alpha=0.01)
+    x, unscored = 5 * torch.randn(16, 32, device=device), copy.deepcopy(model)
+    scored = score(model, run, x)
+    if announced:
+        begin_step(model)
+    begin_step(unscored)
+    assert torch.equal(run(model, x), scored) and torch.equal(run(unscored, x), scored)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -218,7 +263,7 @@ def test_an_update_by_hand_is_seen_all_the_same(device, case):
         x = size * torch.randn(16, 32, device=device)
         scored = score(layer.requires_grad_(case != "frozen-for-scoring"), run, x)
         begin_step(layer.requires_grad_())
-        with mock.patch.object(untracked_writes, "is_capturing", lambda _: case == "captured"):
+        with mock.patch.object(weight_snapshot, "is_capturing", lambda _: case == "captured"):
             output = layer(x)
         assert torch.equal(output, scored)
         output.square().mean().backward()
@@ -228,7 +273,7 @@ def test_an_update_by_hand_is_seen_all_the_same(device, case):
 def test_a_loop_with_an_optimizer_reads_its_weights_in_the_first_step_alone(device):
     layer, x = build(False, DelayedScaling(), device)[0], torch.randn(16, 32, device=device)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
-    with mock.patch.object(untracked_writes, "checksums", wraps=untracked_writes.checksums) as read:
+    with mock.patch.object(weight_snapshot, "checksums", wraps=weight_snapshot.checksums) as read:
         for _ in range(3):
             begin_step(layer)
             layer(x).sum().backward()

@@ -1,5 +1,7 @@
 """What RL and EMA do between training steps, and FP8 settings that change after the build."""
 
+import itertools
+
 import pytest
 import torch
 from support.models import (
@@ -56,7 +58,44 @@ def test_scores_equal_the_training_pass(fields):
     scores_equal_training(fields)
 
 
+def scores_equal_training_in_a_loop_of_ones_own(fields, end, **sizes):
+    """The loop has no `finalize_model_grads`. Without `sizes`, each rank has data of its own."""
+    start_megatron(**sizes)
+    model = make_model(**fields, **FP8["delayed"])
+    trainer = Trainer(model) if end in ("schedule", "finish_grad_sync") else None
+    model.config.finalize_model_grads_func = None
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        seed = 10 * step + (0 if sizes else torch.distributed.get_rank())
+        scores = score(model, [seed])
+        if end == "schedule":
+            losses = trainer.forward_backward([seed])
+        else:
+            model.set_is_first_microbatch()
+            losses = token_losses(model, batch(seed))
+            losses.mean().backward()
+        assert torch.equal(losses.cpu(), scores), (end, step)
+        if end == "finish_grad_sync":
+            trainer.ddp.finish_grad_sync()
+        elif end == "optimizer":
+            optimizer.step()
+        elif end == "by-hand":
+            norm = model.decoder.final_layernorm.weight
+            norm.data.sub_(0.125)
+
+
+@pytest.mark.parametrize("end", ["schedule", "finish_grad_sync", "optimizer", "by-hand"])
+def test_scores_equal_the_training_pass_however_a_step_ends(end):
+    fields = dict(LLAMA, fp8_param=end == "by-hand")
+    scores_equal_training_in_a_loop_of_ones_own(fields, end, tp=1)
+
+
 def score_on_two_ranks():
+    for end, splits_tokens in itertools.product(("optimizer", "by-hand"), (False, True)):
+        fields = dict(LLAMA, sequence_parallel=splits_tokens)
+        scores_equal_training_in_a_loop_of_ones_own(fields, end, tp=2)
+    for end in ("schedule", "finish_grad_sync"):
+        scores_equal_training_in_a_loop_of_ones_own(LLAMA, end)
     scores_equal_training(dict(LLAMA, sequence_parallel=True), tp=2)
     scores_equal_training(LLAMA)
 
@@ -97,6 +136,26 @@ def test_older_weights_in_ddps_buffer_give_their_scores(precision):
     assert torch.equal(swapped, score(reference, [0])) and not torch.equal(swapped, before)
     buffer.param_data.copy_(newer)
     assert torch.equal(token_losses(trainer.model, batch(0)).cpu(), before)
+
+
+@pytest.mark.parametrize("fields", [MOE, dict(LLAMA, fp8_param=True)], ids=["moe", "fp8_param"])
+def test_a_write_through_ddps_buffer_between_microbatches_is_seen(fields):
+    fields = dict(fields, **FP8["tensorwise"])
+    gathers = fields.get("fp8_param", False)
+    trainers = [
+        Trainer(make_model(**fields), use_distributed_optimizer=True, fp8_param_gather=gathers)
+        for _ in range(2)
+    ]
+    for trainer, is_told in zip(trainers, (False, True), strict=True):
+        trainer.model.set_is_first_microbatch()
+        token_losses(trainer.ddp, batch(0)).mean().backward()
+        for buffer in trainer.ddp.buffers:
+            buffer.param_data.view(torch.uint8)[1::2].bitwise_xor_(128)  # flips signs
+        if is_told:
+            trainer.model.set_is_first_microbatch()
+        token_losses(trainer.ddp, batch(1)).mean().backward()
+    untold, told = (trainer.main_grads() for trainer in trainers)
+    assert all(map(torch.equal, untold.values(), told.values()))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Tells when a weight that is not being trained is still the one that was cast.
+"""Tells when a weight is still the one that was cast.
 
 torch's version counter misses collectives, aliases from `.data` and other people's kernels. But a
 copy-on-write storage loses that mark as soon as anybody asks for a pointer to write through. With
@@ -24,8 +24,9 @@ _tokens = itertools.count()
 _SOLE_OWNER = 2  # The parameter holds its storage, and so does the object by which we ask.
 
 
-def states_of(weights: Sequence[Tensor], has_learnt: bool) -> list[object] | None:
-    """They stay equal while the weights are unchanged and `seal`ed. None if that cannot be told.
+def resting_states(weights: Sequence[Tensor], has_learnt: bool) -> list[object] | None:
+    """They stay equal while the weights are unchanged and `seal`ed. None if that cannot be told,
+    or if the weights are being trained.
 
     Once a layer `has_learnt`, a CUDA graph may replay its optimizer's step, which nothing counts.
     """
@@ -39,26 +40,44 @@ def states_of(weights: Sequence[Tensor], has_learnt: bool) -> list[object] | Non
             continue
         if type(weight) is not nn.Parameter or weight.is_inference():
             return None
-        # A storage with other owners, such as DDP's buffer, is written or unmarked all the time.
-        storage = weight.untyped_storage()._cdata
-        if torch._C._storage_Use_Count(storage) != _SOLE_OWNER:
+        if not _owns_storage(weight):
             return None
-        if not (_is_copy_on_write(weight) and _TOKEN in vars(weight)):
-            vars(weight)[_TOKEN] = next(_tokens)  # Other layers that share the weight see this too.
         may_step = weight.requires_grad or weight.grad is not None
-        counts = (
-            untracked_writes.data_accesses(weight),
-            may_step and untracked_writes.optimizer_steps,
-        )
-        states.append((vars(weight)[_TOKEN], storage, weight._version, *counts))
+        states.append((_marked_state(weight), may_step and untracked_writes.optimizer_steps))
     return states
+
+
+def state_within_step(weight: Tensor) -> object:
+    """The same for a weight that trains, and may lie in a buffer. None if that cannot be told."""
+    if isinstance(weight, Fp8Parameter):
+        return weight.store.state()
+    # Nothing counts the changes of a passing tensor, or of one that was made in inference mode.
+    if type(weight) is not nn.Parameter or weight.is_inference():
+        return None
+    if not untracked_writes.has_known_aliases(weight):
+        return _marked_state(weight) if _owns_storage(weight) else None
+    return _marked_state(weight) if _fills_storage(weight) else untracked_writes.state_of(weight)
 
 
 def seal(weights: Sequence[Tensor]) -> None:
     """Comes after the cast, which may take the mark off."""
-    untracked_writes.start_counting()
     # Memory that torch does not own alone cannot be marked, and so is cast every time.
     with contextlib.suppress(RuntimeError), torch.no_grad():
         for weight in weights:
-            if type(weight) is nn.Parameter:
+            if type(weight) is nn.Parameter and (_owns_storage(weight) or _fills_storage(weight)):
                 torch._lazy_clone(weight)
+
+
+def _owns_storage(weight: Tensor) -> bool:
+    """A storage with other owners, such as DDP's buffer, is written or unmarked all the time."""
+    return torch._C._storage_Use_Count(weight.untyped_storage()._cdata) == _SOLE_OWNER
+
+
+def _fills_storage(weight: Tensor) -> bool:
+    return weight.untyped_storage().nbytes() == weight.nbytes
+
+
+def _marked_state(weight: Tensor) -> object:
+    if not (_is_copy_on_write(weight) and _TOKEN in vars(weight)):
+        vars(weight)[_TOKEN] = next(_tokens)  # Other layers that share the weight see this too.
+    return vars(weight)[_TOKEN], untracked_writes.state_of(weight)
