@@ -14,6 +14,9 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISA
 paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "support" / "site")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 gc.set_threshold(200_000)
+# OpenMP's threads would spin while they wait for one that has no core.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 gloo.share_one_thread()
 gloo.wake_without_preempting()
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -60,7 +63,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.set_num_threads(1)
     torch.manual_seed(0)
 
 
