@@ -17,7 +17,7 @@ import te_backend_jax.linen as te_linen
 import te_backend_jax.nnx as te_nnx
 from reference import SAMPLE, error, random, stored_operands
 from support import BLOCKWISE, MATMUL, SUM_ERROR, product, with_gradients
-from te_backend_jax.history import empty_state, read_history
+from te_backend_jax.history import empty_state, next_state, read_history
 
 RECIPE = te.DelayedScaling(history_length=3)
 X, WEIGHT = random(0, 4, 8), random(1, 8, 8)
@@ -74,16 +74,42 @@ def test_a_layer_used_many_times_adds_one_entry():
 
 @pytest.mark.parametrize("combine", [jnp.sum, jnp.mean])
 def test_the_history_survives_a_reduction_over_devices(combine):
-    states = jnp.stack([state_after(5, 3, amax) for amax in (1, 8, 12)])
-    expected = [[16, 3, 5], [32, 6, 10]]  # 8 and 12 have the same exponent.
-    np.testing.assert_allclose(read_history(combine(states, 0)), expected, rtol=1e-6)
+    states = jnp.stack([state_after(5.1, 3.3, amax) for amax in (1, 8, 12)])
+    expected = np.float32([[12, 3.3, 5.1], [24, 6.6, 10.2]])
+    assert_same_bits(read_history(combine(states, 0)), expected)
 
 
-@pytest.mark.parametrize("uses", [3, 1000])
-def test_equal_amaxes_stay_exact(uses):
-    for amax in np.float32([1e-30, 0.1, 1.9999, 777.7, 1e30]):
-        mean = jnp.mean(jnp.stack([state_after(amax)] * uses), 0)
-        np.testing.assert_allclose(read_history(mean)[0, 0], amax, rtol=1e-4)
+@jax.jit
+def history_after_uses(history, amaxes):
+    """As a loop does it that adds up each microbatch's share of the mean."""
+
+    def add(total, amax):
+        return total + next_state(history, jnp.stack([amax, amax])) / len(amaxes), None
+
+    return read_history(jax.lax.scan(add, empty_state(RECIPE), amaxes)[0])
+
+
+OLDER = np.float32([[3e38, 0.1, 7], [2e-38, 1.9999, 7]])
+
+
+@pytest.mark.parametrize("amax", np.float32([2e-38, 0.1, 1.3, 1.9999, 777.7, 3e38]), ids=str)
+def test_one_slightly_larger_among_hundreds_of_equal_amaxes_is_found(amax):
+    for largest in (amax, np.nextafter(amax, np.float32(np.inf)), amax * np.float32(1.001)):
+        amaxes = np.full(999, amax)
+        amaxes[500] = largest
+        expected = np.concatenate([[[largest]] * 2, OLDER[:, :2]], 1)
+        assert_same_bits(history_after_uses(OLDER, amaxes), expected)
+
+
+@pytest.mark.parametrize("dtype, excess", [(jnp.bfloat16, 0), (np.float32, 2**-7)])
+def test_the_entry_of_many_different_amaxes_is_their_largest(dtype, excess):
+    generator = np.random.default_rng(0)
+    for spread in (1e-4, 0.01, 0.3, 3):
+        for uses in (2, 30, 999):
+            amaxes = np.zeros(999, np.float32)
+            amaxes[:uses] = generator.lognormal(generator.normal(0, 9), spread, uses).astype(dtype)
+            entry = history_after_uses(OLDER, amaxes)[0, 0]
+            assert amaxes.max() <= entry <= amaxes.max() * (1 + excess)
 
 
 def test_the_largest_of_several_uses_does_not_saturate():

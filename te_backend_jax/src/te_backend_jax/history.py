@@ -2,33 +2,32 @@
 
 A gradient's amax is known only in the backward pass, whose one way out is a gradient. JAX sums
 those over all uses of a layer, and training loops sum or average them over microbatches and
-devices. So the state is stored in a form that still reads right after that. It has a row for the
-input and one for the output's gradient, each in four parts:
+devices. So the state is stored in a form whose reading no such rounding can change. It has a row
+for the input and one for the output's gradient, each in three parts:
 
-    entries   the history that the last step used, newest first, times the number of uses
-    counts    for each FP32 exponent, how many uses in that step met an amax with it
-    sums      for each FP32 exponent, the sum of those amaxes
-    squares   for each FP32 exponent, the sum of their mantissas' squares
+    uses      how many uses the last step made of the layer
+    entries   the history that it used, newest first, as bytes, times the number of uses
+    marks     a trie of the bits of the amaxes that it met, in which only "zero or not" counts
 
-The step's entry comes from the amaxes with the highest exponent. If they are equal within
-rounding, it is their mean. Otherwise it is the next power of two, which none of them exceeds.
+The step's entry is the trie's largest path. A full trie is too big, so prefixes share rows. That can
+only add paths, and so the entry is never below the largest amax. Exponents share a row only if they
+are 32 apart, which keeps the upper 16 bits, and so every BF16 amax, exact.
 """
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from te_backend_jax.recipes import DelayedScaling
-from te_backend_jax.rounding import MANTISSA, is_usable
+from te_backend_jax.rounding import is_usable
 
-EXPONENTS = 256
-# The power of two at which each exponent's values begin. The first and last hold no usable amax.
-BASES = np.ldexp(np.float32(1), np.arange(EXPONENTS).clip(1, 254) - 127)
-NO_SPREAD = 4e-6  # the variance of equal mantissas, after the rounding of their sums
+# The trie's levels: how many bits each takes, and how many rows it has for the bits before them.
+LEVELS = (8, 1), (7, 32), (8, 13), (8, 13)
+MARKS = sum(rows << width for width, rows in LEVELS)
+BYTES = 4  # of an entry
 
 
 def state_shape(recipe: DelayedScaling) -> tuple[int, int]:
-    return 2, recipe.history_length + 3 * EXPONENTS
+    return 2, 1 + BYTES * recipe.history_length + MARKS
 
 
 def empty_state(recipe: DelayedScaling) -> Array:
@@ -48,14 +47,11 @@ def check_state(state: Array, recipe: DelayedScaling) -> None:
 
 def read_history(state: Array) -> Array:
     """The amax of past steps, newest first, as [2, history_length]: input, then gradient."""
-    length = state.shape[-1] - 3 * EXPONENTS
-    entries, (counts, sums, squares) = state[..., :length], jnp.split(state[..., length:], 3, -1)
-    uses = counts.sum(-1, keepdims=True)
-    entries = entries / jnp.where(uses > 0, uses, 1)
-    means, mean_squares = (total / jnp.where(counts > 0, counts, 1) for total in (sums, squares))
-    bases = BASES.reshape(*[1] * (state.ndim - 1), -1)
-    differ = mean_squares - (means / bases) ** 2 > NO_SPREAD
-    newest = jnp.max(jnp.where(differ, 2 * jnp.asarray(bases), means), -1, keepdims=True)
+    uses, entries, marks = jnp.split(state, [1, state.shape[-1] - MARKS], -1)
+    parts = jnp.split(jnp.round(entries / jnp.where(uses > 0, uses, 1)), BYTES, -1)
+    bits = sum((part.astype(jnp.int32) << 8 * n for n, part in enumerate(parts)), jnp.int32(0))
+    entries = lax.bitcast_convert_type(bits, jnp.float32)
+    newest = lax.bitcast_convert_type(_largest_path(marks), jnp.float32)
     shifted = jnp.concatenate([newest, entries[..., :-1]], -1)
     return jnp.where(is_usable(newest), shifted, entries)
 
@@ -68,8 +64,29 @@ def expected_amax(history: Array, recipe: DelayedScaling) -> Array:
 
 def next_state(history: Array, amax: Array) -> Array:
     """An amax of zero, Inf or NaN counts as a use, but never enters the history."""
-    amax = jnp.where(is_usable(amax), amax, 0)[:, None]
-    exponent = lax.bitcast_convert_type(amax, jnp.int32) >> MANTISSA
-    counts = (exponent == jnp.arange(EXPONENTS, dtype=jnp.int32)[None]).astype(jnp.float32)
-    sums = counts * amax
-    return jnp.concatenate([history, counts, sums, (sums / BASES[None]) ** 2], -1)
+    amax, bits = amax[:, None], lax.bitcast_convert_type(history, jnp.int32)
+    entries = [bits >> 8 * n & 255 for n in range(BYTES)]
+    marks = [level & is_usable(amax) for level in _path(lax.bitcast_convert_type(amax, jnp.int32))]
+    parts = jnp.ones_like(amax), *entries, *marks
+    return jnp.concatenate([part.astype(jnp.float32) for part in parts], -1)
+
+
+def _path(bits: Array) -> list[Array]:
+    """One mark in each level."""
+    levels, left = [], sum(width for width, _ in LEVELS)
+    for width, rows in LEVELS:
+        left -= width
+        places = jnp.arange(rows << width, dtype=jnp.int32)[None]
+        levels.append(places == (bits >> left) % (rows << width))
+    return levels
+
+
+def _largest_path(marks: Array) -> Array:
+    """It masks each level where it could index a row, so XLA has no reason to gather the state."""
+    prefix = jnp.zeros((1,) * marks.ndim, jnp.int32)
+    for width, rows in LEVELS:
+        level, marks = jnp.split(marks, [rows << width], -1)
+        places = lax.broadcasted_iota(jnp.int32, level.shape, level.ndim - 1)
+        digits = jnp.where((level > 0) & (places >> width == prefix % rows), places, 0)
+        prefix = prefix << width | digits.max(-1, keepdims=True) % (1 << width)
+    return prefix
