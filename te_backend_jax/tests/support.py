@@ -11,6 +11,7 @@ MATMUL = (((1,), (0,)), ((), ()))
 TENSORWISE, BLOCKWISE = te.TensorwiseScaling(), te.BlockwiseScaling()
 # The CPU sums in FP32. A GPU is held to docs/recipes.md's bound for precise accumulation.
 SUM_ERROR = 2e-6 if jax.default_backend() == "cpu" else 1e-3
+IS_OLD_JAX = jax.__version_info__ < (0, 5)  # as Paxml's is
 
 both_recipes = pytest.mark.parametrize(
     "recipe", [TENSORWISE, BLOCKWISE], ids=["tensorwise", "blockwise"]

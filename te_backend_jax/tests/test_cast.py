@@ -22,7 +22,7 @@ every_granularity = pytest.mark.parametrize("granularity", Granularity, ids=lamb
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def cast(x, name, granularity):
     shape, scaling = MatrixShape((), x.shape[:1], x.shape[1:]), Scaling(DTYPES[name], granularity)
-    return plain.cast(x, shape, scaling, rowwise=True, transposed=True)
+    return plain.quantize(x, shape, scaling, rowwise=True, transposed=True)
 
 
 def bytes_of(data):

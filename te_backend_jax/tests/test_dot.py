@@ -11,6 +11,7 @@ import te_backend_jax as te
 from reference import SAMPLE, error, linear, random, stored_operands
 from support import (
     BLOCKWISE,
+    IS_OLD_JAX,
     MATMUL,
     SUM_ERROR,
     TENSORWISE,
@@ -18,6 +19,8 @@ from support import (
     product,
     with_gradients,
 )
+from te_backend_jax import kernels
+from te_backend_jax.quantized import E4M3, MatrixShape
 
 # Sizes of the batch, of lhs's free axes, of the summed axes and of rhs's free axes.
 SHAPES = [
@@ -103,7 +106,9 @@ def test_gemms_take_fp8_and_accumulate_fast_only_if_allowed(fields, k, fast):
     operands = np.ones((2, k), "f"), np.ones((k, 3), "f"), np.ones((2, 3), "f")
     text = with_gradients(product(te.TensorwiseScaling(**fields))).lower(*operands).as_text()
     gemms = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert len(gemms) == 3 and "f8E4M3FN" in gemms[0]
+    assert len(gemms) == 3
+    # Old JAX widens operands of two FP8 formats.
+    assert all("f8E4M3FN" in line for line in (gemms[:1] if IS_OLD_JAX else gemms))
     assert sum("HIGHEST" not in line for line in gemms) == fast
 
 
@@ -150,11 +155,15 @@ def test_scan_equals_numpy_and_remat_changes_no_bit(recipe):
 
 
 @both_recipes
-def test_the_operands_are_kept_for_backward_in_fp8(recipe):
+def test_one_copy_of_each_operand_is_kept_for_backward(recipe):
     x, weight = jnp.ones((256, 384), jnp.bfloat16), jnp.ones((384, 512), jnp.bfloat16)
     kept = jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(product(recipe), x, weight)[1]))
     copies = [each.dtype for each in kept if each.size in (x.size, weight.size)]
-    assert copies == [jnp.float8_e4m3fn] * 2
+    if recipe == TENSORWISE or kernels.are_chosen(MatrixShape((), (256,), (384,))):
+        expected = [E4M3] * 2
+    else:  # The weight is kept as the GEMM takes it, so that it is gathered once.
+        expected = [E4M3, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16]
+    assert copies == expected
 
 
 @both_recipes

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import te_backend_jax as te
 from reference import error, linear, random
-from support import BLOCKWISE, TENSORWISE, both_recipes, product, with_gradients
+from support import BLOCKWISE, IS_OLD_JAX, TENSORWISE, both_recipes, product, with_gradients
 from te_backend_jax.dot import stateful_dot_general
 from te_backend_jax.history import empty_state, read_history
 
@@ -33,12 +33,18 @@ def operands_of(tokens, k, n):
     return random(0, 2, tokens, k), random(1, k, n), random(2, 2, tokens, n)
 
 
-def run_sharded(function, operands, specs, mesh=MESH):
-    """Its output and gradients, and the kinds of collective among them."""
-    x, weight, output = shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+def compile_sharded(function, operands, specs, mesh=MESH):
+    x, weight, output = shardings = jax.tree.map(
+        functools.partial(NamedSharding, mesh), specs, is_leaf=lambda spec: isinstance(spec, P)
+    )
     operands = jax.device_put(operands, shardings)
     step = jax.jit(with_gradients(function), out_shardings=(output, x, weight))
-    compiled = step.lower(*operands).compile()
+    return step.lower(*operands).compile(), operands
+
+
+def run_sharded(function, operands, specs, mesh=MESH):
+    """Its output and gradients, and the kinds of collective among them."""
+    compiled, operands = compile_sharded(function, operands, specs, mesh)
     pattern = r" (all-gather|all-to-all|all-reduce|collective-permute)(?:-start)?\("
     return compiled(*operands), set(re.findall(pattern, compiled.as_text()))
 
@@ -58,6 +64,48 @@ def test_nothing_is_gathered(recipe, layout):
     results, collectives = run_sharded(product(recipe, PROJECTION), operands, LAYOUTS[layout])
     assert collectives == {"all-reduce"}
     assert_equal_numpy(results, operands, recipe)
+
+
+GATHERING_LAYOUTS = {
+    "FSDP": (P("data"), P("data"), P("data")),
+    "FSDP, column": (P("data"), P("data", "tensor"), P("data", None, "tensor")),
+    "FSDP, row": (P("data", None, "tensor"), P("tensor", "data"), P("data")),
+    "sequence, column": (P("data", "tensor"), P(None, "tensor"), P("data", None, "tensor")),
+    "sequence, row": (P("data", None, "tensor"), P("tensor"), P("data", "tensor")),
+}
+
+
+def moved_whole(function, operands, specs):
+    """The sizes of what XLA gathers or deals out anew, forward and backward."""
+    text = compile_sharded(function, operands, specs)[0].as_text()
+    shapes = re.findall(r"\[([\d,]*)\]\S* all-(?:gather|to-all)(?:-start)?\(", text)
+    return sorted(np.prod(np.int64(shape.split(","))) for shape in shapes)
+
+
+@both_recipes
+@pytest.mark.parametrize("layout", GATHERING_LAYOUTS)
+def test_it_gathers_what_jaxs_own_product_does(recipe, layout):
+    operands, specs = operands_of(512, 256, 384), GATHERING_LAYOUTS[layout]
+    theirs = functools.partial(jax.lax.dot_general, dimension_numbers=PROJECTION)
+    expected = moved_whole(theirs, operands, specs)
+    # Blocks of activations run one way for one GEMM and the other way for the next.
+    has_two_forms = recipe == BLOCKWISE and layout.startswith("sequence")
+    times = 2 if has_two_forms or IS_OLD_JAX else 1  # Old XLA gathers once for each pass.
+    assert expected
+    assert moved_whole(product(recipe, PROJECTION), operands, specs) == expected * times
+
+
+@both_recipes
+def test_arrays_of_one_shape_may_be_sharded_differently(recipe):
+    def column_then_row(x, weights):
+        layer = product(recipe, PROJECTION)
+        return layer(layer(x, weights[0]), weights[1])
+
+    x, weight, grad = operands_of(128, 256, 256)
+    weight_spec = LAYOUTS["column"][1], LAYOUTS["row"][1]
+    assert not moved_whole(
+        column_then_row, (x, (weight, weight), grad), (P("data"), weight_spec, P("data"))
+    )
 
 
 def test_the_check_sees_a_gather():
@@ -109,7 +157,7 @@ def test_a_sharded_inner_axis_is_not_gathered(layout):
     assert_equal_numpy(map(flat, results), map(flat, operands), BLOCKWISE)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 5), reason="this JAX has no batched scatter")
+@pytest.mark.skipif(IS_OLD_JAX, reason="this JAX has no batched scatter")
 def test_batch_shards_exchange_only_the_block_that_they_share():
     operands = random(0, 6, 200, 128), random(1, 128, 128), random(2, 6, 200, 128)
     shardings = [NamedSharding(MESH, spec) for spec in (P("data"), P(), P("data"))]

@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from te_backend_jax import history, plain, recipes
-from te_backend_jax.quantized import Fp8Matrix, Granularity, MatrixShape, transpose
+from te_backend_jax.quantized import Fp8Matrix, Granularity, MatrixShape
 from te_backend_jax.recipes import DelayedScaling, Recipe
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
@@ -92,8 +92,7 @@ def _backward(problem: Problem, saved: Residuals, grad: Array) -> tuple[Array, A
     if recipe.fp8_wgrad:
         grad_weight = _gemm(problem, saved.input, fp8_grad.transposed, problem.weight_dtype, fast)
     else:
-        operands = transpose(saved.input, problem.input_shape), transpose(grad, grad_shape)
-        product = plain.matmul(*operands, problem.input_shape.transposed)
+        product = plain.weight_gradient(saved.input, grad, problem.input_shape)
         grad_weight = product.astype(problem.weight_dtype)
     if saved.state is None:
         return grad_input, grad_weight, None

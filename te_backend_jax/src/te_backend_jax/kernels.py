@@ -136,7 +136,8 @@ def _plain_cast(
     x: Array, expected_amax: Array, shape: MatrixShape, scaling: Scaling, **forms: bool
 ) -> Operand:
     flat = _flat(shape)
-    made = plain.cast(x.reshape(flat.sizes), flat, scaling, expected_amax=expected_amax, **forms)
+    x = x.reshape(flat.sizes)
+    made = plain.quantize(x, flat, scaling, expected_amax=expected_amax, **forms)
     return Operand(
         _from_plain(made.rowwise, shape, scaling) if made.rowwise else None,
         _from_plain(made.transposed, shape.transposed, scaling) if made.transposed else None,

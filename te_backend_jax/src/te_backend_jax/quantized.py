@@ -52,6 +52,7 @@ class Fp8Matrix:
     scale_inv: Array
     shape: MatrixShape = struct.field(pytree_node=False)
     granularity: Granularity = struct.field(pytree_node=False)
+    is_view: bool = struct.field(pytree_node=False, default=False)  # on its transpose's arrays
 
 
 class Operand(NamedTuple):
