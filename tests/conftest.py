@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import gloo, releases
+from support import gloo, releases, warm
 from support.jobs import DATA, ROOT
 
 from megatron_plugin.runtime import log
@@ -34,6 +34,11 @@ EXPECTED_SKIPS = re.compile(
 
 def pytest_addoption(parser):
     parser.addoption("--strict-skips", action="store_true", help="fail on an unexpected skip")
+
+
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        warm.variables()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -118,7 +118,7 @@ def test_a_shell_example_runs_and_prints_what_is_shown(block, tmp_path):
     is_refused = block.output.startswith("error:")
     trains = "pretrain" in block.code and not is_refused
     (tmp_path / "examples").mkdir()
-    for flags in (ROOT / "examples").glob("*.flags"):  # test_examples.py trains them further.
+    for flags in (ROOT / "examples").glob("*.flags"):  # test_examples.py trains them whole.
         (tmp_path / "examples" / flags.name).write_text(f"{flags.read_text()} {SMALLER * trains}")
     if "options.yaml" in block.code:
         rules = next(other for other in blocks_of(block.page) if other.language == "yaml")

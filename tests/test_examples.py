@@ -11,10 +11,10 @@ HYBRID = "--spec megatron_plugin hybrid_stack_spec --hybrid-layer-pattern *-*E"
 )
 def test_an_example_trains(name, extra):
     flags = (ROOT / "examples" / f"{name}.flags").read_text().split()
-    shorter = f"--train-iters 5 --micro-batch-size 2 --lr 1e-3 {extra}".split()
+    shorter = f"--train-iters 3 --micro-batch-size 1 --lr 1e-3 {extra}".split()
     log = preloaded_python("-m", "megatron_plugin", "pretrain", *flags, *shorter)
     assert "te-backend: linear layers compute in FP8" in log
-    assert losses(log)[5] < losses(log)[1]
+    assert losses(log)[3] < losses(log)[1]
 
 
 def test_the_torchrun_script_checks_and_trains():

@@ -1,5 +1,7 @@
 """Attention over sequences that are shared among ranks, against FP64 on the whole."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,11 +24,12 @@ KERNELS = {"cudnn": torch.bfloat16, "flash": torch.bfloat16} if DEVICE == "cuda"
 KERNELS["tiled"] = torch.float32
 
 
-def compare(exchange, mask, is_packed, kernel):
+@functools.cache
+def whole(mask, is_packed, dtype):
+    """Poisoned inputs and the sinks, and their exact results, which all exchanges share."""
     torch.manual_seed(0)
-    rank, ranks, dtype = dist.get_rank(), dist.get_world_size(), KERNELS[kernel]
-    slots, batch = (SLOTS, 1) if is_packed else ([sum(SLOTS)], 2)
-    packing, sequences = packed(LENGTHS, SLOTS, DEVICE)
+    batch = 1 if is_packed else 2
+    _, sequences = packed(LENGTHS, SLOTS, DEVICE)
     sequences = sequences if is_packed else [(row, range(sum(SLOTS))) for row in range(batch)]
     q, k, v, grad = (
         torch.randn(sum(SLOTS), batch, *shape).to(DEVICE, dtype)
@@ -38,9 +41,16 @@ def compare(exchange, mask, is_packed, kernel):
         [x.double() for x in (q, k, v, sinks)],
         grad,
     )
+    return [poison(x, sequences) for x in (q, k, v, grad)], sinks, expected, expected_grads
+
+
+def compare(exchange, mask, is_packed, kernel):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    slots, packing = SLOTS if is_packed else [sum(SLOTS)], packed(LENGTHS, SLOTS, DEVICE)[0]
+    poisoned, sinks, expected, expected_grads = whole(mask, is_packed, KERNELS[kernel])
     layer = Attention(group=dist.group.WORLD, exchange=exchange, **MASKS[mask])
     layer._kernels = (kernel,)
-    *inputs, own_grad = (share(poison(x, sequences), slots, ranks, rank) for x in (q, k, v, grad))
+    *inputs, own_grad = (share(x, slots, ranks, rank) for x in poisoned)
     output, (*grads, grad_sinks), _ = with_grads(
         lambda q, k, v, s: layer(q, k, v, packing=packing if is_packed else None, sinks=s),
         [*inputs, sinks],

@@ -4,12 +4,14 @@ That import takes longer than most tests.
 """
 
 import atexit
+import gc
 import multiprocessing.util
 import os
 import runpy
 import sys
 import tempfile
 import types
+import weakref
 
 import torch
 
@@ -22,6 +24,13 @@ def context():
     known = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys([*known, *paths])))
     return multiprocessing.get_context("forkserver")
+
+
+def prepare_to_fork():
+    """For a server that has imported all that its forks share."""
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False  # Each process would unregister torch's operators one by one.
+    gc.freeze()  # A collection would copy all of these pages in every process.
 
 
 def start(arguments, environment, folder, log):

@@ -47,6 +47,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def serve_a_store():
+    """For ranks to meet in. They would poll a file, and back off for 0.5 s from a late rank 0."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    return torch.distributed.TCPStore(
+        *listener.getsockname(),
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
 def search_path(with_te):
     """A `PYTHONPATH` for the programs among the tests."""
     paths = [with_te and os.environ["TE_PATH"], ROOT, ROOT / "tests", os.environ.get("PYTHONPATH")]
@@ -87,16 +98,21 @@ def python(
 
 
 def start_ranks(arguments, ranks, log, **variables):
-    """The processes of a program, with the variables that a launcher would give them."""
-    places = [{}]
+    """The processes of a program, with the variables that torchrun would give them."""
+    places, store = [{}], serve_a_store() if ranks else None
     if ranks:
-        job = dict(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        job = dict(WORLD_SIZE=str(ranks), MASTER_ADDR=store.host, MASTER_PORT=str(store.port))
+        job["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         places = [
             dict(job, RANK=str(rank), LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}")
             for rank in range(ranks)
         ]
     arguments = list(map(str, arguments))
-    return [forked.start(arguments, environment_with(**p | variables), ROOT, log) for p in places]
+    environments = [environment_with(**place | variables) for place in places]
+    started = [forked.start(arguments, each, ROOT, log) for each in environments]
+    for process in started:
+        process.store = store  # It serves for as long as somebody holds it.
+    return started
 
 
 def preloaded_python(*arguments, ranks=None, check=True, **variables):

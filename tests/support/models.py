@@ -315,10 +315,10 @@ class Trainer:
         return {name: p.main_grad.cpu().clone() for name, p in self.model.named_parameters()}
 
 
-def train(model, **settings):
-    """The losses of the third step, and each step's gradient norm."""
+def train(model, steps=3, **settings):
+    """The losses of the last step, and each step's gradient norm."""
     trainer, norms = Trainer(model, **settings), []
-    for _ in range(3):
+    for _ in range(steps):
         found = trainer.gradients()
         norms.append(float(trainer.optimizer.step()[1]))
     return found, torch.tensor(norms)

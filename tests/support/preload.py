@@ -1,13 +1,11 @@
 """What the fork server does once, in a real job's order, for all processes that it forks."""
 
 import argparse
-import gc
 import hashlib
 import importlib
 import multiprocessing.util
 import os
 import pickle
-import weakref
 from pathlib import Path
 
 import numpy
@@ -16,7 +14,7 @@ import pytest  # noqa: F401  (a rank imports the module of its test)
 import megatron_plugin
 from megatron_plugin.config import options
 from megatron_plugin.runtime import import_hook
-from support import gloo
+from support import forked, gloo
 from support.unstarted_cuda import unstarted_cuda
 
 INDEX_BUILDERS = {
@@ -69,9 +67,7 @@ def preload():
     gloo.share_one_thread()
     read_the_flags_help_once(compat)
     import_hook.for_each_megatron_module(share_indices)
-    for finalizer in list(weakref.finalize._registry):
-        finalizer.atexit = False  # Each process would unregister torch's operators one by one.
-    gc.freeze()  # A collection would copy all of these pages in every process.
+    forked.prepare_to_fork()
 
 
 with unstarted_cuda():

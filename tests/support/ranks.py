@@ -10,23 +10,24 @@ import torch
 import torch.distributed as dist
 
 from support import forked
+from support.jobs import serve_a_store
 
 
 def run_ranks(count, function, *args):
     """Each rank's result of `function(*args)`."""
-    method = forked.context().get_start_method()
+    method, store = forked.context().get_start_method(), serve_a_store()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
-            _main, (count, folder, function, args), count, start_method=method
+            _main, (count, store.port, folder, function, args), count, start_method=method
         )
         return [torch.load(Path(folder, f"{rank}.pt"), "cpu") for rank in range(count)]
 
 
-def _main(rank, count, folder, function, args):
+def _main(rank, count, port, folder, function, args):
     # NCCL refuses two ranks on one GPU of one host, so each claims a host of its own.
     os.environ["NCCL_HOSTID"] = f"rank{rank}"
     torch.set_num_threads(1)
-    store = dist.FileStore(f"{folder}/store", count)
+    store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group(
         "nccl" if torch.cuda.is_available() else "gloo",
         store=store,

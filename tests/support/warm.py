@@ -8,7 +8,6 @@ neither Megatron nor the backend, and runs the command in a fork of itself.
 import atexit
 import contextlib
 import functools
-import gc
 import importlib
 import marshal
 import os
@@ -25,7 +24,12 @@ import torch
 from support import forked, gloo
 
 VARIABLE = "TESTS_WARM_SOCKET"
-MODULES = ("pytest", "torch._inductor.compile_fx", "torch.distributed.run", "transformers")
+SHARED = "TESTS_SHARED_WARM_SOCKET"  # xdist's workers inherit it, and so need no server each.
+MODULES = (
+    *("pytest", "omegaconf", "torch._inductor.compile_fx", "torch.distributed.run"),
+    *("torch.distributed.checkpoint", "torch.utils.tensorboard"),
+    "transformers.models.auto.tokenization_auto",
+)
 
 
 @functools.cache
@@ -33,6 +37,8 @@ def variables():
     """Beside a GPU, programs start afresh, since they set up CUDA before they import torch."""
     if torch.cuda.is_available() or sys.platform != "linux":
         return {}
+    if path := os.environ.get(SHARED):
+        return {VARIABLE: path}
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
     path = os.path.join(folder.name, "socket")
@@ -45,6 +51,7 @@ def variables():
             pass_fds=[listener.fileno()],
         )
     atexit.register(server.kill)
+    os.environ[SHARED] = path
     return {VARIABLE: path}
 
 
@@ -66,7 +73,8 @@ def _watch(pid, client):
 
     def end_with_the_client():
         client.recv(1)
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
     threading.Thread(target=end_with_the_client, daemon=True).start()
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -75,12 +83,23 @@ def _watch(pid, client):
     os._exit(0)
 
 
+def _exit_at_once():
+    """Taking torch apart costs a third of a second. Programs that start `fresh` go through that."""
+    if "mpi4py.MPI" in sys.modules:  # It finalizes or aborts at the very end of an ordinary exit.
+        return
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(0)
+
+
 def _main():
     for module in MODULES:
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(module)
     gloo.share_one_thread()
-    gc.freeze()
+    forked.prepare_to_fork()
     client = _serve(socket.socket(fileno=int(sys.argv[1])))
     streams = socket.recv_fds(client, 1, 3)[1]
     with client.makefile("rb") as request:
@@ -94,7 +113,12 @@ def _main():
     forked.move_into(environment, folder)
     first = arguments[0]
     sys.path.insert(0, folder if first in ("-c", "-m") else os.path.dirname(os.path.abspath(first)))
-    forked.execute(*arguments)
+    try:
+        forked.execute(*arguments)
+    except SystemExit as end:
+        if end.code:
+            raise
+    _exit_at_once()
 
 
 if __name__ == "__main__":

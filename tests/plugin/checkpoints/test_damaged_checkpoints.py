@@ -117,7 +117,7 @@ cli.main()
 """
 JOB = (
     "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --use-distributed-optimizer "
-    "--num-layers 2 --pipeline-model-parallel-size 2"
+    "--num-layers 2 --global-batch-size 4 --pipeline-model-parallel-size 2"
 )
 
 

@@ -13,7 +13,8 @@ FP8 = "--mock-data --bf16 --fp8-format hybrid"
 
 
 def test_default_flags_need_no_additions():
-    log = pretrain(f"{FP8} --position-embedding-type rope --num-experts 2 --moe-layer-freq 2")
+    model = "--num-layers 2 --position-embedding-type rope --num-experts 2 --moe-layer-freq 2"
+    log = pretrain(f"{FP8} {model} --global-batch-size 4")
     assert "te-backend: linear layers compute in FP8 (delayed scaling, hybrid)" in log
     assert losses(log)[6] < losses(log)[1]
 

@@ -119,7 +119,7 @@ pretrain(job, build_gpt_datasets, ModelType.encoder_or_decoder, forward_step, st
 
 
 def own_script(flags, **settings):
-    arguments = f"{TINY} --mock-data {flags}".split()
+    arguments = f"{TINY} --num-layers 2 --global-batch-size 4 --mock-data {flags}".split()
     return preloaded_python(
         "-c", SCRIPT, *arguments, TE_BACKEND="1", RANK="0", WORLD_SIZE="1", **settings
     )

@@ -148,7 +148,7 @@ def test_pretrain_outlasts_tensorboard_and_wandb(tmp_path):
     options.write_text(f"statistics_folder: log\nstatistics: [{{layers: {FC1}, stats: max}}]")
     log = pretrain(
         f"--mock-data --bf16 --tensorboard-dir {board} --wandb-project p --wandb-exp-name e "
-        f"--wandb-save-dir {tmp_path / 'runs'}",
+        f"--wandb-save-dir {tmp_path / 'runs'} --num-layers 2 --global-batch-size 4",
         TE_BACKEND_CONFIG=str(options),
         PYTHONPATH=f"{tmp_path}:{search_path(False)}",
         BOARD=str(board),

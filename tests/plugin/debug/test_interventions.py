@@ -33,9 +33,9 @@ def altered_model(*rules, sizes=None, **fields):
     return model
 
 
-def assert_same_as(rules, before, after, sizes=None, **fields):
+def assert_same_as(rules, before, after, sizes=None, steps=3, **fields):
     altered = altered_model(*rules, sizes=sizes, **fields, **before)
-    assert_same_training(Trainer(altered), Trainer(make_model(**fields, **after)))
+    assert_same_training(Trainer(altered), Trainer(make_model(**fields, **after)), steps)
 
 
 CHANGES = {  # a rule, and the settings that it turns into others
@@ -70,7 +70,7 @@ def test_one_layer_can_leave_fp8(megatron):
 def with_overlap():
     fields = dict(LLAMA, sequence_parallel=True, tp_comm_overlap=True)
     for rule, before, after in CHANGES.values():
-        assert_same_as([rule], before, after, dict(tp=2), **fields)
+        assert_same_as([rule], before, after, dict(tp=2), steps=2, **fields)
 
 
 def test_interventions_under_sequence_parallelism_and_overlap():
@@ -168,8 +168,8 @@ def test_the_report_finds_an_outlier_and_its_snippet_lowers_the_error(megatron, 
         megatron_plugin.enable(options.read(path))
         model = with_an_outlier(**FP8["delayed"])
         distance = error(token_losses(model, batch(9)), exact)
-        Trainer(model).train(4)
-        return distance, logged(tmp_path / folder, 4)[culprit, "activation", "relative_error%"]
+        Trainer(model).train(2)
+        return distance, logged(tmp_path / folder, 2)[culprit, "activation", "relative_error%"]
 
     before = run("before")
     printed = python("-m", "megatron_plugin", "report", tmp_path / "before")

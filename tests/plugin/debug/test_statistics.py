@@ -410,7 +410,7 @@ def test_an_interleaved_job_logs_megatrons_steps_to_tensorboard_and_resumes(tmp_
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --save-interval 3 "
         f"--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
-        f"--save {tmp_path / 'saved'}"
+        f"--global-batch-size 4 --save {tmp_path / 'saved'}"
     )
     whole = pretrain(
         f"{flags} --tensorboard-dir {tmp_path / 'board'}", ranks=2, TE_BACKEND_CONFIG=str(options)

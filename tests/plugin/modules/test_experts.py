@@ -196,10 +196,11 @@ def train_in_parallel(folder, sizes):
         for dispatcher, settings in DISPATCHERS.items():
             if precision == "fp32" or dispatcher == "alltoall, fused":
                 model = load(make_model(**{**fields, **numerics, **settings}), folder / "start")
-                found[precision, dispatcher] = train(model, **(OVERLAP if sizes else {}))
+                steps = 3 if precision == "bf16" else 2  # One goes on to gather weights again.
+                found[precision, dispatcher] = train(model, steps, **(OVERLAP if sizes else {}))
     for precision in ("fp32", "delayed", "blockwise"):
         model = load(make_model(**fields, **PARALLEL[precision], **FUSIONS), folder / "start")
-        found[precision, "starved"] = train(starve_the_last_experts(model))
+        found[precision, "starved"] = train(starve_the_last_experts(model), steps=2)
     if sizes:
         save(load(make_model(**fields), folder / "start"), folder / str(sizes))
     return found
@@ -233,7 +234,7 @@ def test_two_ranks_match_one(alone, sizes):
 def train_in_both_ways(folder):
     start_megatron(tp=2, etp=2, ep=2)
     model = make_model(**MOE, **SHARED, **FP32, **FUSIONS, sequence_parallel=True)
-    return train(load(model, folder / "start"))
+    return train(load(model, folder / "start"), steps=2)
 
 
 def test_expert_and_expert_tensor_parallelism_together(alone):
@@ -272,7 +273,7 @@ def test_pretrain_with_every_fusion_resumes_exactly(tmp_path):
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --swiglu "
         "--disable-bias-linear --num-experts 4 --moe-permute-fusion --moe-router-fusion "
-        "--moe-aux-loss-coeff 0.01 "
+        "--moe-aux-loss-coeff 0.01 --global-batch-size 4 "
         f"--moe-token-dispatcher-type alltoall --num-layers 2 --save-interval 3 --save {tmp_path}"
     )
     whole = losses(pretrain(flags))

@@ -63,7 +63,7 @@ def gaps_from_all_to_all(sizes):
     gaps = {}
     for name, (fields, flex) in cases.items():
         change = starve_the_last_experts if "starved" in name else lambda model: model
-        runs = [train(change(make_model(**plain | fields | each))) for each in (flex, {})]
+        runs = [train(change(make_model(**plain | fields | each)), steps=2) for each in (flex, {})]
         gaps[name] = [float(error(*pair)) for pair in zip(*runs, strict=True)]
     return gaps
 

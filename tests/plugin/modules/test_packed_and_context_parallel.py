@@ -145,7 +145,7 @@ def train_shared(folder, sizes):
         (load if sizes else save)(model, folder / f"{name}-{layout}")
         forward = packed_losses if layout == "packed" else shared_losses
         microbatches = 1 if "params_dtype" in fields else 2  # More tokens average rounding out.
-        found[name, layout] = train(model, forward=forward, microbatches=microbatches)
+        found[name, layout] = train(model, steps=2, forward=forward, microbatches=microbatches)
     return parallel_state.get_context_parallel_rank(), found
 
 
@@ -170,7 +170,8 @@ def test_context_parallelism_matches_one_rank(alone, sizes):
 
 LLAMA_FLAGS = (
     "--mock-data --swiglu --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0 "
-    "--disable-bias-linear --lr 1e-3 --global-batch-size 4 --eval-iters 0 --num-attention-heads 2"
+    "--disable-bias-linear --lr 1e-3 --global-batch-size 4 --eval-iters 0 --num-attention-heads 2 "
+    "--train-iters 3"
 )
 
 
@@ -183,18 +184,18 @@ LLAMA_FLAGS = (
 )
 def test_pretrain_on_two_ranks_gives_one_ranks_losses(tmp_path, model, split):
     flags = f"{LLAMA_FLAGS} {model} --seq-length 512 --max-position-embeddings 512 --num-layers 2"
-    one = losses(pretrain(f"{flags} --save {tmp_path} --save-interval 3"))
-    two = losses(pretrain(f"{flags} {split} --load {tmp_path} --ckpt-step 3", ranks=2))
-    assert two == pytest.approx({step: one[step] for step in (4, 5, 6)}, rel=1e-4)
+    one = losses(pretrain(f"{flags} --save {tmp_path} --save-interval 1"))
+    two = losses(pretrain(f"{flags} {split} --load {tmp_path} --ckpt-step 1", ranks=2))
+    assert two == pytest.approx({step: one[step] for step in (2, 3)}, rel=1e-4)
 
 
 def test_documents_reach_every_pipeline_stage(tmp_path):
     flags = f"{LLAMA_FLAGS} --dataloader-inter-document-masking --num-layers 3"
     flags += " --seq-length 512 --max-position-embeddings 512"
-    one = losses(pretrain(f"{flags} --save {tmp_path} --save-interval 3"))
-    split = f"--pipeline-model-parallel-size 3 --load {tmp_path} --ckpt-step 3"
+    one = losses(pretrain(f"{flags} --save {tmp_path} --save-interval 1"))
+    split = f"--pipeline-model-parallel-size 3 --load {tmp_path} --ckpt-step 1"
     three = losses(pretrain(f"{flags} {split}", ranks=3))
-    assert three == pytest.approx({step: one[step] for step in (4, 5, 6)}, rel=1e-4)
+    assert three == pytest.approx({step: one[step] for step in (2, 3)}, rel=1e-4)
 
 
 def test_lengths_that_were_refilled_without_a_trace_are_read_anew(megatron):

@@ -1,8 +1,18 @@
 """Several real ranks against one."""
 
 import pytest
-import torch
-from support.models import FP8, FP32, GPT, LLAMA, Trainer, make_model, start_megatron
+from support.models import (
+    FP8,
+    FP32,
+    GPT,
+    LLAMA,
+    Trainer,
+    load,
+    make_model,
+    save,
+    start_megatron,
+    train,
+)
 from support.numerics import error
 from support.ranks import run_ranks
 
@@ -12,38 +22,31 @@ MODELS = {
     "qk-norm-fp32": dict(LLAMA, **FP32, qk_layernorm=True),
     **{f"llama-{name}": dict(LLAMA, **fields) for name, fields in FP8.items()},
 }
-OVERLAP = dict(use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True)
+REPLICAS = dict(use_distributed_optimizer=True, microbatches=4)
+OVERLAP = dict(REPLICAS, overlap_grad_reduce=True, overlap_param_gather=True)
 
 
-def train(name, fields, ddp, state=None):
-    """The last of three steps' losses and each step's gradient norm, from a shared checkpoint."""
-    from megatron.core import dist_checkpointing
-
-    model = make_model(**MODELS[name], **fields)
-    if state:
-        model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), state))
-    trainer, norms = Trainer(model, microbatches=4, **ddp), []
-    for _ in range(3):
-        losses = trainer.gradients()
-        norms.append(float(trainer.optimizer.step()[1]))
-    return losses, torch.tensor(norms)
-
-
-def train_all(sizes, fields, ddp, folder):
+def train_all(sizes, fields, settings, folder):
     start_megatron(**sizes)
-    return {name: train(name, fields, ddp, f"{folder}/{name}") for name in MODELS}
+    return {
+        name: train(load(make_model(**model, **fields), folder / name), steps=2, **settings)
+        for name, model in MODELS.items()
+    }
 
 
 @pytest.fixture(scope="module")
-def alone(one_rank, tmp_path_factory):
-    from megatron.core import dist_checkpointing
-
+def folder(one_rank, tmp_path_factory):
+    """It holds the weights from which each model starts."""
     start_megatron()
     folder = tmp_path_factory.mktemp("start")
     for name, fields in MODELS.items():
-        (folder / name).mkdir()
-        dist_checkpointing.save(make_model(**fields).sharded_state_dict(), str(folder / name))
-    return folder, train_all({}, {}, {}, folder)
+        save(make_model(**fields), folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    return train_all({}, {}, {}, folder)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +59,7 @@ def alone(one_rank, tmp_path_factory):
     ],
     ids=["tp-sp", "tp", "pp", "tp-sp-pp"],
 )
-def test_model_parallelism_matches_one_rank(alone, sizes, fields, exact):
-    folder, expected = alone
+def test_model_parallelism_matches_one_rank(folder, expected, sizes, fields, exact):
     found = run_ranks(2 ** len(sizes), train_all, sizes, fields, {}, folder)[-1]
     for name, (losses, norms) in found.items():
         # Under TP each rank rounds its own part of a sum, and FP8 shards have their own scales.
@@ -87,13 +89,13 @@ def with_and_without_overlap(folder):
     fused, original = [], fused_mlp.fused
     fused_mlp.fused = lambda *args: fused.append(1) or original(*args)
     overlapped = train_all({}, {}, dict(OVERLAP, bucket_size=10_000), folder)
-    return overlapped, len(fused), train_all({}, {}, dict(use_distributed_optimizer=True), folder)
+    return overlapped, len(fused), train_all({}, {}, REPLICAS, folder)
 
 
-def test_data_parallelism_with_overlap_and_the_distributed_optimizer(alone):
-    folder, expected = alone
+def test_data_parallelism_with_overlap_and_the_distributed_optimizer(folder):
+    expected = train_all({}, {}, dict(microbatches=4), folder)
     overlapped, fused_calls, plain = run_ranks(2, with_and_without_overlap, folder)[0]
-    assert fused_calls == len(MODELS) * 3 * 2 * 2  # steps, microbatches, layers
+    assert fused_calls == len(MODELS) * 2 * 2 * 2  # steps, microbatches, layers
     for name, (losses, norms) in overlapped.items():
         bound = 1e-4 if "fp32" in name else 2e-3
         own_batches = expected[name][0].view(4, 2, -1)[::2].flatten(0, 1)

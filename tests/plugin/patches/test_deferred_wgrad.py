@@ -5,7 +5,7 @@ import re
 import pytest
 from support.jobs import losses, pretrain
 
-JOB = "--pipeline-model-parallel-size 2 --mock-data --train-iters 3 --eval-iters 0"
+JOB = "--pipeline-model-parallel-size 2 --num-layers 2 --mock-data --train-iters 3 --eval-iters 0"
 OVERLAP = "--use-distributed-optimizer --overlap-grad-reduce"
 UNTIED = "--untie-embeddings-and-output-weights"
 
@@ -14,7 +14,7 @@ UNTIED = "--untie-embeddings-and-output-weights"
     ("ranks", "flags", "limit"),
     [
         (2, "--mtp-num-layers 1 --position-embedding-type rope", 0),
-        (4, f"{OVERLAP} {UNTIED} --num-layers-per-virtual-pipeline-stage 1", 1),
+        (4, f"{OVERLAP} {UNTIED} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1", 1),
         (4, f"{OVERLAP} --no-align-grad-reduce", 0),
         (4, "--tensor-model-parallel-size 2 --sequence-parallel", 3),
     ],

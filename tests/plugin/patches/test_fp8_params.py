@@ -314,6 +314,7 @@ def test_two_ranks_train_and_resume_to_the_same_bits(tmp_path):
 def test_pretrain_resumes_exactly(tmp_path):
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --fp8-recipe tensorwise --deterministic-mode "
+        "--num-layers 2 --global-batch-size 4 "
         "--swiglu --use-distributed-optimizer --fp8-param-gather --overlap-grad-reduce "
         f"--overlap-param-gather --log-params-norm --save {tmp_path} --save-interval 3"
     )

@@ -23,7 +23,7 @@ MODULES = """
     apex/normalization/fused_layer_norm apex/contrib/layer_norm/layer_norm
 """
 FLAGS = "--mock-data --bf16 --fp8-format hybrid --deterministic-mode --use-distributed-optimizer"
-FLAGS += " --num-layers 2 --log-params-norm --clip-grad 0.01"
+FLAGS += " --num-layers 2 --global-batch-size 4 --log-params-norm --clip-grad 0.01"
 AFRESH = dict(launcher="torchrun")  # Megatron looks for Apex as it is imported.
 
 

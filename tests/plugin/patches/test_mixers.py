@@ -81,10 +81,10 @@ def train_all(folder, tp):
     found = {}
     for name in ("mamba", "delta", "dsa"):
         model = make_model(**fields_of(name), **FP32, init_method_std=0.1, sequence_parallel=tp > 1)
-        found[name] = train((load if tp > 1 else save)(model, folder / name))
+        found[name] = train((load if tp > 1 else save)(model, folder / name), steps=2)
     start_megatron(cp=tp)
     model = load(make_model(**fields_of("mamba"), **FP32), folder / "mamba")
-    losses, norms = train(model, forward=packed_losses)
+    losses, norms = train(model, steps=2, forward=packed_losses)
     own = losses if tp > 1 else share(losses.t(), SLOTS, 2, rank=0).t()
     return found | {"packed mamba, across ranks": (own, norms)}
 

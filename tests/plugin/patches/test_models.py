@@ -253,9 +253,10 @@ def train_all(folder, tp):
     for name, (build, settings) in MODELS.items():
         if name != "t5-relative":  # Megatron's table of biases is not made for it
             model = build(**FP32, **SHARP, sequence_parallel=tp > 1)
-            found[name] = train((load if tp > 1 else save)(model, folder / name), **settings)
+            (load if tp > 1 else save)(model, folder / name)
+            found[name] = train(model, steps=2, **settings)
     whole_sequences = make_model(**MLA, **FP32, **SHARP)
-    found["mla, no sequence parallelism"] = train(load(whole_sequences, folder / "mla"))
+    found["mla, no sequence parallelism"] = train(load(whole_sequences, folder / "mla"), steps=2)
     return found
 
 

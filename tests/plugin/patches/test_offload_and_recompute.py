@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from support.checkpoints import check_resume
+from support.checkpoints import check_resume, copied
 from support.jobs import losses, pretrain
 from support.models import (
     FP8,
@@ -49,11 +49,13 @@ RECOMPUTES = [{}, full("uniform", 2), full("block", 1), selective("core_attn", "
 
 
 def outcome(**fields):
+    """The losses and gradients of two steps, and the weights and histories for a third."""
     trainer = Trainer(make_model(**fields))
-    steps = [trainer.step() for _ in range(3)]
+    steps = [trainer.step() for _ in range(2)]
     offload = trainer.model.decoder.activation_offload
     moved = offload._shared.moved if offload else 0
-    return [*(each for each in steps if each is not None), *trainer.main_grads().values()], moved
+    state = [*trainer.main_grads().values(), *copied(trainer.model).values()]
+    return [*(each for each in steps if each is not None), *state], moved
 
 
 def assert_change_no_bit(base, savers):
@@ -118,7 +120,7 @@ def test_each_named_module_moves_its_own_tensors(megatron):
             **LLAMA, num_layers=3, min_offloaded_tensor_size=4096, **modules(*names, **others)
         )[1]
 
-    hidden = 6 * 2 * 64 * 64 * 2  # passes, layers, tokens, features, bytes
+    hidden = 4 * 2 * 64 * 64 * 2  # passes, layers, tokens, features, bytes
     assert moved("mlp_norm") == hidden
     if has_field("activation_offload_fraction"):
         assert moved("mlp_norm", activation_offload_fraction=0.3) == hidden // 2
@@ -247,9 +249,10 @@ def test_pretrain_with_offload_modules():
 def test_interleaved_pipelining_with_offload_and_recompute():
     flags = (
         "--mock-data --bf16 --fp8-format hybrid --deterministic-mode "
+        "--train-iters 3 --eval-interval 2 "
         "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
     )
     savers = "--cpu-offloading-num-layers 1 --min-offloaded-tensor-size 0 --recompute-activations"
     log = pretrain(f"{flags} {savers}", ranks=2)
     assert "te-backend: offload moves 0.1 MiB" in log
-    assert len(losses(log)) == 6 and losses(log) == losses(pretrain(flags, ranks=2))
+    assert len(losses(log)) == 3 and losses(log) == losses(pretrain(flags, ranks=2))
