@@ -60,7 +60,7 @@ def launch(environment):
         log = python(script, *f"{JOB} {flags}".split(), ranks=ranks, **environment, **variables)
         # The wheel is installed too, so this shows whose Megatron has run.
         assert re.search(f"Entering directory .{re.escape(str(checkout))}/megatron/core", log)
-        assert log.count(IN_FP8) == 1
+        assert log.count(IN_FP8) == 1 and "Megatron's own code runs" not in log
         return log
 
     return run
