@@ -19,6 +19,7 @@ from te_backend.ops import latent_rope
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.cross_entropy import cross_entropy_backward, softmax_statistics
+from te_backend.ops.dropout import Dropout, bias_dropout_add
 from te_backend.ops.norm import Norm, norm_backward, norm_forward, norm_rebuild
 from te_backend.ops.operand import PLAIN, Request, Scaling
 from te_backend.ops.qk_norm import qk_norm_backward, qk_norm_forward
@@ -96,7 +97,12 @@ def layer_kernels(scaling: Scaling | None):
     yield "RoPE backward", q * (2 * passes + 2), pack
     pack = partial(qk_norm_backward, grad_parts, parts, qk_norms, rotation, both)
     yield "QK norm + RoPE backward", (q + qk) * 2 * passes + q * 2, pack
+    dropout = Dropout.draw(0.1, x.device)
+    backward = partial(bias_dropout_add, grad, None, None, dropout, both._replace(column_sums=True))
+    yield "dropout backward", u * (2 * passes + 2), backward
     if not scaling:
+        forward = partial(bias_dropout_add, x, norm.weight, addend, dropout, PLAIN)
+        yield "bias + dropout + add", u * 6, forward
         yield "QK norm + RoPE", qk * 4, partial(qk_norm_forward, parts, qk_norms, rotation)
         yield "RoPE", q * 4, partial(gather_heads, parts, rotation, PLAIN)
         yield "norm backward", u * 8, partial(norm_backward, grad, kept, norm, addend)

@@ -18,6 +18,7 @@ FROM_TUPLE(DeviceStream, int, Address);
 FROM_TUPLE(Matrix, DType, int64_t, int);
 FROM_TUPLE(Groups, Address, int, int);
 FROM_TUPLE(Gate, float, float);
+FROM_TUPLE(Dropout, Address, unsigned, float);
 FROM_TUPLE(RowBiases, Address, Address, Groups);
 FROM_TUPLE(Heads, Address, int64_t, int64_t, int64_t);
 FROM_TUPLE(HeadLayout, unsigned, unsigned, unsigned, unsigned, bool);
@@ -88,6 +89,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("norm_forward", &norm_forward);
   module.def("norm_rebuild", &norm_rebuild);
   module.def("norm_backward", &norm_backward);
+  module.def("bias_dropout_add", &bias_dropout_add);
   module.def("activation_forward", &activation_forward);
   module.def("activation_backward", &activation_backward);
   module.def("plan_groups", &plan_groups);

@@ -61,6 +61,13 @@ struct Gate {
   float limit, offset;
 };
 
+// An element stays, times `scale`, if its 16 random bits reach `threshold`.
+struct Dropout {
+  Address seed;  // 64 bits
+  unsigned threshold;
+  float scale;
+};
+
 // A bias for each group of rows, which is added times the row's FP32 weight.
 struct RowBiases {
   Address values, weights;
@@ -191,6 +198,10 @@ struct RowShares {
 void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Address input,
                    Address grad_residual, Norm norm, Address grad_input, RowShares shares,
                    Address weight_sums, Address bias_sums);
+
+// `bias` and `residual` may be null.
+void bias_dropout_add(DeviceStream stream, Matrix shape, Address input, Address bias,
+                      Address residual, Dropout dropout, OutputPointers pointers);
 
 // `shape` is that of the activation's output; a gated input is twice as wide.
 // `weights`, if given, multiply the rows. Their gradient has a row of sums for every 128 columns.

@@ -24,12 +24,14 @@ from megatron_plugin.modules.fusion import (
     is_stock,
     is_unmodified,
     is_watched,
+    wait_for_parameters,
 )
-from megatron_plugin.modules.linear import TELayerNormColumnParallelLinear
+from megatron_plugin.modules.linear import TELayerNormColumnParallelLinear, TERowParallelLinear
 from megatron_plugin.modules.norm import LayerNorm, RMSNorm
 from megatron_plugin.modules.rope import has_kernel, layer_rotation
 from megatron_plugin.runtime import compat
 from te_backend.layers.dense import fused_blocks
+from te_backend.layers.dense.dropout import linear_dropout_add
 
 KNOWN_KEYWORDS = {"attention_mask", "rotary_pos_emb", "padding_mask", "packed_seq_params"}
 PASSING_CHILDREN = ("input_layernorm", "pre_cross_attn_layernorm", "cross_attention")
@@ -89,12 +91,18 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
         attn_mask_type=attention.attn_mask_type,
         packed_seq_params=packed,
     )
-    branch, bias = attention.linear_proj(context)
-
-    if bias is None and _can_fuse_mlp(layer):
-        return fused_mlp.fused(cast(MLP, layer.mlp), residual, branch), None
-    add = layer.self_attn_bda(layer.training, config.bias_dropout_fusion)
-    x = add((branch, bias), residual, layer.hidden_dropout)
+    dropout, last = _fused_dropout(layer), cast(TERowParallelLinear, attention.linear_proj)
+    if dropout and is_unmodified(last, TERowParallelLinear) and context.dtype == last.weight.dtype:
+        wait_for_parameters(last)
+        x = linear_dropout_add(last, context, residual, dropout, last.skip_bias_add)
+    else:
+        branch, bias = last(context)
+        if bias is None and _has_plain_adds(layer):
+            return fused_mlp.fused(cast(MLP, layer.mlp), residual, branch), None
+        add = layer.self_attn_bda(layer.training, config.bias_dropout_fusion)
+        x = add((branch, bias), residual, layer.hidden_dropout)
+    if dropout and _can_fuse_mlp(layer):
+        return fused_mlp.fused(cast(MLP, layer.mlp), x, dropout=dropout), None
     return layer._forward_mlp(x, **{name: kwargs.get(name) for name in _MLP_KEYWORDS}), None
 
 
@@ -123,19 +131,38 @@ def _can_fuse_attention(attention: SelfAttention, x: Tensor) -> bool:
     )
 
 
-def _can_fuse_mlp(layer: TransformerLayer) -> bool:
+def _fused_dropout(layer: TransformerLayer) -> float:
+    """The probability, if bias-dropout-add would come to our kernel, and otherwise zero."""
+    is_ours = (
+        layer.training
+        and layer.config.bias_dropout_fusion
+        and 0 < layer.hidden_dropout <= 1
+        and has_stock_residual_add()
+        and is_stock(fused_bias_dropout, "bias_dropout_add_fused_train")
+    )
+    return layer.hidden_dropout if is_ours else 0.0
+
+
+def _has_plain_adds(layer: TransformerLayer) -> bool:
     """Whether both residual adds can join the MLP's block."""
-    mlp = cast(MLP, layer.mlp)
     return (
         not (layer.training and layer.hidden_dropout)
-        and not layer.recompute_mlp
+        and _can_fuse_mlp(layer)
+        and not fused_mlp.layers_of(cast(MLP, layer.mlp))[1].te_return_bias
+    )
+
+
+def _can_fuse_mlp(layer: TransformerLayer) -> bool:
+    """Whether the MLP's block can stand for all that follows attention's residual add."""
+    mlp = cast(MLP, layer.mlp)
+    return (
+        not layer.recompute_mlp
         and getattr(layer.config, "mlp_chunks_for_training", 1) == 1
         and layer.mlp_bda is get_bias_dropout_add
         and has_stock_residual_add()
         and is_unmodified(layer.pre_mlp_layernorm, IdentityOp)
         and is_unmodified(mlp, MLP)
         and fused_mlp.can_fuse(mlp)
-        and not fused_mlp.layers_of(mlp)[1].te_return_bias
     )
 
 

@@ -7,6 +7,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.modules import fused_layer, fused_mla, fused_mlp
@@ -14,6 +15,7 @@ from megatron_plugin.modules.activation import kernel_activation
 from megatron_plugin.modules.fusion import STOCK_PACKAGES
 from megatron_plugin.patches.targets import LAYER
 from megatron_plugin.runtime.patching import Feature, Original, Patch, Replacer, wrap
+from te_backend.layers.dense.dropout import BiasDropoutAdd
 from te_backend.layers.unmodified import is_from
 
 
@@ -72,9 +74,12 @@ def _bias_dropout_add(
     original: Original, x_with_bias: tuple[Tensor, Tensor | None], residual: Tensor, prob: float
 ) -> Tensor:
     x, bias = x_with_bias
-    is_one_add = bias is None and not prob and x.dtype == residual.dtype
-    if is_one_add and "layer" not in EDITED and fused_layer.has_stock_residual_add():
-        return residual + x
+    if x.dtype == residual.dtype and "layer" not in EDITED and fused_layer.has_stock_residual_add():
+        if bias is None and not prob:
+            return residual + x
+        fits = bias is None or (bias.shape, bias.dtype) == (x.shape[-1:], x.dtype)
+        if 0 < prob <= 1 and fits and x.shape == residual.shape and not is_compiling():
+            return BiasDropoutAdd.apply(prob, residual, bias, x)
     return original(x_with_bias, residual, prob)
 
 
@@ -90,8 +95,8 @@ FEATURE = Feature(
         Patch("core.transformer.mlp:MLP.forward", wrap_if_stock(_mlp_forward), _BLOCK),
         Patch(
             "core.fusions.fused_bias_dropout:bias_dropout_add_fused_train",
-            wrap(_bias_dropout_add),
-            "a compiled function takes the host far longer than the one add that it may come to",
+            wrap_if_stock(_bias_dropout_add),
+            "a compiled function is slow on the host, and its dropout cannot join our blocks",
         ),
     ],
     only_adds_speed=True,

@@ -23,6 +23,7 @@ from te_backend.ops.adam import AdamStep
 from te_backend.ops.cast import cast, measure_amax
 from te_backend.ops.cast_masters import cast_masters
 from te_backend.ops.checksum import checksums
+from te_backend.ops.dropout import Dropout, bias_dropout_add
 from te_backend.ops.groups import Groups, raise_if_bad_counts
 from te_backend.ops.latent_rope import LatentRotation
 from te_backend.ops.master_adam import MasterUpdate, master_adam
@@ -182,6 +183,9 @@ def small_cases(device):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
         sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])
         measure_amax(own)
+        dropout, both = Dropout.draw(0.1, own.device), Request(plain=True, column_sums=True)
+        bias_dropout_add(own, own[0], others[0], dropout, both)
+        bias_dropout_add(own, None, None, dropout, both)
     x = torch.randn(133, 141, device=device).bfloat16()
     for groups in (None, Groups([1, 0, 130], len(x), x)):
         for granularity in Granularity:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from te_backend.layers.dense.dropout import dropout_backward, dropout_forward
 from te_backend.layers.dense.functions import (
     LinearFunction,
     NormLinearCall,
@@ -27,6 +28,7 @@ from te_backend.layers.handoff import Handoff, nothing_to_wait_for
 from te_backend.layers.shapes import as_rows, check_input, from_rows
 from te_backend.ops.activation import Activation, activation_forward
 from te_backend.ops.cast import cast
+from te_backend.ops.dropout import Dropout
 from te_backend.ops.norm import NormInput
 from te_backend.ops.operand import PLAIN, Request
 from te_backend.ops.qk_norm import qk_norm_backward, qk_norm_forward
@@ -81,6 +83,7 @@ def mlp(
     wait_for_second: Callable[[], None] = nothing_to_wait_for,
     first_lora: Lora | None = None,
     second_lora: Lora | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """`second(activation(first(x)))`. With a `branch`, the input is `x + branch`, and is added to
     the output as its residual.
@@ -88,16 +91,21 @@ def mlp(
     With `skip_bias_add` the GEMMs add no bias, as in Megatron's MLP. The first bias joins the
     rounded product, and the second is left to the caller. `wait_for_second` is called before
     anything of `second` is read.
+
+    With a `dropout` probability the block ends in bias-dropout-add. It then adds the second bias
+    itself, and its input is the residual even without a `branch`.
     """
     check_input(x, first.weight)
     up, handoff = first._norm_call(not skip_bias_add, first_lora), Handoff()
     hidden_bias = first.bias if skip_bias_add else None
-    link = _MlpUp.apply(handoff, up, x, branch, hidden_bias, *up.parameters)
+    has_residual = branch is not None or dropout > 0
+    link = _MlpUp.apply(handoff, up, has_residual, x, branch, hidden_bias, *up.parameters)
     wait_for_second()
     down = with_lora(second._call(not skip_bias_add), second_lora)
     sums_hidden = hidden_bias is not None and hidden_bias.requires_grad
-    after = _Downstream(up.linear, activation, down, sums_hidden, x.shape)
-    return _MlpDown.apply(handoff, after, link, *down.parameters)
+    after = _Downstream(up.linear, activation, down, sums_hidden, x.shape, dropout)
+    late_bias = second.bias if skip_bias_add and dropout else None
+    return _MlpDown.apply(handoff, after, link, late_bias, *down.parameters)
 
 
 class _ProjectQkv(torch.autograd.Function):
@@ -156,6 +164,7 @@ class _MlpUp(torch.autograd.Function):
         ctx: Any,
         handoff: Handoff,
         up: NormLinearCall,
+        has_residual: bool,
         x: Tensor,
         branch: Tensor | None,
         hidden_bias: Tensor | None,
@@ -166,7 +175,7 @@ class _MlpUp(torch.autograd.Function):
             hidden += hidden_bias
         ctx.up, ctx.hidden_bias, ctx.shape = up, hidden_bias, x.shape
         ctx.save_for_backward(*kept, up.linear.take_intermediate(), *parameters)
-        return handoff.link(ctx, hidden, None if branch is None else kept.x)
+        return handoff.link(ctx, hidden, kept.x if has_residual else None)
 
     @staticmethod
     @first_order_only
@@ -178,8 +187,8 @@ class _MlpUp(torch.autograd.Function):
         up.linear.restore_intermediate(intermediate)
         grad_input, grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
         grad_input = grad_input.view(ctx.shape)
-        grad_branch = None if grad_residual is None else grad_input
-        return None, None, grad_input, grad_branch, grad_bias, *grads
+        grad_branch = grad_input if ctx.needs_input_grad[4] else None
+        return None, None, None, grad_input, grad_branch, grad_bias, *grads
 
 
 class _Downstream(NamedTuple):
@@ -190,6 +199,7 @@ class _Downstream(NamedTuple):
     down: DenseCall
     sums_hidden: bool  # whether a bias that was added after that GEMM learns
     shape: torch.Size
+    dropout: float  # its probability
 
     def hidden_grad_request(self) -> Request:
         request = self.up.grad_request()
@@ -199,26 +209,42 @@ class _Downstream(NamedTuple):
 class _MlpDown(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, handoff: Handoff, after: _Downstream, link: Tensor, *parameters: Tensor | None
+        ctx: Any,
+        handoff: Handoff,
+        after: _Downstream,
+        link: Tensor,
+        late_bias: Tensor | None,
+        *parameters: Tensor | None,
     ) -> Tensor:
         hidden, residual = handoff.take()
         activated, kept = activation_forward(hidden, after.activation, after.down.input_request())
         del hidden
-        output = after.down.forward(activated)
+        output, seed = after.down.forward(activated), None
+        del activated
+        if after.dropout:
+            output, seed = dropout_forward(output, late_bias, residual, after.dropout)
+        elif residual is not None:
+            output += residual
         ctx.handoff, ctx.after, ctx.has_residual = handoff, after, residual is not None
-        save(ctx, kept, after.down.take_intermediate(), *parameters)
-        return from_rows(output if residual is None else output.add_(residual), after.shape)
+        ctx.late_bias = late_bias
+        save(ctx, kept, after.down.take_intermediate(), seed, *parameters)
+        return from_rows(output, after.shape)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         after, grad_rows = ctx.after, as_rows(grad_output)
-        hidden, intermediate, *_ = saved(ctx)
+        hidden, intermediate, seed, *_ = saved(ctx)
         after.down.restore_intermediate(intermediate)
-        grad = cast(grad_rows, after.down.grad_request())
+        request = after.down.grad_request()
+        if after.dropout:
+            dropout = Dropout(after.dropout, seed)
+            grad, grad_late_bias = dropout_backward(grad_rows, ctx.late_bias, dropout, request)
+        else:
+            grad, grad_late_bias = cast(grad_rows, request), None
         grad_hidden, grads = activated_linear_backward(
             after.down, grad, hidden, after.activation, after.hidden_grad_request()
         )
         if ctx.needs_input_grad[2]:
             ctx.handoff.give(grad_hidden, grad_rows if ctx.has_residual else None)
-        return None, None, None, *grads
+        return None, None, None, grad_late_bias, *grads

@@ -58,7 +58,9 @@ def eager_and_graphed(impl, extra):
 
 @pytest.mark.parametrize("impl", ["local", "full_iteration"])
 @pytest.mark.parametrize(
-    "extra", [DROPOUT, EXPERTS, SHARED, QWEN], ids=["dropout", "experts", "shared", "qwen"]
+    "extra",
+    [DROPOUT, dict(DROPOUT, bias_dropout_fusion=True), EXPERTS, SHARED, QWEN],
+    ids=["dropout", "fused-dropout", "experts", "shared", "qwen"],
 )
 def test_graphs_equal_eager_over_several_steps(impl, extra):
     """Each step has other tokens, and so another routing. Warming up draws no dropout masks."""
