@@ -16,6 +16,7 @@ from megatron_plugin.config import options
 from megatron_plugin.config.recipe import recipe_in, recipe_name
 from megatron_plugin.runtime import compat, patching
 from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
+from te_backend.attention import flash4
 from te_backend.fp8.recipes import RECIPES
 from te_backend.layers.attention.module import EXCHANGES
 from te_backend.parallel.tensor.bootstrap import BACKENDS
@@ -55,7 +56,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "rmsnorm_impl": ("te",),
     "attention_cp_layout": ("zigzag",),
     "hybrid_context_parallel": (False,),
-    "flash_attention_version": (None, 2),
+    "flash_attention_version": (None, 2, 4),
     "cache_mla_latents": (False,),
     "use_fused_mla_q_uproj": (False,),
     "use_fused_mla_kv_rope_quant": (False,),
@@ -252,6 +253,9 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield "CUDA graphs without a GPU (set cuda_graph_impl to 'none')"
     if config.flash_decode and not (attention.flash_attn_with_kvcache or plans_for_gpu.get()):
         yield "flash_decode without the flash-attn package (install it, or turn this off)"
+    wants_flash4 = getattr(config, "flash_attention_version", None) == 4
+    if wants_flash4 and not (flash4.is_installed() or plans_for_gpu.get()):
+        yield "flash_attention_version=4 without its package (install te-backend[flash4])"
     kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
     if config.context_parallel_size > 1 and not {*kinds} <= {None, *EXCHANGES}:
         yield f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"

@@ -1,7 +1,7 @@
 """Core attention, under the name and constructor that Megatron has for TE's."""
 
 import contextlib
-from typing import Any
+from typing import cast
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -42,7 +42,19 @@ from te_backend.layers.attention.module import EXCHANGES, Packings
 from te_backend.parallel.collectives import group_size
 from te_backend.parallel.context.zigzag import Zigzag
 
-KERNELS = {"flash": ("flash",), "fused": ("cudnn",), "unfused": (), "local": ()}
+KERNELS = {
+    "auto": ("flash4", "cudnn", "flash"),
+    "flash": ("flash4", "flash"),
+    "fused": ("cudnn",),
+    "unfused": (),
+    "local": (),
+}
+
+
+def _kernels(config: TransformerConfig) -> tuple[str, ...]:
+    names = KERNELS.get(compat.enum_name(config.attention_backend), KERNELS["auto"])
+    is_pinned = getattr(config, "flash_attention_version", None) == 2
+    return tuple(name for name in names if not (is_pinned and name == "flash4"))
 
 
 def _window(size: object) -> tuple[int, int]:
@@ -67,7 +79,12 @@ class TEDotProductAttention(te_backend.Attention):
     softmax_scale = alias("scale")
     cp_group = alias("group")
     attention_type = fixed("attention_type", lambda core: "cross" if core._is_cross else "self")
+    bottom_right_diagonal = fixed("bottom_right_diagonal", lambda core: None)
+    load_balancing_strategy = fixed("load_balancing_strategy", lambda core: None)
     qkv_format = fixed("qkv_format", lambda core: "sbhd")
+    return_max_logit = fixed(
+        "return_max_logit", lambda core: core.config.qk_clip or core.config.log_max_attention_logit
+    )
     softmax_type = fixed("softmax_type", lambda core: core.config.softmax_type)
     tp_size = fixed("tp_size", lambda core: core.config.tensor_model_parallel_size)
 
@@ -88,14 +105,15 @@ class TEDotProductAttention(te_backend.Attention):
         """`num_splits` only tunes FlashAttention-3, which is not among our kernels."""
         where = parameter_kwargs(config)
         group, is_dynamic = None, getattr(config, "dynamic_context_parallel", False)
-        levels: Any = None
+        levels: tuple[ProcessGroup, ProcessGroup] | None = None
         if config.context_parallel_size > 1:
             group = (
                 pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
             )
-            levels = getattr(pg_collection, "hcp", None)
-            levels = levels or parallel_state.get_hierarchical_context_parallel_groups(False)
-        skipped: Any = config.window_attn_skip_freq  # Megatron's annotation leaves None out.
+            found = getattr(pg_collection, "hcp", None)
+            found = found or parallel_state.get_hierarchical_context_parallel_groups(False)
+            levels = tuple(found) if found else None
+        skipped = cast(int | list[int], config.window_attn_skip_freq)  # It takes None too.
         slides = is_layer_window_attention(config.window_size, skipped, layer_number)
         super().__init__(
             causal="causal" in attn_mask_type.name,
@@ -105,14 +123,14 @@ class TEDotProductAttention(te_backend.Attention):
             window=_window(config.window_size if slides else None),
             group=group,
             exchange=cp_comm_type if (group or is_dynamic) and cp_comm_type else "p2p",
-            subgroups=tuple(levels) if levels else None,
+            subgroups=levels,
             softcap=getattr(config, "attn_logit_softcapping", None),
         )
         self.current_max_attn_logits: Tensor | None = None  # Megatron reads and resets it.
         self.config, self.attn_mask_type = config, attn_mask_type
         self.layer_number, self._is_cross = layer_number, attention_type == "cross"
         self.tp_group = getattr(pg_collection, "tp", None)
-        self._kernels = KERNELS.get(compat.enum_name(config.attention_backend))
+        self._kernels = _kernels(config)
         self.mask_classifier = MaskClassifier()
         offset = None
         if config.softmax_type == "learnable":

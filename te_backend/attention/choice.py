@@ -5,10 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.attention import cudnn, flash, tiled
+from te_backend.attention import cudnn, flash, flash4, tiled
 from te_backend.attention.problem import Attended, Grads, Problem
 
-KERNELS = {"cudnn": cudnn.KERNEL, "flash": flash.KERNEL, "tiled": tiled.KERNEL}  # best first
+KERNELS = {  # best first
+    "flash4": flash4.KERNEL,
+    "cudnn": cudnn.KERNEL,
+    "flash": flash.KERNEL,
+    "tiled": tiled.KERNEL,
+}
 FALLBACK = "tiled"
 
 
@@ -20,11 +25,25 @@ class Choice(NamedTuple):
 def choose(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Choice:
     objections: list[str] = []
     for name, kernel in KERNELS.items():
-        if problem.kernels is None or name in (*problem.kernels, FALLBACK):
+        if _may_run(name, problem):
             if not (objection := kernel.objection(q, k, v, problem)):
                 break
-            objections.append(f"{name} {objection}")
+            # Elsewhere the optional kernel gains too little for its absence to be a fallback.
+            if name != "flash4" or problem.softcap:
+                objections.append(f"{name} {objection}")
     return Choice(name, tuple(objections))
+
+
+def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor | None:
+    """The output, if cuDNN is the choice and torch's own binding of it takes the problem."""
+    if _may_run("flash4", problem) and not flash4.objection(q, k, v, problem):
+        return None
+    return cudnn.through_torch(q, k, v, problem) if _may_run("cudnn", problem) else None
+
+
+def _may_run(name: str, problem: Problem) -> bool:
+    is_allowed = problem.kernels is None or name in (*problem.kernels, FALLBACK)
+    return is_allowed and (name != "flash4" or flash4.is_installed())
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:

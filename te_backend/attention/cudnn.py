@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, the fastest on Hopper."""
+"""cuDNN's fused attention."""
 
 import functools
 from typing import Any
@@ -36,8 +36,6 @@ HIDDEN = -60_000.0  # a bias that hides a key; with -inf, a wholly hidden tile w
 def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor | None:
     """The output, if torch's own binding takes the problem. It costs the host half as much."""
     if not (is_plain(q, k, problem) and q.is_cuda) or _policy(q, k, problem):
-        return None
-    if problem.kernels is not None and "cudnn" not in problem.kernels:
         return None
     if needs_tensor_cores(q, k) or known_fault(q, v, packed=False) or not has_exact_plan(q, k):
         return None

@@ -82,7 +82,7 @@ class Kernel(NamedTuple):
 
 
 def needs_tensor_cores(q: Tensor, k: Tensor) -> str | None:
-    if not q.is_cuda or _capability(q.get_device()) < (8, 0):
+    if not q.is_cuda or capability(q.get_device()) < (8, 0):
         return "needs an Ampere or later GPU"
     if q.dtype == torch.float32:
         return "needs BF16 or FP16"
@@ -99,7 +99,7 @@ def readable(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _capability(device: int) -> tuple[int, int]:
+def capability(device: int) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 

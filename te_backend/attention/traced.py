@@ -24,7 +24,7 @@ def is_traceable(q: Tensor, k: Tensor, problem: Problem) -> bool:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
     """Tracing cannot ask the kernels, so torch picks from a list."""
-    names = TORCH_KERNELS if problem.kernels is None else problem.kernels
+    names = [name for name in TORCH_KERNELS if problem.kernels is None or name in problem.kernels]
     # cuDNN would plan anew for each value of a dynamic size.
     changes = not all(has_static_value(size) for size in (*q.shape[:2], k.shape[0]))
     # Such heads are all that `cudnn_faults` knows of unpacked, and tracing cannot ask it.

@@ -333,7 +333,7 @@ def test_the_plain_case_takes_torchs_binding_of_cudnn(causal, dropout):
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_deterministic_mode_repeats_on_flash_attention(is_packed):
-    inputs, layer = qkv(4096, batch=1, **where("flash")), Attention(deterministic=True)
+    inputs, layer = qkv(4096, batch=1, **where("flash")), layer_on("flash", deterministic=True)
     run = functools.partial(
         layer, packing=Packing(sums([3000, 1096], "cuda")) if is_packed else None
     )
@@ -374,7 +374,7 @@ def test_memory_grows_linearly_to_128k_tokens(case):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with_grads(functools.partial(layer, **extras.get(case, {})), inputs)
-        assert layer.kernel == "cudnn"
+        assert layer.kernel in ("cudnn", "flash4")
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(2**17) < 4.2 * peak(2**15)

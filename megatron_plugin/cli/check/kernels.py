@@ -18,6 +18,7 @@ from te_backend import (
     TensorwiseScaling,
     begin_step,
 )
+from te_backend.attention import flash4
 from te_backend.attention.choice import KERNELS
 from te_backend.fp8.recipes import Recipe
 from te_backend.ops import activation, cast, cross_entropy, norm, rope, scale_update, sum_parts
@@ -197,6 +198,13 @@ def _attention(draw: Draw) -> Results:
             raise RuntimeError(f"attention fell back from cuDNN to the {layer.kernel} kernel")
 
 
+def _long_attention(draw: Draw) -> Results:
+    """It takes FlashAttention-4 where a job would."""
+    inputs = [draw(flash4.SHORTEST, 1, heads, 128).requires_grad_() for heads in (2, 1, 1)]
+    yield (output := Attention()(*inputs))
+    yield from torch.autograd.grad(output, inputs, draw(*output.shape))
+
+
 CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "cast": (_cast, FP32),
     "sum_rows": (_sum_rows, FP32),
@@ -210,5 +218,10 @@ CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "router": (_router, BF16),
     "experts": (_experts, TENSOR_CORES),
     "attention": (_attention, TENSOR_CORES),
-    **{f"packed {name}": (partial(_packed_attention, name), TENSOR_CORES) for name in KERNELS},
+    "long attention": (_long_attention, TENSOR_CORES),
+    **{
+        f"packed {name}": (partial(_packed_attention, name), TENSOR_CORES)
+        for name in KERNELS
+        if name != "flash4"  # It takes no packed sequences.
+    },
 }

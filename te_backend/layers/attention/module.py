@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from te_backend.attention import checks, cudnn, traced
-from te_backend.attention.choice import Choice
+from te_backend.attention import checks, traced
+from te_backend.attention.choice import Choice, through_torch
 from te_backend.attention.packing import Packing
 from te_backend.attention.problem import Problem
 from te_backend.layers.attention import layouts as layouts
@@ -26,7 +26,7 @@ class Attention(nn.Module):
 
     Keys and values may have fewer heads than queries; each then serves a group of queries. Values
     may have a head dimension of their own. A query that sees no key gives zeros. After an eager
-    call, `kernel` names what ran: "cudnn", "flash" or "tiled".
+    call, `kernel` names what ran: "flash4", "cudnn", "flash" or "tiled".
 
     Args:
         causal: Lets position i see keys 0 to i only.
@@ -45,7 +45,7 @@ class Attention(nn.Module):
         subgroups: The run of consecutive ranks of `group` with which this one trades tokens for
             heads, and the ring of ranks that have its place in each run.
         softcap: Turns each scaled score into `softcap * tanh(score / softcap)`, before any bias.
-            Only the "tiled" kernel has it.
+            Only the "flash4" and "tiled" kernels have it.
     """
 
     def __init__(
@@ -145,7 +145,7 @@ class Attention(nn.Module):
                 if traced.is_traceable(q, k, problem):
                     problem = checks.with_checked_extras(q, k, problem, None, None)
                     return traced.attend(q, k, v, problem).flatten(2)
-            elif (output := cudnn.through_torch(q, k, v, problem)) is not None:
+            elif (output := through_torch(q, k, v, problem)) is not None:
                 self._report(Choice("cudnn"))
                 return output.flatten(2)
         return self._attend_any(q, k, v, problem, group, _pair(packing), _pair(padding), sinks)

@@ -7,6 +7,7 @@ from support.models import DEVICE, FP32, LLAMA, SEQUENCE, batch, make_config, ma
 from support.numerics import error
 
 import megatron_plugin
+from te_backend.attention import flash4
 
 pytestmark = pytest.mark.usefixtures("megatron")
 LENGTH, ROWS, HEADS = 8, 4, 4  # as many rows as heads, so that a mask could pass for the heads'
@@ -97,6 +98,15 @@ def test_generation_keeps_the_mask_after_the_prompt(kind):
             keywords = dict(inference_context=context, runtime_gather_output=True)
             steps.append(model(tokens[:, at], positions[:, at], mask(at), **keywords))
     assert error(torch.cat(steps, 1)[~is_padding], whole[~is_padding]) < 1e-5
+
+
+def test_flash_attention_version_is_honoured_or_refused(monkeypatch):
+    assert core_attention("causal", flash_attention_version=2)._kernels == ("cudnn", "flash")
+    monkeypatch.setattr(flash4, "is_installed", lambda: True)
+    assert core_attention("causal", flash_attention_version=4)._kernels[0] == "flash4"
+    monkeypatch.setattr(flash4, "is_installed", lambda: False)
+    with pytest.raises(ValueError, match=r"install te-backend\[flash4\]"):
+        core_attention("causal", flash_attention_version=4)
 
 
 @pytest.mark.gpu

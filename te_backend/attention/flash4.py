@@ -1,0 +1,109 @@
+"""FlashAttention-4, from the optional package `flash-attn-4`. On Hopper it beats cuDNN."""
+
+import functools
+import importlib
+import importlib.metadata
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_backend.attention.problem import (
+    Attended,
+    Grads,
+    Kernel,
+    Problem,
+    capability,
+    needs_tensor_cores,
+    readable,
+)
+from te_backend.ops.log import notice
+
+# Its public function hides the softmax's statistics from backward, and the private ones that we
+# call change from one beta to the next.
+RELEASES = ("4.0.0b36", "4.0.0b43")
+HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of queries, and of values
+# Below this many tokens, its time on the host outweighs its gain. The batch size does not count,
+# so that scoring in other microbatches runs training's kernel.
+SHORTEST = 2048
+COMPILING = "FlashAttention-4 is compiling its kernels, which slows the first step"
+
+
+@functools.cache
+def is_installed() -> bool:
+    try:
+        release = importlib.metadata.version("flash-attn-4")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    if release not in RELEASES:
+        notice(f"flash-attn-4 {release} is untested and is not used; install {RELEASES[-1]}")
+    return release in RELEASES
+
+
+def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
+    if reason := needs_tensor_cores(q, k):
+        return reason
+    if capability(q.get_device()) != (9, 0):
+        return "runs on Hopper only"
+    if min(len(q), len(k)) < SHORTEST and not problem.softcap:
+        return f"is for {SHORTEST} tokens or more"
+    if problem.spans or problem.dropout or problem.mask is not None or problem.bias is not None:
+        return "takes no packed sequences, dropout, mask or bias"
+    if problem.is_banded and len(q) != len(k) and not (problem.bottom_right and len(q) < len(k)):
+        return "takes unequal lengths only with more keys, aligned at the bottom right"
+    if (q.shape[3], v.shape[3]) not in HEAD_DIMS:
+        return "takes head dimensions of 64, 128, 256 and 192/128"
+    return None
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
+    notice(COMPILING)
+    output = q.new_empty(*q.shape[:3], v.shape[3])
+    with torch.cuda.device(q.device):
+        _, lse, *_ = _interface()._flash_attn_fwd(
+            *map(_batch_first, (q, k, v)),
+            out=output.transpose(0, 1),
+            return_lse=True,
+            **_settings(problem),
+        )
+    return Attended(output, lse.permute(2, 0, 1))
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
+) -> Grads:
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    with torch.cuda.device(q.device):
+        _interface()._flash_attn_bwd(
+            *map(_batch_first, (q, k, v, result.output, grad)),
+            result.lse.permute(1, 2, 0).contiguous(),
+            dq=dq.transpose(0, 1),
+            dk=dk.transpose(0, 1),
+            dv=dv.transpose(0, 1),
+            deterministic=problem.deterministic,
+            **_settings(problem),
+        )
+    return dq, dk, dv, None
+
+
+def _batch_first(x: Tensor) -> Tensor:
+    return readable(x.detach()).transpose(0, 1)
+
+
+def _settings(problem: Problem) -> dict[str, Any]:
+    """It reads a window that ends at the query's own key as a causal mask."""
+    return {
+        "softmax_scale": problem.scale,
+        "window_size_left": problem.left,
+        "window_size_right": problem.right,
+        "softcap": problem.softcap or 0.0,
+    }
+
+
+@functools.cache
+def _interface() -> ModuleType:
+    return importlib.import_module("flash_attn.cute.interface")
+
+
+KERNEL = Kernel(objection, forward, backward)
