@@ -48,6 +48,8 @@ class TEGroupedLinear(LinearAttributes, EmptyExtraState, te_backend.GroupedLinea
     num_gemms = fixed("num_gemms", lambda layer: layer.num_groups)
     use_bias = fixed("use_bias", lambda layer: bool(layer._bias_names))
     tp_size = fixed("tp_size", lambda layer: 1)
+    single_grouped_weight = fixed("single_grouped_weight", lambda layer: False)
+    single_grouped_bias = fixed("single_grouped_bias", lambda layer: False)
     sequence_parallel = False  # As in TE, a layer that does no communication pays it no heed.
 
     def __init__(

@@ -46,6 +46,9 @@ class MegatronLinear(LinearAttributes, EmptyExtraState, ParallelLinear):
     tp_size = fixed("tp_size", lambda layer: 1 if layer.is_expert else layer._shards)
     tp_rank = fixed("tp_rank", lambda layer: get_pg_rank(layer.tp_group))
     ub_name = fixed("ub_name", lambda layer: layer._buffer_name)
+    gemm_bias_unfused_add = fixed(
+        "gemm_bias_unfused_add", lambda layer: layer.parallel_mode == "row" and layer.apply_bias
+    )
 
     def __init__(
         self,

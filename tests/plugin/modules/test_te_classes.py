@@ -174,6 +174,21 @@ def test_an_attribute_that_cannot_be_honoured_is_refused(name, setting):
         setattr(layer, attribute, value)
 
 
+@pytest.mark.parametrize(
+    ("name", "attribute", "value"),
+    [
+        ("TERowParallelLinear", "gemm_bias_unfused_add", True),
+        ("TEColumnParallelLinear", "gemm_bias_unfused_add", False),
+        (GROUPED[1], "single_grouped_weight", False),
+        (GROUPED[2], "single_grouped_bias", False),
+    ],
+)
+def test_where_the_bias_is_added_and_how_experts_are_held_cannot_change(name, attribute, value):
+    setattr(layer := build(name), attribute, value)
+    with pytest.raises(ValueError, match=f"setting {attribute}={not value} on a {name}"):
+        setattr(layer, attribute, not value)
+
+
 @pytest.mark.parametrize("keyword", ["gather_output", "skip_weight_param_allocation"])
 def test_a_keyword_that_tes_class_refuses_is_refused(keyword):
     with pytest.raises(ValueError, match=f"{keyword} in a TEColumnParallelLinear"):
@@ -214,8 +229,10 @@ def test_attentions_attributes_are_honoured():
     heads = [x.permute(1, 2, 0, 3) for x in (q, k, v)]
     expected = F.scaled_dot_product_attention(*heads, near, scale=0.7).permute(2, 0, 1, 3)
     assert error(core(q, k, v, None, AttnMaskType.causal), expected.flatten(2)) < 1e-5
-    with pytest.raises(ValueError, match="qkv_format='bshd'"):
-        core.qkv_format = "bshd"
+    refused = dict(qkv_format="bshd", bottom_right_diagonal=False, return_max_logit=True)
+    for name, value in dict(refused, load_balancing_strategy="none").items():
+        with pytest.raises(ValueError, match=f"{name}={value!r}"):
+            setattr(core, name, value)
 
 
 def test_a_causal_layer_shows_tes_window_and_keeps_it_from_other_mask_types():
