@@ -5,9 +5,10 @@ from __future__ import annotations
 # Every interpreter imports this file at start-up, so it imports nothing itself, not even typing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
+    from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+    from megatron.training.models.gpt import GPTModelConfig
 
     from megatron_plugin.config.options import Options
 
@@ -45,7 +46,9 @@ def enable(options: Options | None = None) -> None:
         notice(f"{path} is not used, because enable() was given Options in its place")
 
 
-def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
+def get_gpt_layer_spec(
+    config: TransformerConfig | GPTModelConfig, vp_stage: int | None = None
+) -> TransformerBlockSubmodules:
     """The block spec for this pipeline stage of a `GPTModel`, dense or MoE. It calls `enable`.
 
     `config` is a `TransformerConfig`, or Megatron's model config that holds one.
@@ -54,7 +57,7 @@ def get_gpt_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
     from megatron_plugin.config import overlap_settings
     from megatron_plugin.modules.specs import gpt_block_spec
 
-    transformer = getattr(config, "transformer", config)
+    transformer: TransformerConfig = getattr(config, "transformer", config)  # type: ignore[arg-type]
     if transformer.tp_comm_overlap and (source := getattr(config, "tp_comm_overlap_cfg", None)):
         overlap_settings.select(source)
     return gpt_block_spec(transformer, vp_stage)

@@ -7,13 +7,14 @@ of ranks that saved them. The checkpoint's chunks show that number.
 
 import math
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensorFactory
 from megatron.core.dist_checkpointing.strategies.torch import _get_filesystem_reader
+from torch.distributed.checkpoint import TensorStorageMetadata
 
 
 class GatedShard(ShardedTensor):
@@ -25,10 +26,14 @@ def fit(request: ShardedStateDict, folder: str) -> ShardedStateDict:
         return request
     stored = _get_filesystem_reader(folder).read_metadata().state_dict_metadata
 
-    def fit_shard(value: Any) -> object:
-        saved: Any = stored.get(value.key) if isinstance(value, GatedShard) else None
+    def fit_shard(value: object) -> object:
+        if not isinstance(value, GatedShard):
+            return value
+        saved = stored.get(value.key)
         # Megatron itself reports a tensor that is missing or has another shape.
-        if saved is None or tuple(saved.size) != tuple(value.global_shape):
+        if not isinstance(saved, TensorStorageMetadata) or tuple(saved.size) != tuple(
+            value.global_shape
+        ):
             return value
         return _in_pieces(value, saved_ranks=saved.size[-1] // saved.chunks[0].sizes[-1])
 
@@ -49,7 +54,7 @@ def _in_pieces(shard: GatedShard, saved_ranks: int) -> ShardedTensor | ShardedTe
     assert shard.data is not None and shard.axis_fragmentations is not None
     fragmentations = (*shard.axis_fragmentations[:-1], length // size)
 
-    def build(key: str, data: torch.Tensor, *_: object) -> Any:
+    def build(key: str, data: torch.Tensor, *_: object) -> list[ShardedTensor]:
         return [
             replace(
                 shard,
@@ -61,6 +66,5 @@ def _in_pieces(shard: GatedShard, saved_ranks: int) -> ShardedTensor | ShardedTe
             for piece, start in zip(data.detach().split(size), starts, strict=True)
         ]
 
-    return ShardedTensorFactory(
-        shard.key, shard.data, build, cast(Any, torch.cat), shard.replica_id
-    )
+    # Megatron takes a list of pieces, as from its own factories, though it declares a dict.
+    return ShardedTensorFactory(shard.key, shard.data, build, torch.cat, shard.replica_id)  # type: ignore[arg-type]

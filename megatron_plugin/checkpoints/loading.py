@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeGuard, cast
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from megatron.core.dist_checkpointing import (
     LocalNonpersistentObject,
@@ -94,15 +94,17 @@ def _fit(
     return cast(ShardedStateDict, present)
 
 
-def _is_history(value: Any) -> bool:
+def _is_history(value: object) -> bool:
     """`load_plain_tensors` asks for whole tensors, which have no axes prepended."""
-    is_shard = isinstance(value, ShardedTensor) and value.prepend_axis_num > 0
-    return is_shard and saved_state.version_of(value.key) == saved_state.VERSION
+    if not isinstance(value, ShardedTensor):
+        return False
+    return value.prepend_axis_num > 0 and saved_state.version_of(value.key) == saved_state.VERSION
 
 
-def _is_empty_extra_state(value: Any) -> TypeGuard[ShardedObject]:
-    is_extra_state = isinstance(value, ShardedObject) and value.key.endswith("_extra_state")
-    return is_extra_state and isinstance(value.data, Tensor) and value.data.numel() == 0
+def _is_empty_extra_state(value: object) -> TypeGuard[ShardedObject]:
+    if not (isinstance(value, ShardedObject) and value.key.endswith("_extra_state")):
+        return False
+    return isinstance(value.data, Tensor) and value.data.numel() == 0
 
 
 def mismatched_keys(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Protocol, TypeGuard, cast
 
 import torch
 from megatron.core import parallel_state
@@ -10,9 +10,11 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from megatron.core.utils import get_pg_rank, get_pg_size
+from torch.distributed import ProcessGroup
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_plugin.config.recipe import recipe_of
@@ -21,6 +23,7 @@ from megatron_plugin.runtime.patching import Original
 from te_backend import DelayedScaling
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import AmaxHistory, share_recorded
+from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 from te_backend.optimizer import FusedAdam
 
@@ -28,8 +31,14 @@ from te_backend.optimizer import FusedAdam
 _sources = WeakIdKeyDictionary()
 
 
+class Layer(Protocol):
+    config: TransformerConfig
+    core: LinearCore
+    tp_group: ProcessGroup | None
+
+
 def shard_histories(
-    layer: Any,
+    layer: Layer,
     prefix: str,
     offsets: Sequence[tuple[int, int, int]],
     metadata: dict[str, object] | None,
@@ -98,20 +107,20 @@ def shard_optimizer(
     return original(wrapper, *args, **kwargs)
 
 
-def source_of(value: Any) -> tuple[Sequence[AmaxHistory], int | None]:
+def source_of(value: object) -> tuple[Sequence[AmaxHistory], int | None]:
     """The histories and the slot that `shard_histories` made this value of, if it did."""
     return _sources[value.data] if _holds_histories(value) else ((), None)
 
 
-def _holds_histories(value: object) -> bool:
+def _holds_histories(value: object) -> TypeGuard[ShardedTensor]:
     return isinstance(value, ShardedTensor) and value.data is not None and value.data in _sources
 
 
-def _refresh(value: Any) -> object:
+def _refresh(value: object) -> object:
     if not _holds_histories(value):
         return value
     histories, slot = source_of(value)
-    replica = value.replica_id
+    replica = cast(tuple[int, ...], value.replica_id)
     if value.global_shape[-3] > 1:  # Megatron's experts mark all but one rank's as replicas
         replica = (*replica[:2], 0)
     data = saved_state.pack(histories, slot or 0) if histories else value.data

@@ -1,7 +1,7 @@
 """Finds a Megatron model's linear layers: their names, their order, and who counts each tensor."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 from megatron.core import parallel_state
 from megatron.core.utils import get_pg_rank, get_pg_size
@@ -9,21 +9,24 @@ from torch import nn
 
 from megatron_plugin.modules.grouped_linear import TEGroupedLinear
 from megatron_plugin.modules.head import Head
+from megatron_plugin.modules.linear import MegatronLinear
 from te_backend.debug.names import TENSORS
 from te_backend.debug.probe import ShardingRole
 from te_backend.layers.owner import CoreOwner
 
 BLOCKS = ("embedding", "encoder", "decoder", "mtp")  # in the order in which they run
 
+Layer = MegatronLinear | TEGroupedLinear | Head
 
-def named_layers(module: nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[str, CoreOwner]]:
+
+def named_layers(module: nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Layer]]:
     """In the order in which they run. Layers have their numbers in the whole model, as in a
     checkpoint, and all experts of a layer have one name."""
     if isinstance(module, Head):
         if module.core.recipe:
             yield "output_layer", module
     elif isinstance(module, CoreOwner):
-        yield ".".join(path), module
+        yield ".".join(path), cast(Layer, module)
     # Attention registers its projection first.
     for name, child in sorted(module.named_children(), key=lambda pair: pair[0] == "linear_proj"):
         if path[-1:] == ("layers",) and (number := getattr(child, "layer_number", 0)):
@@ -39,7 +42,7 @@ def depth_of(name: str) -> tuple[int, int]:
     return BLOCKS.index(block) if block in BLOCKS else len(BLOCKS), number
 
 
-def sharding_role_of(layer: Any) -> ShardingRole:
+def sharding_role_of(layer: Layer) -> ShardingRole:
     """Where ranks hold copies of a tensor, the first answers for it."""
     core, split = layer.core, "column" if isinstance(layer, Head) else layer._split
     given_whole = isinstance(layer, Head | TEGroupedLinear) or layer.explicit_expert_comm
@@ -56,4 +59,4 @@ def sharding_role_of(layer: Any) -> ShardingRole:
         copies.add("weight")
     leaves_sum = given_whole and split and get_pg_size(layer.tp_group) > 1
     summed = "dgrad" if split == "column" else "output"
-    return ShardingRole(copies, {summed: layer.tp_group} if leaves_sum else {})
+    return ShardingRole(copies, {summed: layer.tp_group} if leaves_sum and layer.tp_group else {})

@@ -5,7 +5,7 @@ choices. It counts the rows of each expert on the host. HybridEP gives rows that
 by expert, and so needs nothing from this module.
 """
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 from megatron.core.transformer.moe import token_dispatcher
@@ -52,7 +52,8 @@ def can_fold_permutation(layer: MoELayer) -> bool:
 
 def compute(layer: MoELayer, tokens: Tensor) -> Tensor:
     """For each token that has arrived, the weighted sum over its experts on this rank."""
-    manager = cast(Any, layer.token_dispatcher)._comm_manager
+    dispatcher = cast(token_dispatcher.MoEFlexTokenDispatcher, layer.token_dispatcher)
+    manager = cast("token_dispatcher._DeepepManager", dispatcher._comm_manager)
     chosen, probs = multihot(
         manager.dispatched_indices, manager.dispatched_probs, manager.num_local_experts
     )

@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
@@ -24,7 +23,7 @@ def config_without_te(config: TransformerConfig) -> TransformerConfig:
     """A view that shares the config's fields, so that later changes reach both. It shows other
     values for a few, and has the config itself as `linear_config`."""
     config = getattr(config, "linear_config", config)
-    view: Any = object.__new__(_view_class(type(config)))  # type: ignore[arg-type]
+    view: TransformerConfig = object.__new__(_view_class(type(config)))  # type: ignore[arg-type]
     object.__setattr__(view, "__dict__", vars(config))
     object.__setattr__(view, "linear_config", config)
     return view

@@ -1,9 +1,10 @@
 """Weights that exist only in FP8, for `fp8_param`."""
 
+import typing
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_plugin.config.recipe import are_fp8_parameters_off
@@ -31,8 +32,7 @@ class _MegatronWeight(Fp8Parameter):
 
 def convert_to_fp8_parameters(layer: CoreOwner, names: Sequence[str]) -> None:
     """The last step of a Megatron linear layer's construction."""
-    config: Any = layer.config
-    cast = layer.core.weight_cast
+    config, cast = typing.cast(TransformerConfig, layer.config), layer.core.weight_cast
     if not (config.fp8_param and cast) or are_fp8_parameters_off():
         return
     for name in names:

@@ -1,7 +1,7 @@
 """What keeps an MoE layer that has been built out of the CUDA graphs that were asked for."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import nn
@@ -20,22 +20,22 @@ _COUNTS = unsupported(
 )
 
 
-def problems(layer: Any) -> Iterator[str]:
+def problems(layer: "TransformerLayer") -> Iterator[str]:
     """Of a transformer layer with experts."""
-    config = layer.config
+    config, moe = layer.config, cast(MoELayer, layer.mlp)
     if config.cuda_graph_impl == "none":
         return
     if getattr(layer, "use_partial_cudagraphs", False):
-        if layer.mlp.use_shared_expert and config.moe_shared_expert_overlap:
+        if moe.use_shared_expert and config.moe_shared_expert_overlap:
             # Their stream would leave the router's graph, and join in eager code.
             yield unsupported("moe_shared_expert_overlap with a graph of the router (turn it off)")
-        is_local = isinstance(layer.mlp.token_dispatcher, LocalDispatcher)
+        is_local = isinstance(moe.token_dispatcher, LocalDispatcher)
         if config.moe_router_padding_for_quantization and not is_local:
             yield unsupported(
                 "moe_router_padding_for_quantization with a graph of the router (turn it off: our "
                 "kernels pad)"
             )
-    elif _is_graphed_whole(layer) and _reads_counts(layer.mlp):
+    elif _is_graphed_whole(layer) and _reads_counts(moe):
         # Megatron's engines pad each step that they graph.
         pads = getattr(config, "moe_pad_experts_for_cuda_graph_inference", False)
         is_padded_later = pads and config.moe_token_dispatcher_type == "alltoall"

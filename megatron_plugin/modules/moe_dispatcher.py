@@ -1,6 +1,6 @@
 """Takes tokens to their experts and back, in place of TE's permutation and router kernels."""
 
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.moe import token_dispatcher
@@ -138,11 +138,11 @@ def can_fold_second_permutation(layer: MoELayer) -> bool:
 
 def compute_after_all_to_all(layer: MoELayer, rows: Tensor, probs: Tensor) -> Tensor:
     """The rows come and go rank by rank. Megatron has read the counts back before it sent them."""
-    dispatcher: Any = layer.token_dispatcher
+    dispatcher = cast(token_dispatcher.MoEAlltoAllTokenDispatcher, layer.token_dispatcher)
     sizes = dispatcher.num_global_tokens_per_local_expert.ravel()
     by_expert = TokenPermutation.of_chunks(sizes, dispatcher.sort_input_by_local_experts, len(rows))
     groups = groups_of(rows, dispatcher.tokens_per_expert)
-    dispatcher.tokens_per_expert = None
+    dispatcher.tokens_per_expert = None  # type: ignore[assignment]
     weights = row_weights(probs[:, None], by_expert).float()
     experts = cast(TEGroupedMLP, layer.experts)
     return grouped_experts.fused(experts, rows, groups, weights, by_expert)

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.tensor_parallel.layers import (
@@ -73,7 +73,9 @@ def draw_weight(
         _initialize_affine_weight_gpu(weight.detach(), method, dim or 0, stride, layer.is_expert)
 
 
-def mark(layer: Layer, weight: Any, bias: Any, split: str | None, stride: int = 1) -> None:
+def mark(
+    layer: Layer, weight: Tensor, bias: Tensor | None, split: str | None, stride: int = 1
+) -> None:
     config, dim = layer.config, PARTITION_DIMS[split]
     own_groups = layer.is_expert and (
         config.expert_model_parallel_size > 1
@@ -82,10 +84,10 @@ def mark(layer: Layer, weight: Any, bias: Any, split: str | None, stride: int = 
     for parameter, axis in ((weight, dim), (bias, 0 if dim == 0 else None)):
         if parameter is None:
             continue
-        parameter.allreduce = not own_groups
+        vars(parameter)["allreduce"] = not own_groups
         if axis is None:
             set_tensor_model_parallel_attributes(parameter, is_parallel=False, dim=-1, stride=1)
-            parameter.sequence_parallel = config.sequence_parallel and not own_groups
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel and not own_groups
         else:
             set_tensor_model_parallel_attributes(
                 parameter, is_parallel=True, dim=axis, stride=stride

@@ -1,7 +1,6 @@
 """The caches of Megatron's rotary embeddings, kept by all that their values depend on."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,8 @@ from megatron_plugin.runtime.refusal import Refusal
 from te_backend.ops.extension import is_capturing
 
 MOST_TABLES = 4  # for each embedding; under context parallelism every length has its own
+
+Angles = Tensor | tuple[Tensor, float]  # YaRN gives its scale too.
 
 
 def get_cached_cos_sin(
@@ -70,7 +71,7 @@ def _keep_for_graphs(embedding: RotaryEmbedding, *tensors: Tensor) -> None:
     vars(embedding).setdefault("_read_by_graphs", {}).update({id(x): x for x in tensors})
 
 
-def keyed_by_group(cached: Any) -> Callable[..., Any]:
+def keyed_by_group(cached: Callable[..., Angles]) -> Callable[..., Angles]:
     """For a `forward` under `lru_cache`, whose key lacks the embedding's own `cp_group`."""
 
     def forward(
@@ -79,7 +80,7 @@ def keyed_by_group(cached: Any) -> Callable[..., Any]:
         offset: int = 0,
         packed_seq: bool = False,
         cp_group: dist.ProcessGroup | None = None,
-    ) -> Any:
+    ) -> Angles:
         group = self.cp_group if cp_group is None else cp_group
         result = cached(self, max_seq_len, offset, packed_seq, group)
         angles = result[0] if isinstance(result, tuple) else result

@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Iterator
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core import parallel_state, utils
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
@@ -75,10 +76,10 @@ def _with_snapshots(original: Original) -> Original:
     names = list(inspect.signature(original).parameters)[1:]
 
     @wraps(original)
-    def forward(block: nn.Module, *args: object, **kwargs: object) -> Any:
-        def own(name: str, value: Any) -> Any:
+    def forward(block: nn.Module, *args: object, **kwargs: object) -> object:
+        def own(name: str, value: object) -> object:
             if name == "packed_seq_params" and value is not None:
-                return packed_sequences.snapshot_of(value)
+                return packed_sequences.snapshot_of(cast(PackedSeqParams, value))
             if name == "attention_mask" and isinstance(value, Tensor):
                 return _snapshot_mask(block, value)
             return value
@@ -99,7 +100,7 @@ def attention_layers(model: nn.Module) -> Iterator[TEDotProductAttention]:
     return (module for module in model.modules() if isinstance(module, TEDotProductAttention))
 
 
-def _with_any_te_version(original: Original, *args: object, **kwargs: object) -> Any:
+def _with_any_te_version(original: Original, *args: object, **kwargs: object) -> object:
     real, utils.is_te_min_version = utils.is_te_min_version, any_version
     try:
         return original(*args, **kwargs)

@@ -1,6 +1,6 @@
 """The audio encoders that Megatron has taken over from NeMo."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -8,12 +8,15 @@ from megatron_plugin.modules.audio_attention import AudioAttention
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Patch, replace_with, when_used
 
+if TYPE_CHECKING:
+    from megatron.core.models.audio.nemo_rope_transformer_encoder import MultiHeadAttention
+
 
 def _resolve_attn_impl(impl: str) -> str:
     return "te" if impl == "auto" else impl
 
 
-def _packed_attention(layer: Any) -> nn.Module:
+def _packed_attention(layer: "MultiHeadAttention") -> nn.Module:
     return AudioAttention(layer.n_heads, layer.head_dim).train(layer.training)
 
 

@@ -58,7 +58,7 @@ def drain_embedding_wgrad_compute(
     config: TransformerConfig,
     embedding_activation_buffer: list[Tensor],
     grad_output_buffer: list[_Product],
-    weight: Any | None,
+    weight: Tensor | None,
     tp_group: ProcessGroup,
 ) -> None:
     """Megatron's inputs and `weight` go unused, since under MTP they are not the right ones."""

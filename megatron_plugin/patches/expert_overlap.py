@@ -1,7 +1,7 @@
 """The schedule that overlaps the experts' all-to-all, and `delay_wgrad_compute` under it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.module import MegatronModule
@@ -14,10 +14,14 @@ from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
 from te_backend.layers.owner import CoreOwner
 
+if TYPE_CHECKING:
+    from megatron.core.models.common.model_chunk_schedule_plan import TransformerLayerSchedulePlan
+    from megatron.core.pipeline_parallel.utils import ScheduleNode
+
 
 def _layer_plan_init(
     original: Original,
-    plan: Any,
+    plan: "TransformerLayerSchedulePlan",
     layer: MegatronModule,
     *args: object,
     **kwargs: object,
@@ -26,7 +30,7 @@ def _layer_plan_init(
     inner = getattr(layer, "mtp_model_layer", None) or getattr(layer, "transformer_layer", layer)
     moe = getattr(inner, "mlp", None)
     if isinstance(moe, MoELayer) and _gets_rows_uncopied(moe) and not keeps_only_fp8(moe.experts):
-        plan.mlp.free_input = False
+        cast("ScheduleNode", plan.mlp).free_input = False
 
 
 def _gets_rows_uncopied(moe: MoELayer) -> bool:

@@ -6,11 +6,10 @@ Megatron gives such weights a byte buffer of their own, and leaves five function
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.distributed.param_and_grad_buffer import (
     _ParamAndGradBucketGroup,
@@ -179,7 +178,7 @@ def _optimizer_sharded_state_dict(
     *args: object,
     **kwargs: object,
 ) -> ShardedStateDict:
-    def with_parameter(shard: Any) -> object:
+    def with_parameter(shard: ShardedTensor) -> ShardedTensor:
         parameter = fp8_weights.parameter_behind(getattr(shard, "data", None))
         return shard if parameter is None else dataclasses.replace(shard, data=parameter)
 

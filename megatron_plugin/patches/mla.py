@@ -1,7 +1,6 @@
 """Multi-latent attention."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +23,11 @@ def _init(original: Original, layer: MLASelfAttention, *args: object, **kwargs: 
 
 
 def _share_rotary(
-    start: int, group: dist.ProcessGroup, module: nn.Module, inputs: object, outputs: Any
+    start: int,
+    group: dist.ProcessGroup,
+    module: nn.Module,
+    inputs: object,
+    outputs: tuple[Tensor, Tensor | None],
 ) -> None:
     """Every rank's heads read the keys' rotary part, so its gradient is the sum of theirs."""
 
@@ -46,7 +49,7 @@ def _unfused_in_generation(
     packed_seq_params: PackedSeqParams | None = None,
     inference_context: object = None,
     **kwargs: object,
-) -> Any:
+) -> object:
     inputs = hidden_states, key_value_states, position_ids, packed_seq_params, inference_context
     config = attention.config
     generates = inference_context is not None or kwargs.get("inference_params") is not None
@@ -65,7 +68,7 @@ def _prepare_value(
     query: Tensor,
     value: Tensor,
     packed_seq_params: PackedSeqParams | None,
-) -> Any:
+) -> object:
     is_ours = type(parallel_attention.core_attention) is TEDotProductAttention
     return original(parallel_attention, query, value, None if is_ours else packed_seq_params)
 

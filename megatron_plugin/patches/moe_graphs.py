@@ -7,7 +7,7 @@ batch, but only hybrid models are built from it. As under TE, all after the rout
 import inspect
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from megatron.core.transformer import TransformerConfig, cuda_graphs, transformer_layer
@@ -27,6 +27,7 @@ from megatron_plugin.runtime.refusal import Refusal
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
 if TYPE_CHECKING:
+    from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
     from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 _PERMUTATION = "reversed_local_input_permutation_mapping"
@@ -44,7 +45,7 @@ def _has_experts(submodules: TransformerLayerSubmodules) -> bool:
 
 def _layer_init(
     original: Original,
-    layer: Any,
+    layer: TransformerLayer,
     config: TransformerConfig,
     submodules: TransformerLayerSubmodules,
     *args: object,
@@ -53,7 +54,7 @@ def _layer_init(
     is_plain = CAN_SPLIT_MOE_LAYERS and type(layer) is TransformerLayer
     if is_plain and _graphs_parts(config) and _has_experts(submodules):
         layer.__class__ = transformer_layer.MoETransformerLayer
-        layer.__init__(config, submodules, *args, **kwargs)
+        type(layer).__init__(layer, config, submodules, *args, **kwargs)
         return
     vars(layer).setdefault("is_moe_layer", False)  # Under `mlp`, some releases read it too early.
     original(layer, config, submodules, *args, **kwargs)
@@ -69,7 +70,9 @@ def _fit_to_graphs(layer: TransformerLayer) -> None:
         notice("the norm ahead of the experts is not recomputed: the router's graph holds it")
 
 
-def _create_managers(original: Original, layer: Any, config: TransformerConfig) -> None:
+def _create_managers(
+    original: Original, layer: "MoETransformerLayer", config: TransformerConfig
+) -> None:
     original(layer, config)
     if (
         _graphs_parts(config)
@@ -80,7 +83,7 @@ def _create_managers(original: Original, layer: Any, config: TransformerConfig) 
         layer.cudagraph_manager_attention = cuda_graphs.CudaGraphManager(
             config, layer, function_name="_forward_attention"
         )
-        layer._forward_attention = partial(_attend, layer._forward_attention, config)
+        vars(layer)["_forward_attention"] = partial(_attend, layer._forward_attention, config)
 
 
 def _attend(
@@ -100,8 +103,10 @@ def _transition(original: Original, layer: "MoETransformerLayer", mode: str) -> 
         _fit_to_graphs(layer)
 
 
-def _get_dispatcher_state(original: Original, layer: Any) -> tuple[Sequence[str], list[Tensor]]:
-    dispatcher = layer.mlp.token_dispatcher
+def _get_dispatcher_state(
+    original: Original, layer: "MoETransformerLayer"
+) -> tuple[Sequence[str], list[Tensor]]:
+    dispatcher = cast("MoETokenDispatcher", cast(MoELayer, layer.mlp).token_dispatcher)
     if isinstance(dispatcher, LocalDispatcher):
         return ("routing_map",), [dispatcher.routing_map]
     names, tensors = original(layer)
@@ -111,11 +116,13 @@ def _get_dispatcher_state(original: Original, layer: Any) -> tuple[Sequence[str]
     return names, tensors
 
 
-def _set_dispatcher_state(original: Original, layer: Any, attr_outputs: Sequence[Tensor]) -> None:
+def _set_dispatcher_state(
+    original: Original, layer: "MoETransformerLayer", attr_outputs: Sequence[Tensor]
+) -> None:
     named = len(layer._local_cudagraph_attr_names)
     original(layer, attr_outputs[:named])
     if tables := attr_outputs[named:]:
-        setattr(layer.mlp.token_dispatcher, _PERMUTATION, TokenPermutation(*tables))
+        setattr(cast(MoELayer, layer.mlp).token_dispatcher, _PERMUTATION, TokenPermutation(*tables))
 
 
 def _record(

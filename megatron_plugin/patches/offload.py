@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.pipeline_parallel.utils import ScheduleNode
@@ -31,7 +31,10 @@ from megatron_plugin.runtime.patching import (
 from te_backend.offload.pool import PoolFull
 
 if TYPE_CHECKING:
-    from megatron.core.models.common.model_chunk_schedule_plan import TransformerLayerSchedulePlan
+    from megatron.core.models.common.model_chunk_schedule_plan import (
+        ModelChunkState,
+        TransformerLayerSchedulePlan,
+    )
 
 _CAN_LET_GO_OF_INPUTS = not compat.schedule_empties_inputs()
 
@@ -73,14 +76,14 @@ def _layer_plan_init(
     plan: "TransformerLayerSchedulePlan",
     layer: object,
     event: object,
-    chunk_state: Any,
+    chunk_state: "ModelChunkState",
     *args: object,
     **kwargs: object,
 ) -> None:
     """Only the nodes on the compute stream offload, so memory is freed on the stream that waited
     for its copy."""
     original(plan, layer, event, chunk_state, *args, **kwargs)
-    offload = getattr(chunk_state.model.decoder, "activation_offload", None)
+    offload = getattr(vars(chunk_state)["model"].decoder, "activation_offload", None)
     if offload is None or (index := offload.index_of(layer)) is None:
         return
     passes = vars(chunk_state).setdefault("offload_passes", [])

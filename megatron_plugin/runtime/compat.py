@@ -5,13 +5,15 @@ import importlib
 import inspect
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import megatron
 from megatron.core import package_info
 
 if TYPE_CHECKING:
+    from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.transformer import TransformerConfig
+    from torch import nn
 
 VERSION = package_info.__version__.partition("+")[0]  # A checkout appends its commit.
 TESTED_RELEASES = ("0.16", "0.17", "0.18", "0.19", "0.20", "0.21")
@@ -57,11 +59,11 @@ def schedule_empties_inputs() -> bool:
     return not find("core.pipeline_parallel.utils:ScheduleNodeInputWrapper")
 
 
-def innermost(model: Any) -> Any:
+def innermost(model: "nn.Module") -> "LanguageModule":
     """The model inside its wrappers. Megatron's `unwrap_model` stops at its own FSDP."""
     while "module" in getattr(model, "_modules", ()):
-        model = model.module
-    return model
+        model = model.get_submodule("module")
+    return cast("LanguageModule", model)
 
 
 def enum_name(value: object) -> Any:

@@ -5,7 +5,7 @@ import statistics
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ import torch.nn.functional as F
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 LAYERS, VOCABULARY, MICROBATCHES = 2, 1024, 2
 STEPS, WARM_UP = 6, 3
@@ -73,7 +75,7 @@ def configure(
 
 def build(
     config: "TransformerConfig",
-    spec: Any,
+    spec: "ModuleSpec | TransformerBlockSubmodules",
     flags: Namespace,
     device: torch.device,
 ) -> "GPTModel":
@@ -83,7 +85,8 @@ def build(
     torch.manual_seed(0)
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     vocabulary = VOCABULARY * flags.tp
-    model = GPTModel(config, spec, vocabulary, flags.tokens, position_embedding_type="rope")
+    layers = cast("ModuleSpec", spec)  # It takes a block's spec too, but does not say so.
+    model = GPTModel(config, layers, vocabulary, flags.tokens, position_embedding_type="rope")
     return model.to(device, torch.bfloat16)
 
 

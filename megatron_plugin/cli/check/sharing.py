@@ -70,7 +70,7 @@ def check_experts(device: torch.device, tokens: int) -> Outcome:
         expert_model_parallel_size=ranks,
         expert_tensor_parallel_size=1,
     )
-    (spec,) = megatron_plugin.get_gpt_layer_spec(config).layer_specs
+    (spec,) = megatron_plugin.get_gpt_layer_spec(config).layer_specs or []
     layer = build_module(spec, config=config).mlp.to(device, torch.bfloat16)
     torch.manual_seed(dist.get_rank())
     x, grad = torch.randn(2, tokens // ranks, 1, EXPERT_FEATURES, device=device).bfloat16()

@@ -7,7 +7,7 @@ import math
 import warnings
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,11 @@ from megatron_plugin.config import options
 from megatron_plugin.config.overlap_settings import schedules_for
 from te_backend.layers.dense.comm_autotuning import time_sites
 from te_backend.parallel.tensor.userbuffers_comm import UserbuffersComm, UserbuffersKey
+
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+
+    from megatron_plugin.modules.linear import MegatronLinear
 
 BOUNDS = {"loss": 1e-2, "gradient_norm": 5e-2}  # relative, in every step
 SITES = {
@@ -40,7 +45,7 @@ class Training:
     def __init__(self, flags: Namespace, device: torch.device, timeout: int) -> None:
         self._flags, self._device, self._timeout = flags, device, timeout
         self.runs: dict[Overlap, dict[str, Any]] = {}
-        self._model: Any = None
+        self._model: GPTModel | None = None
 
     def start(self) -> Outcome:
         # Of Megatron's deprecations, which whoever runs the check can do nothing about.
@@ -100,7 +105,7 @@ class Training:
         return self._timed({"step": [run["step_seconds"] for run in runs]})
 
     def time_layer(self, site: str) -> Outcome:
-        schedules = schedules_for(self._model.config, site)
+        schedules = schedules_for(self._layer(site).config, site)
         return self._timed(time_sites(self._layer(site), self._link, schedules, self._flags.tokens))
 
     def _timed(self, timings: Mapping[str, Sequence[float]]) -> Outcome:
@@ -118,5 +123,6 @@ class Training:
         }
         return unless_fallen_back(Outcome("measured", "\n".join(lines), figures), self._link)
 
-    def _layer(self, site: str) -> Any:
-        return self._model.decoder.layers[0].get_submodule(SITES[site])
+    def _layer(self, site: str) -> "MegatronLinear":
+        assert self._model is not None
+        return cast("MegatronLinear", self._model.get_submodule(f"decoder.layers.0.{SITES[site]}"))

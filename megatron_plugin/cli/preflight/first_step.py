@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.num_microbatches_calculator import get_num_microbatches
@@ -27,7 +26,7 @@ def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
         )
     if args.skip_train:  # Such a script may choose its own batches.
         return
-    config: TransformerConfig = compat.innermost(chunks[0]).config
+    config = compat.innermost(chunks[0]).config
     modules = [module for chunk in chunks for module in chunk.modules()]
     if args.multiple_validation_sets != args.full_validation:
         yield "Megatron needs --full-validation and --multiple-validation-sets together, or neither"
@@ -72,23 +71,23 @@ def _lacks_validation_data(args: Namespace) -> bool:
     return bool(args.split) and not parse_and_normalize_split(args.split)[1]
 
 
-def _experts(config: Any) -> Iterator[str]:
+def _experts(config: TransformerConfig) -> Iterator[str]:
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         yield "Megatron trains experts under tensor parallelism only with --sequence-parallel"
-    experts, chosen = config.num_moe_experts, config.moe_router_topk
+    experts, chosen = config.num_moe_experts or 0, config.moe_router_topk
     groups = config.moe_router_group_topk
     if chosen > experts:
         yield f"--moe-router-topk is {chosen}, but there are only {experts} experts; lower it"
-    elif groups and chosen // groups > (each := experts // config.moe_router_num_groups):
+    elif groups and chosen // groups > (each := experts // (config.moe_router_num_groups or 1)):
         yield (
             f"--moe-router-topk is {chosen}, but the router's chosen groups hold only "
             f"{groups * each} experts; lower it, or raise --moe-router-group-topk"
         )
 
 
-def _interleaving(config: Any) -> Iterator[str]:
+def _interleaving(config: TransformerConfig) -> Iterator[str]:
     stages, count = config.pipeline_model_parallel_size, get_num_microbatches()
-    run = config.microbatch_group_size_per_vp_stage
+    run = config.microbatch_group_size_per_vp_stage or 0
     if run < stages:
         yield f"make --microbatch-group-size-per-virtual-pipeline-stage {stages} or more"
     elif count < run or 0 < count % run < stages:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -89,7 +89,7 @@ def _precisions(model: "LanguageModule") -> Iterator[tuple[str, str]]:
 
 
 def _memory(
-    chunks: list[nn.Module], models: list[nn.Module], optimizer: "MegatronOptimizer | None"
+    chunks: list[nn.Module], models: "list[LanguageModule]", optimizer: "MegatronOptimizer | None"
 ) -> Memory:
     """Each buffer is counted whole, and once, however many tensors are views of it."""
     seen: set[int] = set()
@@ -190,7 +190,9 @@ def _add_offloaded(
             memory.gradients += 4 * (has_narrow_grads and master is not weight) * weight.numel()
 
 
-def _parts(optimizer: Any) -> "Iterator[MegatronOptimizer]":
+def _parts(optimizer: "MegatronOptimizer | None") -> "Iterator[MegatronOptimizer]":
+    if optimizer is None:
+        return
     if hasattr(optimizer, "chained_optimizers"):
         for part in optimizer.chained_optimizers:
             yield from _parts(part)
@@ -198,14 +200,14 @@ def _parts(optimizer: Any) -> "Iterator[MegatronOptimizer]":
         yield optimizer
 
 
-def _fp8_copies(model: Any) -> Iterator[int]:
+def _fp8_copies(model: "LanguageModule") -> Iterator[int]:
     """A byte for each element by rows, unless the weight itself is that, and one transposed.
 
     Experts are always copied into a stack, in which each has whole tiles of rows.
     """
     for module in model.modules():
         if isinstance(module, CoreOwner) and module.core.recipe and module.core.caches_weight:
-            weights = list(module.parameters(recurse=False))
+            weights: list[torch.Tensor] = list(module.parameters(recurse=False))
             if isinstance(module, head.Head):
                 weights = [model.shared_embedding_or_output_weight()]
             for weight in (weight for weight in weights if weight.dim() == 2):

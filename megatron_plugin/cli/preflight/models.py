@@ -2,18 +2,22 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core.transformer import TransformerConfig
 from megatron.training import global_vars
 from torch import nn
+
+if TYPE_CHECKING:
+    from megatron.training.models.bert import BertModelConfig
+    from megatron.training.models.t5 import T5ModelConfig
 
 
 def _bert(config: TransformerConfig, **stage: Any) -> nn.Module:
     from megatron.core.models.bert import bert_layer_specs
     from megatron.core.models.bert.bert_model import BertModel
 
-    model: Any = global_vars.get_run_config().model
+    model: BertModelConfig = global_vars.get_run_config().model
     spec = model.transformer_layer_spec
     return BertModel(
         config,
@@ -30,7 +34,7 @@ def _t5(config: TransformerConfig, **stage: Any) -> nn.Module:
     from megatron.core.models.T5 import t5_spec
     from megatron.core.models.T5.t5_model import T5Model
 
-    model: Any = global_vars.get_run_config().model
+    model: T5ModelConfig = global_vars.get_run_config().model
     encoder = copy.deepcopy(config)
     encoder.num_layers = model.encoder_num_layers
     return T5Model(
@@ -44,7 +48,7 @@ def _t5(config: TransformerConfig, **stage: Any) -> nn.Module:
     )
 
 
-def _embeddings(model: Any) -> dict[str, Any]:
+def _embeddings(model: "BertModelConfig | T5ModelConfig") -> dict[str, Any]:
     return {
         "vocab_size": model.vocab_size,
         "max_sequence_length": model.seq_length,

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,9 @@ from megatron_plugin.cli.pretrain import batches, conversations
 from megatron_plugin.cli.pretrain.job import Job, Loss, LossFunction, is_hybrid
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import refuse, together
+
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
 
 # Only a newer trainer has the datasets and the loss that Megatron's scripts once defined.
 if HAS_PROVIDERS := compat.has_module("training.datasets.providers"):
@@ -130,7 +133,9 @@ def _forward_step(
     timer.start()
     batch, packed = batches.next_batch(data, model)
     timer.stop()
-    run: Any = model.build_schedule_plan if return_schedule_plan else model
+    run: Callable[..., Tensor] = model
+    if return_schedule_plan:
+        run = cast("GPTModel", model).build_schedule_plan
     output = run(
         *(batch["tokens"], batch["position_ids"], batch["attention_mask"]),
         labels=batch["labels"],

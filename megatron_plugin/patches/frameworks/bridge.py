@@ -15,7 +15,7 @@ from te_backend.fp8 import saved_state
 from te_backend.ops.matmul import matmul
 
 
-def built_in_bf16(original: Original, *args: object, **kwargs: object) -> Any:
+def built_in_bf16(original: Original, *args: object, **kwargs: object) -> object:
     with building_bf16_layers():
         return original(*args, **kwargs)
 
@@ -66,7 +66,7 @@ def _grouped_adapter_init(
         raise Refusal(unsupported(f"an adapter for each expert where experts are split; {cure}"))
 
 
-def _keeps_key(original: Original, peft: object, key: Any) -> bool:
+def _keeps_key(original: Original, peft: object, key: str | tuple[str, nn.Parameter]) -> bool:
     name = key[0] if isinstance(key, tuple) else key
     return saved_state.version_of(name) is not None or original(peft, key)
 
@@ -88,7 +88,9 @@ def _with_te_version(version: Callable[[str], str]) -> Callable[[str], str]:
     return lambda package: "2.21" if package == "transformer-engine" else version(package)
 
 
-def _unfused_forward(original: Original, layer: nn.Module, *args: object, **kwargs: object) -> Any:
+def _unfused_forward(
+    original: Original, layer: nn.Module, *args: object, **kwargs: object
+) -> object:
     from megatron.bridge.peft.lora_layers import LoRALinear
 
     return LoRALinear.forward(layer, *args, **kwargs)
