@@ -88,7 +88,7 @@ class Site:
             weight = cast(
                 random(cols, rows), self.request(rowwise=False, transposed=True, weight=True)
             ).matrix_t()
-        return BoundGemm(weight, torch.bfloat16, None, forward, False)
+        return BoundGemm(weight, torch.bfloat16, None, fast_accumulation=False, deterministic=False)
 
     def gather(
         self, schedule: Schedule, request: Request, multiply: Callable, kept: bool = True
