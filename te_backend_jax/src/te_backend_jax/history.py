@@ -7,11 +7,11 @@ for the input and one for the output's gradient, each in three parts:
 
     uses      how many uses the last step made of the layer
     entries   the history that it used, newest first, as bytes, times the number of uses
-    marks     a trie of the bits of the amaxes that it met, in which only "zero or not" counts
+    marks     a trie of the bytes of the amaxes that it met, in which only "zero or not" counts
 
-The step's entry is the trie's largest path. A full trie is too big, so prefixes share rows. That can
-only add paths, and so the entry is never below the largest amax. Exponents share a row only if they
-are 32 apart, which keeps the upper 16 bits, and so every BF16 amax, exact.
+The step's entry is the trie's largest path. A full trie is too big, so prefixes share rows. That
+can only add paths, and so the entry is never below the largest amax. Exponents share a row only if
+they are about 32 apart, which keeps the upper 16 bits, and so every BF16 amax, exact.
 """
 
 import jax.numpy as jnp
@@ -20,10 +20,9 @@ from jax import Array, lax
 from te_backend_jax.recipes import DelayedScaling
 from te_backend_jax.rounding import is_usable
 
-# The trie's levels: how many bits each takes, and how many rows it has for the bits before them.
-LEVELS = (8, 1), (7, 32), (8, 13), (8, 13)
-MARKS = sum(rows << width for width, rows in LEVELS)
-BYTES = 4  # of an entry
+BYTES = 4  # of an amax
+ROWS = 1, 16, 13, 13  # for each byte, from the highest: how many rows the bytes before it share
+MARKS = 256 * sum(ROWS)
 
 
 def state_shape(recipe: DelayedScaling) -> tuple[int, int]:
@@ -72,21 +71,21 @@ def next_state(history: Array, amax: Array) -> Array:
 
 
 def _path(bits: Array) -> list[Array]:
-    """One mark in each level."""
-    levels, left = [], sum(width for width, _ in LEVELS)
-    for width, rows in LEVELS:
-        left -= width
-        places = jnp.arange(rows << width, dtype=jnp.int32)[None]
-        levels.append(places == (bits >> left) % (rows << width))
-    return levels
+    """One mark for each byte."""
+    return [
+        jnp.arange(256 * rows, dtype=jnp.int32)[None] == (bits >> 8 * n) % (256 * rows)
+        for n, rows in zip(reversed(range(BYTES)), ROWS, strict=True)
+    ]
 
 
 def _largest_path(marks: Array) -> Array:
-    """It masks each level where it could index a row, so XLA has no reason to gather the state."""
-    prefix = jnp.zeros((1,) * marks.ndim, jnp.int32)
-    for width, rows in LEVELS:
-        level, marks = jnp.split(marks, [rows << width], -1)
-        places = lax.broadcasted_iota(jnp.int32, level.shape, level.ndim - 1)
-        digits = jnp.where((level > 0) & (places >> width == prefix % rows), places, 0)
-        prefix = prefix << width | digits.max(-1, keepdims=True) % (1 << width)
+    """One reduction covers all rows, since a GPU launches a kernel for each."""
+    marks = marks.reshape(*marks.shape[:-1], sum(ROWS), 256)
+    places = lax.broadcasted_iota(jnp.int32, marks.shape, marks.ndim - 1)
+    largest = jnp.split(jnp.where(marks > 0, places, 0).max(-1), sum(ROWS), -1)
+    prefix = jnp.zeros_like(largest[0])
+    for rows in ROWS:
+        # Old XLA would gather a sharded stack of states to index it.
+        prefix = prefix << 8 | lax.select_n(prefix % rows, *largest[:rows])
+        largest = largest[rows:]
     return prefix
