@@ -27,9 +27,12 @@ def start_counting() -> None:
 
 def state_of(weight: Tensor) -> tuple[object, ...]:
     """It changes when torch writes the weight in place, by itself or through an alias."""
-    aliases = [reference() for reference in [*_aliases.get(id(weight), {}).values()]]
-    versions = [alias._version for alias in aliases if alias is not None]
-    return _storage_address(weight), weight._version, data_accesses(weight), versions
+    state: tuple[int, ...] = (_storage_address(weight), weight._version, data_accesses(weight))
+    if references := _aliases.get(id(weight)):
+        for reference in [*references.values()]:  # A collection may remove one meanwhile.
+            if (alias := reference()) is not None:
+                state += (alias._version,)
+    return state
 
 
 def has_known_aliases(weight: Tensor) -> bool:

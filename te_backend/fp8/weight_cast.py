@@ -60,7 +60,12 @@ class WeightCast:
         if not trains and isinstance(members[0], Fp8Parameter):  # A copy would double its memory.
             return None
         states = weight_state.resting_states(members, self.has_learnt)
-        if states is None or self._is_written_by_graph:
+        # Under saved-tensor hooks, backward has aliases of autograd's that forward did not find.
+        was_checked = transposed and states == self._rests_on
+        if states is None or not (was_checked or weight_state.have_no_aliases(members)):
+            self._rests_on = None
+            return None
+        if self._is_written_by_graph:
             return None
         has_transposed = self._copy.transposed is not None
         is_current = states == self._rests_on and (has_transposed or not transposed)
@@ -80,17 +85,20 @@ class WeightCast:
         return self._cast(weight, Request.one_layout(self.scaling, transposed), EMPTY)
 
     def of(self, weight: Any, transposed: bool = False) -> Operand:
-        if self._announced_at != untracked_writes.optimizer_steps:
-            return self.afresh(weight, transposed)
-        return self._reused(weight, transposed)
+        if self._announced_at == untracked_writes.optimizer_steps and self._keep_current(weight):
+            return self._copy
+        return self.afresh(weight, transposed)
 
-    def _reused(self, weight: Any, transposed: bool) -> Operand:
+    def _keep_current(self, weight: Any) -> bool:
+        """Casts the copy again if the weight has changed. False if a change might not show."""
         if (source := self._source(weight)) is None:
-            return self.afresh(weight, transposed)
+            return False
         if source != self._made_from:
+            if not all(map(weight_state.can_follow_aliases, self._members(weight))):
+                return False
             self._recast(weight, transposed=True)
             self._made_from = source
-        return self._copy
+        return True
 
     def _recast(self, weight: Any, transposed: bool) -> None:
         """In place, since a captured graph may hold these addresses."""
@@ -104,10 +112,8 @@ class WeightCast:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
         if self._announced_at is None or self.of_resting(weight, transposed=False, trains=True):
             return
-        if self._source(weight) is None:
+        if not self._keep_current(weight):
             self._recast(weight, transposed=True)
-        else:
-            self._reused(weight, transposed=False)
 
     def begin_step(self) -> None:
         self._announced_at = untracked_writes.optimizer_steps

@@ -25,8 +25,8 @@ _SOLE_OWNER = 2  # The parameter holds its storage, and so does the object by wh
 
 
 def resting_states(weights: Sequence[Tensor], has_learnt: bool) -> list[object] | None:
-    """They stay equal while the weights are unchanged and `seal`ed. None if that cannot be told,
-    or if the weights are being trained.
+    """They stay equal while the weights are unchanged and `seal`ed, and show every write if the
+    weights `have_no_aliases`. None if that cannot be told, or if the weights are being trained.
 
     Once a layer `has_learnt`, a CUDA graph may replay its optimizer's step, which nothing counts.
     """
@@ -40,23 +40,31 @@ def resting_states(weights: Sequence[Tensor], has_learnt: bool) -> list[object] 
             continue
         if type(weight) is not nn.Parameter or weight.is_inference():
             return None
-        if not _owns_storage(weight):
-            return None
         may_step = weight.requires_grad or weight.grad is not None
         states.append((_marked_state(weight), may_step and untracked_writes.optimizer_steps))
     return states
 
 
+def have_no_aliases(weights: Sequence[Tensor]) -> bool:
+    return all(type(weight) is not nn.Parameter or _owns_storage(weight) for weight in weights)
+
+
 def state_within_step(weight: Tensor) -> object:
-    """The same for a weight that trains, and may lie in a buffer. None if that cannot be told."""
-    if isinstance(weight, Fp8Parameter):
-        return weight.store.state()
+    """A state for a weight that trains, and may lie in a buffer. None if that cannot be told."""
     # Nothing counts the changes of a passing tensor, or of one that was made in inference mode.
     if type(weight) is not nn.Parameter or weight.is_inference():
-        return None
-    if not untracked_writes.has_known_aliases(weight):
-        return _marked_state(weight) if _owns_storage(weight) else None
-    return _marked_state(weight) if _fills_storage(weight) else untracked_writes.state_of(weight)
+        return weight.store.state() if isinstance(weight, Fp8Parameter) else None
+    if untracked_writes.has_known_aliases(weight) and not _fills_storage(weight):
+        return untracked_writes.state_of(weight)
+    return _marked_state(weight)
+
+
+def can_follow_aliases(weight: Tensor) -> bool:
+    """Asked at a cast. A later alias comes from `.data`, which changes the state, or shares the
+    weight's version counter, as do those that saved-tensor hooks make in every pass."""
+    if isinstance(weight, Fp8Parameter):
+        return True
+    return untracked_writes.has_known_aliases(weight) or _owns_storage(weight)
 
 
 def seal(weights: Sequence[Tensor]) -> None:
@@ -74,7 +82,7 @@ def _owns_storage(weight: Tensor) -> bool:
 
 
 def _fills_storage(weight: Tensor) -> bool:
-    return weight.untyped_storage().nbytes() == weight.nbytes
+    return not weight.storage_offset() and weight.untyped_storage().nbytes() == weight.nbytes
 
 
 def _marked_state(weight: Tensor) -> object:

@@ -60,6 +60,17 @@ def test_later_steps_and_evaluations_cast_nothing(device, recipe, kind, casts):
     assert not casts
 
 
+def test_saved_tensor_hooks_cause_no_cast(device, casts):
+    layer = frozen(device)
+    expected = uncached_step(layer)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        step(layer)
+        casts.clear()
+        assert all(torch.equal(step(layer), expected) for _ in range(2)) and not casts
+        layer.weight.detach().data.mul_(2)
+        assert torch.equal(step(layer), uncached_step(layer))
+
+
 def test_a_frozen_fp8_parameter_is_transposed_once(device, casts):
     layer = frozen(device)
     expected = step(layer)

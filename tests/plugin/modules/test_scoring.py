@@ -1,10 +1,12 @@
 """What RL and EMA do between training steps, and FP8 settings that change after the build."""
 
 import itertools
+from collections import Counter
 
 import pytest
 import torch
 from support.models import (
+    DEVICE,
     FP8,
     LLAMA,
     PRECISIONS,
@@ -156,6 +158,47 @@ def test_a_write_through_ddps_buffer_between_microbatches_is_seen(fields):
         token_losses(trainer.ddp, batch(1)).mean().backward()
     untold, told = (trainer.main_grads() for trainer in trainers)
     assert all(map(torch.equal, untold.values(), told.values()))
+
+
+OVERLAP = dict(
+    use_distributed_optimizer=True,
+    overlap_grad_reduce=True,
+    overlap_param_gather=True,
+    bucket_size=5000,
+)
+OFFLOAD = dict(cpu_offloading=True, cpu_offloading_num_layers=1, min_offloaded_tensor_size=1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings"),
+    [({}, {}), (OFFLOAD, {}), ({}, OVERLAP)],
+    ids=["plain", "offload", "overlap"],
+)
+def test_an_ordinary_step_casts_each_weight_once_and_takes_no_checksum(
+    fields, settings, monkeypatch
+):
+    from megatron.core.distributed import param_and_grad_buffer
+
+    from te_backend.fp8 import weight_cast, weight_snapshot
+
+    def note(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: calls.append(name) or real(*args))
+
+    if DEVICE == "cpu":  # Unlike NCCL's, gloo's all-gather raises the version of the whole buffer.
+        gather = param_and_grad_buffer.dist_all_gather_func
+        monkeypatch.setattr(
+            param_and_grad_buffer,
+            "dist_all_gather_func",
+            lambda whole, *args, **kwargs: gather(whole.data, *args, **kwargs),
+        )
+    model, calls = make_model(**MOE, **FP8["delayed"], **fields), []
+    trainer = Trainer(model, microbatches=3, **settings)
+    note(weight_cast, "cast"), note(weight_cast, "cast_stack"), note(weight_snapshot, "checksums")
+    trainer.train(3)
+    # Each step: attention's two weights in both layers, two each in the dense MLP and the shared
+    # expert, and the experts' two stacks.
+    assert Counter(calls) == {"cast": 3 * 8, "cast_stack": 3 * 2}
 
 
 @pytest.mark.parametrize(
