@@ -30,17 +30,20 @@ class ScaleChoice:
         self._snapshot: WeightSnapshot | None = None  # from that pass
         self._offered: WeightSnapshot | None = None  # of the model, when the step was announced
         self._was_signalled = False  # whether the last step's end was
+        self._is_end_promised = False  # by whoever announced the step
         self.reset()
 
     def begin_step(self, snapshot: WeightSnapshot | None = None) -> None:
         """There is no `snapshot` if the caller will `end_step`."""
         self._close(is_signalled=self._opened_at != untracked_writes.optimizer_steps)
         self._announced_at, self._missed_a_step = untracked_writes.optimizer_steps, False
-        self._offered = snapshot
+        self._is_end_promised = snapshot is None
+        # It holds the whole model's weights, which a copy or a pickle of this layer would take.
+        self._offered = None if self._was_signalled else snapshot
 
     @property
     def will_be_ended(self) -> bool:
-        return self._announced_at is not None and self._offered is None
+        return self._announced_at is not None and self._is_end_promised
 
     def end_step(self) -> None:
         self._close(is_signalled=True)

@@ -119,7 +119,8 @@ class LinearCore:
         self.refresh_recipe()
         if self.weight_cast:
             untracked_writes.start_counting()  # A layer that was unpickled has not been built here.
-            self.scale_choice.begin_step(None if self.is_fully_sharded else snapshot)
+            may_watch = bool(self.histories) and not self.is_fully_sharded
+            self.scale_choice.begin_step(snapshot if may_watch else None)
             self.weight_cast.begin_step()
 
     def move(self, device: torch.device) -> None:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import pickle
 
 import pytest
 import torch
@@ -62,6 +63,44 @@ def test_weights_are_cast_once_a_step(device, recipe, monkeypatch):
             assert forward_error(layer, x) < FP8_FORWARD
             layer(x).sum().backward()
         assert len(casts) == step + 1
+
+
+@every_recipe
+@pytest.mark.parametrize("saver", ["hooks", "checkpoint"])
+def test_autograds_aliases_of_a_weight_cause_no_cast(device, recipe, saver, monkeypatch):
+    layer = Linear(64, 64, False, recipe=recipe, deterministic=True, device=device)
+    uncached = copy.deepcopy(layer)
+    uncached.core.caches_weight = False
+    inputs = torch.randn(3, 64, 64, device=device)
+
+    def run(layer, x):
+        if saver == "checkpoint":
+            return checkpoint(layer, x, use_reentrant=False)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            return layer(x)
+
+    def step(layer):
+        begin_step(layer)
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        outputs = [run(layer, x) for x in leaves]  # all in flight, as in a pipeline
+        for output in outputs:
+            output.square().sum().backward()
+        return [*outputs, *(x.grad for x in leaves), layer.weight.grad]
+
+    expected = step(uncached)
+    casts = count_calls(monkeypatch, weight_cast, "cast")
+    assert all(map(torch.equal, step(layer), expected)) and len(casts) == 1
+
+
+@every_recipe
+def test_a_pickled_layer_holds_no_other_layers_weights(recipe):
+    model = torch.nn.Sequential(Linear(16, 16, recipe=recipe), torch.nn.Linear(16, 2**14))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for _ in range(2):
+        begin_step(model)
+        model(torch.randn(16, 16)).sum().backward()
+        optimizer.step()
+    assert len(pickle.dumps(model[0])) < model[1].weight.nbytes / 10
 
 
 @every_recipe
