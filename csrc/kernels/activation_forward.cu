@@ -1,4 +1,5 @@
-// An activation, plain or gated, that can also keep an FP8 copy of its input for backward.
+// An activation, plain or gated, that can also keep an FP8 copy of its input for backward, or the
+// amax of each of that input's tiles.
 #include "activation.cuh"
 #include "tiles.cuh"
 
@@ -70,7 +71,7 @@ void activation_forward(DeviceStream stream, Matrix shape, Activation function, 
       };
       dispatch(!is_plain(gate), [&](auto acts) {
         if (weights) return run(std::false_type{}, std::true_type{}, acts);
-        dispatch(static_cast<bool>(input_copy.rowwise),
+        dispatch(input_copy.rowwise || input_copy.recorded_amax,
                  [&](auto copies) { run(copies, std::false_type{}, acts); });
       });
     });
