@@ -15,9 +15,9 @@ from megatron_plugin.runtime.refusal import Refusal
 from te_backend import Packing
 
 NAME = "generation"
+# FlashAttention-4 alone does not count: not all of its betas take the calls that Megatron makes.
 _HAS_FLASH_ATTN = torch.cuda.is_available() and (
-    any(getattr(attention, flag, False) for flag in ("HAVE_FA3", "HAVE_FA4"))
-    or attention.flash_attn_with_kvcache is not None
+    getattr(attention, "HAVE_FA3", False) or attention.flash_attn_with_kvcache is not None
 )
 
 
@@ -28,6 +28,14 @@ def prepare_model_for_fp8_inference(model: nn.Module) -> nn.Module:
 def _context_init(original: Original, context: object, *args: object, **kwargs: object) -> None:
     patching.require(NAME)
     original(context, *args, **kwargs)
+
+
+def _suits_flash_attn(core: object, q: Tensor) -> bool:
+    """Some releases of Megatron pass it no window, sinks, soft cap or scale, and say nothing."""
+    if not isinstance(core, TEDotProductAttention):
+        return True
+    is_plain = core.window == (-1, -1) and core.scale is core.softcap is None
+    return is_plain and core.softmax_type == "vanilla" and q.dtype != torch.float32
 
 
 def _decode_and_prefill(
@@ -46,9 +54,12 @@ def _decode_and_prefill(
     **kwargs: object,
 ) -> Tensor:
     core = layer.core_attention
+    if _HAS_FLASH_ATTN and (v is None or _suits_flash_attn(core, q)):
+        lengths = max_seqlen_q, max_seqlen_k, cu_seqlens_q, cu_seqlens_k, seqlens_k
+        return original(layer, q, k, v, *lengths, block_table, *args, **kwargs)
     if not isinstance(core, TEDotProductAttention) or v is None:
         raise Refusal("this model's dynamic batching needs the flash-attn package; install it")
-    notice("dynamic batching copies the KV cache in each pass; with flash-attn it need not")
+    notice("dynamic batching copies the KV cache in each pass; flash-attn can often spare that")
     queries = Packing(cu_seqlens_q, max_seqlen_q)
     return paged_attention.attend(core, q, (k, v), queries, seqlens_k, max_seqlen_k, block_table)
 
@@ -72,8 +83,7 @@ FEATURES = (
             Patch(
                 "core.transformer.attention:Attention.flash_decode_and_prefill",
                 wrap(_decode_and_prefill),
-                "only the flash-attn package reads the paged KV cache",
-                when=not _HAS_FLASH_ATTN,
+                "only the flash-attn package reads the paged KV cache, and only for plain layers",
             ),
             Patch(
                 "core.transformer.attention:is_fa_min_version",

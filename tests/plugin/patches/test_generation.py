@@ -105,3 +105,16 @@ def test_a_megatron_that_cannot_be_patched_is_refused_by_name(megatron, monkeypa
     monkeypatch.setattr(patching.FEATURES["generation"], "obstacle", "its attention has moved")
     with pytest.raises(ValueError, match=r"does not support generation.*its attention has moved"):
         engine_for(model, "dynamic")
+
+
+@pytest.mark.parametrize(
+    "fields", [dict(window_size=(3, 0)), dict(softmax_type="off-by-one"), dict(softmax_scale=0.9)]
+)
+def test_flash_attn_gets_no_layer_whose_settings_megatron_may_drop(megatron, monkeypatch, fields):
+    from megatron_plugin.patches import generation
+
+    model = make_model(**SHARP, **fields)
+    expected = generate(model, "dynamic")
+    monkeypatch.setattr(generation, "_HAS_FLASH_ATTN", True)
+    for found, wanted in zip(generate(model, "dynamic"), expected, strict=True):
+        assert found[0] == wanted[0] and torch.equal(found[1], wanted[1])
