@@ -54,6 +54,8 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "takes unequal lengths only with more keys, aligned at the bottom right"
     if (q.shape[3], v.shape[3]) not in HEAD_DIMS:
         return "takes head dimensions of 64, 128, 256 and 192/128"
+    if q.shape[3] != v.shape[3] and q.shape[2] != k.shape[2]:
+        return "takes grouped queries only where values have the same head dimension"
     return None
 
 

@@ -39,9 +39,10 @@ def release(monkeypatch):
     flash4.is_installed.cache_clear()
 
 
-def chosen(queries=LONG, keys=LONG, head_dim=128, **fields):
-    q, k = (torch.empty(n, 1, 2, head_dim, dtype=BF16, device="meta") for n in (queries, keys))
-    return choice.choose(q, k, k, Problem(0.1, **{"right": 0, **fields}))
+def chosen(queries=LONG, keys=LONG, groups=2, head_dims=(128, 128), **fields):
+    q = torch.empty(queries, 1, 4, head_dims[0], dtype=BF16, device="meta")
+    k, v = (q.new_empty(keys, 1, groups, head_dim) for head_dim in head_dims)
+    return choice.choose(q, k, v, Problem(0.1, **{"right": 0, **fields}))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,9 @@ def chosen(queries=LONG, keys=LONG, head_dim=128, **fields):
         (dict(queries=1, bottom_right=True), "cudnn"),
         (dict(keys=2 * LONG), "cudnn"),
         (dict(queries=2 * LONG, bottom_right=True), "cudnn"),
-        (dict(head_dim=80), "cudnn"),
+        (dict(head_dims=(192, 128), groups=4), "flash4"),
+        (dict(head_dims=(192, 128)), "cudnn"),
+        (dict(head_dims=(80, 80)), "cudnn"),
         (dict(dropout=0.1), "cudnn"),
         (dict(mask=torch.empty(1)), "cudnn"),
         (dict(kernels=("cudnn",)), "cudnn"),
@@ -108,7 +111,6 @@ CASES = {  # the layer's settings, and the inputs'
     "head dimension 64": ({}, dict(head_dims=(64, 64))),
     "head dimension 256": ({}, dict(head_dims=(256, 256))),
     "MLA": ({}, dict(head_dims=(192, 128), groups=4)),
-    "192/128 with groups": ({}, dict(head_dims=(192, 128))),
     "window": (dict(window=(127, 0)), dict(head_dims=(64, 64))),
     "both sides": (dict(causal=False, window=(17, 300)), {}),
     "left only": (dict(causal=False, window=(9, -1)), {}),

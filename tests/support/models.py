@@ -186,7 +186,9 @@ def fused_blocks_run():
 
     def spy(owner, name):
         real = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *args: names.append(name) or real(*args))
+        return mock.patch.object(
+            owner, name, lambda *args, **kwargs: names.append(name) or real(*args, **kwargs)
+        )
 
     with (
         spy(fused_blocks, "project_qkv"),
