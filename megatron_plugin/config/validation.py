@@ -238,6 +238,17 @@ def model_problems(config: TransformerConfig) -> Iterator[str]:
         )
 
 
+def _dropped_by_flash_decode(config: TransformerConfig) -> Iterator[str]:
+    """That path calls flash-attn itself, and passes it only some of the settings."""
+    layer = attention.Attention
+    if config.window_size is not None:
+        yield "window_size"
+    if config.softmax_type != "vanilla" and not hasattr(layer, "_get_inference_softmax_offset"):
+        yield "softmax_type"
+    if config.softmax_scale is not None and not hasattr(layer, "get_softmax_scale"):
+        yield "softmax_scale"
+
+
 def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
     for name, allowed in NEUTRAL_VALUES.items():
         value = getattr(config, name, allowed[0])
@@ -253,6 +264,8 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield "CUDA graphs without a GPU (set cuda_graph_impl to 'none')"
     if config.flash_decode and not (attention.flash_attn_with_kvcache or plans_for_gpu.get()):
         yield "flash_decode without the flash-attn package (install it, or turn this off)"
+    for name in _dropped_by_flash_decode(config) if config.flash_decode else ():
+        yield f"flash_decode with {name}, which Megatron would ignore (turn flash_decode off)"
     wants_flash4 = getattr(config, "flash_attention_version", None) == 4
     if wants_flash4 and not (flash4.is_installed() or plans_for_gpu.get()):
         yield "flash_attention_version=4 without its package (install te-backend[flash4])"

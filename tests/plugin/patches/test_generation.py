@@ -96,6 +96,8 @@ def test_flash_decode_needs_only_its_package(megatron, monkeypatch):
         make_config(flash_decode=True)
     monkeypatch.setattr(attention, "flash_attn_with_kvcache", print)
     assert make_config(flash_decode=True).flash_decode
+    with pytest.raises(ValueError, match="flash_decode with window_size"):
+        make_config(flash_decode=True, window_size=(3, 0))
 
 
 def test_a_megatron_that_cannot_be_patched_is_refused_by_name(megatron, monkeypatch):
