@@ -7,7 +7,7 @@ FP8 weights and the scales from fixed addresses, which are rewritten between rep
 import contextlib
 import weakref
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
@@ -31,8 +31,10 @@ from megatron_plugin.runtime.patching import (
     wrap,
 )
 from te_backend import GroupedLinear, Linear
+from te_backend.fp8.delayed import AmaxHistory
+from te_backend.fp8.scale_choice import Scales
 from te_backend.fp8.weight_cast import FrozenCopies, refreshed_before_replays
-from te_backend.layers.core import is_training_pass
+from te_backend.layers.core import LinearCore, is_training_pass
 from te_backend.layers.gradients import capturing_for_ddp, placeholder_grad
 
 if TYPE_CHECKING:
@@ -75,32 +77,52 @@ def _replay(
     original: Original, runner: cuda_graphs._CudaGraphRunner, *args: object, **kwargs: object
 ) -> object:
     trains = is_training_pass(getattr(runner.base_module, "training", False))
+    outdated: list[AmaxHistory] = []  # of inputs, whose step has ended
     for layer in _fp8_layers(runner):
-        core = layer.core
+        core, is_grouped = layer.core, isinstance(layer, GroupedLinear)
+        weights = layer._weights() if isinstance(layer, GroupedLinear) else [layer.weight]
         core.refresh_recipe()
         assert core.weight_cast is not None
         if not trains:
             core.weight_cast.invalidate()
         if core.caches_weight:
-            core.weight_cast.refresh(
-                layer._weights() if isinstance(layer, GroupedLinear) else layer.weight
-            )
+            core.weight_cast.refresh(weights if is_grouped else weights[0])
         if not trains:  # weights that were swapped in for it may be swapped out again
             core.weight_cast.invalidate()
         for history in core.histories:
             history.wait_for_amax()
-            history.is_reduced = False
+            history.is_reduced &= not trains
+        # A graph for generation holds its own choice of scales.
+        if core.histories and runner.grad_enabled and _takes_next_scales(core, weights, trains):
+            outdated.append(core.histories[0])
     if torch.is_grad_enabled() and trains:
         return original(runner, *args, **kwargs)
-    # Evaluation replays the training graph, whose kernels record amax.
+    # Evaluation replays the training graph, whose kernels record amax and read this step's scales.
     recorded = [
         history.recorded for layer in _fp8_layers(runner) for history in layer.core.histories
     ]
-    before = torch.cat(recorded) if recorded else None
-    result = original(runner, *args, **kwargs)
-    if before is not None:
-        torch._foreach_copy_(recorded, before.split([len(amax) for amax in recorded]))
-    return result
+    with _restored_after([*recorded, *(history.expected for history in outdated)]):
+        for history in outdated:
+            history.expected.copy_(history.next_expected(history.recorded))
+        return original(runner, *args, **kwargs)
+
+
+def _takes_next_scales(core: LinearCore, weights: Sequence[torch.Tensor], trains: bool) -> bool:
+    """Whether this is scoring between two steps. It also tells the layer of a training pass."""
+    ranks_agree = core.gathered_shards == 1 or core.histories[0].is_reduced
+    choice = core.scale_choice
+    scales = choice.of_pass(weights, trains=trains, may_watch=False, ranks_agree=ranks_agree)
+    return scales is Scales.NEXT and not trains
+
+
+@contextlib.contextmanager
+def _restored_after(vectors: list[torch.Tensor]) -> Iterator[None]:
+    before = torch.cat(vectors) if vectors else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            torch._foreach_copy_(vectors, before.split([len(vector) for vector in vectors]))
 
 
 def _create_cudagraphs(original: Original) -> object:

@@ -70,12 +70,16 @@ class AmaxHistory:
 
     def next_scaling(self, current: Scaling, recorded: Tensor) -> Scaling:
         """As `scaling` will be after an update with `recorded`. The history is not disturbed."""
+        expected = self.next_expected(recorded)
+        return Scaling(current.dtype, current.granularity, measure=True, expected=expected)
+
+    def next_expected(self, recorded: Tensor) -> Tensor:
         recorded, entries, expected = (
             tensor.clone() for tensor in (recorded, self.entries, self.expected)
         )
         most_recent = self.recipe.algorithm == "most_recent"
         update_scales(recorded, entries, expected, self.recipe.margin, most_recent)
-        return Scaling(current.dtype, current.granularity, measure=True, expected=expected)
+        return expected
 
     def wait_for_amax(self) -> None:
         """Ends an asynchronous update. It comes before anything reads or writes the state."""

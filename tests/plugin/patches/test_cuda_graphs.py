@@ -7,9 +7,11 @@ from support.models import (
     LLAMA,
     PRECISIONS,
     Trainer,
+    batch,
     enter_capture_stream,
     make_model,
     start_megatron,
+    token_losses,
 )
 from support.ranks import run_ranks
 from support.releases import has_field, require
@@ -67,6 +69,25 @@ def test_graphs_equal_eager_over_several_steps(impl, extra):
     for name, (eager, graphed, replays) in run_ranks(1, eager_and_graphed, impl, extra)[0].items():
         assert replays >= 4, name
         assert torch.equal(eager, graphed), name
+
+
+def scored_and_graphed(extra):
+    start_megatron(graphs=True)
+    fields = dict(LLAMA, **PRECISIONS["delayed"], **extra, use_cpu_initialization=False)
+    eager = Trainer(make_model(**fields)).train(5)
+    enter_capture_stream()
+    trainer = Trainer(model := make_model(**fields, **graphs("local")))
+    for step, expected in enumerate(eager):
+        with torch.no_grad():
+            scores = [token_losses(model.eval(), batch(100 * step + n)).cpu() for n in range(2)]
+        model.train()
+        assert torch.equal(trainer.step(), expected), step
+        assert torch.equal(torch.cat(scores), expected), step
+
+
+@pytest.mark.parametrize("extra", [{}, EXPERTS], ids=["dense", "experts"])
+def test_scores_between_steps_equal_the_next_steps_losses(extra):
+    run_ranks(1, scored_and_graphed, extra)
 
 
 def frozen_eager_and_graphed(impl, extra):
