@@ -45,7 +45,9 @@ def test_megatrons_trains_as_ddp_does_and_resumes_exactly(tmp_path):
 
 
 def test_torchs_trains_as_ddp_does_and_resumes_exactly(tmp_path):
-    whole, expected = steps_that_resume_exactly(f"{TORCHS} --bf16", tmp_path), ddp_steps(JOB)
+    larger = "--micro-batch-size 8 --global-batch-size 32"  # More tokens average rounding out.
+    whole = steps_that_resume_exactly(f"{TORCHS} --bf16 {larger}", tmp_path)
+    expected = ddp_steps(f"{JOB} {larger}")
     assert whole[:2] == expected[:2]
     assert whole[::2] == pytest.approx(expected[::2], rel=3e-4)
     assert whole == pytest.approx(expected, rel=2e-3)
