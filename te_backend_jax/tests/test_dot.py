@@ -96,14 +96,15 @@ def test_a_recipes_fields_are_honoured(recipe):
 @pytest.mark.parametrize(
     "fields, k, fast",
     [
-        ({}, 8, 0),
-        ({"fast_forward": True}, 8, 1),
-        ({"fast_backward": True}, 8, 2),
+        ({}, 128, 0),
+        ({"fast_forward": True}, 128, 1),
+        ({"fast_backward": True}, 128, 2),
         ({"fast_forward": True}, 16385, 0),
     ],
 )
-def test_gemms_take_fp8_and_accumulate_fast_only_if_allowed(fields, k, fast):
-    operands = np.ones((2, k), "f"), np.ones((k, 3), "f"), np.ones((2, 3), "f")
+def test_gemms_take_fp8_and_accumulate_fast_only_if_allowed(monkeypatch, fields, k, fast):
+    monkeypatch.setenv("TE_BACKEND_JAX_KERNELS", "0")
+    operands = [np.ones(shape, "f") for shape in ((128, k), (k, 256), (128, 256))]
     text = with_gradients(product(te.TensorwiseScaling(**fields))).lower(*operands).as_text()
     gemms = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(gemms) == 3
@@ -133,6 +134,16 @@ def test_vmap_scales_each_example_by_itself(recipe):
         *(linear(x[i], weight, grad[i], recipe) for i in range(3)), strict=True
     )
     assert_close(results, (outputs, grad_inputs, sum(grad_weights)))
+
+
+@pytest.mark.parametrize(
+    "m, k, n", [(1, 1, 1), (2, 8, 4), (1, 8, 20000), (1, 20000, 1), (9000, 2, 2)]
+)
+def test_the_largest_values_do_not_overflow_in_a_thin_product(m, k, n):
+    ones = [np.ones(shape, "f") for shape in ((m, k), (k, n), (m, n))]
+    results = jax.jit(with_gradients(product(TENSORWISE)))(*ones)
+    for found, terms in zip(results, (k, n, m), strict=True):
+        np.testing.assert_allclose(found, terms, rtol=1e-3)
 
 
 def test_vmap_takes_a_numpy_array_that_jit_closes_over():

@@ -25,6 +25,7 @@ from jax.typing import DTypeLike
 from _te_backend_jax_startup import is_set
 from te_backend_jax import meshes, plain
 from te_backend_jax.quantized import BLOCK, Fp8Matrix, Granularity, MatrixShape, Operand, Scaling
+from te_backend_jax.rounding import refuse_derivative
 
 SWITCH = "TE_BACKEND_JAX_KERNELS"
 HANDLERS = ("te_backend_cast", "te_backend_gemm")
@@ -182,7 +183,10 @@ def _flat(shape: MatrixShape) -> MatrixShape:
 def _call(
     name: str, outputs: tuple[ShapeDtypeStruct, ...], *inputs: Array, **attributes: int
 ) -> Sequence[Array]:
-    return jax.ffi.ffi_call(name, outputs, vmap_method="sequential")(*inputs, **attributes)
+    handler = jax.ffi.ffi_call(name, outputs, vmap_method="sequential")
+    call = jax.custom_jvp(lambda *arrays: handler(*arrays, **attributes))
+    call.defjvp(refuse_derivative)
+    return call(*inputs)
 
 
 def _buffers(rows: int, cols: int, scaling: Scaling) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:

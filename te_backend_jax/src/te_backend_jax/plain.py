@@ -1,6 +1,7 @@
 """The cast and the GEMM in plain JAX, which XLA compiles and partitions for any device."""
 
 import functools
+import math
 from dataclasses import replace
 
 import jax
@@ -20,6 +21,11 @@ from te_backend_jax.quantized import (
     transpose,
 )
 from te_backend_jax.rounding import scales_for, to_fp8
+
+HIGHEST = lax.Precision.HIGHEST
+# On a GPU, XLA multiplies FP8 matrices of under 100 elements in FP16, which overflows. Operands
+# with fewer elements than this are widened, which leaves room for a shard to be that small.
+SMALL = 2**14
 
 
 def cast(
@@ -79,8 +85,11 @@ def gemm(a: Fp8Matrix, b: Fp8Matrix, dtype: DTypeLike, *, fast: bool) -> Array:
     if a.granularity is not Granularity.TENSOR:
         return _wide_dot(a.data, b.data, axes).astype(dtype)
     # For FP8 operands, XLA takes the default precision as leave to accumulate fast.
-    precision = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
-    product = lax.dot_general(a.data, b.data, axes, precision, jnp.float32)
+    precision = lax.Precision.DEFAULT if fast else HIGHEST
+    operands = a.data, b.data
+    if a.data.size + b.data.size < SMALL * math.prod(a.shape.batch):
+        operands, precision = (a.data.astype(jnp.float32), b.data.astype(jnp.float32)), HIGHEST
+    product = lax.dot_general(*operands, axes, precision, jnp.float32)
     return (product * (a.scale_inv * b.scale_inv)).astype(dtype)
 
 

@@ -45,10 +45,12 @@ def to_fp8(x: Array, scale: Array, dtype: DTypeLike) -> Array:
     return jnp.where(jnp.isfinite(x), rounded, jnp.nan).astype(dtype)
 
 
-@to_fp8.defjvp
-def _refuse_derivative(*_: object) -> NoReturn:
+def refuse_derivative(*_: object) -> NoReturn:
     """A second derivative would otherwise go through the rounding, and be wrong in silence."""
     raise TypeError("an FP8 product has no second derivative; use jax.lax.dot_general for that")
+
+
+to_fp8.defjvp(refuse_derivative)
 
 
 def _divide(numerator: float, denominator: Array) -> Array:
