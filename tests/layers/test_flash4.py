@@ -177,7 +177,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
 def across_ranks():
     torch.manual_seed(0)
-    length, rank = 4 * LONG, dist.get_rank()
+    flash4.SHORTEST, length, rank = 0, 4 * 333, dist.get_rank()
     inputs = qkv(length, length, batch=1)
     grad = gradient_for(*inputs)
     expected = results(exact, [x.double() for x in inputs], grad)
