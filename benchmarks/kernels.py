@@ -16,13 +16,7 @@ import held_sms
 import torch
 
 from te_backend.ops import latent_rope
-from te_backend.ops.activation import (
-    Activation,
-    Function,
-    activation_backward,
-    activation_forward,
-    new_tile_amax,
-)
+from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.cross_entropy import cross_entropy_backward, softmax_statistics
 from te_backend.ops.dropout import Dropout, bias_dropout_add
@@ -99,12 +93,6 @@ def layer_kernels(scaling: Scaling | None):
     yield "SwiGLU", f * (4 * passes + one), partial(activation_forward, hidden, SWIGLU, rowwise)
     backward = partial(activation_backward, grad_hidden, hidden, SWIGLU, both, rebuild)
     yield "SwiGLU backward", f * (6 * passes + 4 + one), backward
-    if (tile_amax := new_tile_amax(hidden, SWIGLU, rowwise)) is not None:
-        forward = partial(activation_forward, hidden, SWIGLU, rowwise, tile_amax=tile_amax)
-        forward()
-        yield "SwiGLU, with its tiles' amax", f * (4 * passes + one), forward
-        backward = partial(backward, tile_amax=tile_amax)
-        yield "SwiGLU backward, from its tiles' amax", f * (2 + 6 + 4 + one), backward
     pack = partial(gather_heads, grad_parts, rotation, both, inverse=True, grouped=True)
     yield "RoPE backward", q * (2 * passes + 2), pack
     pack = partial(qk_norm_backward, grad_parts, parts, qk_norms, rotation, both)
@@ -219,7 +207,7 @@ def main() -> None:
     columns = {name: measure(partial(layer_kernels, s), cell) for name, s in scalings.items()}
     columns["BF16"].update(measure(other_kernels, cell))
     print("| Kernel |", " | ".join(columns), "|\n" + "|---" * (1 + len(columns)) + "|")
-    for name in {**columns["tensorwise"], **columns["BF16"]}:
+    for name in {**columns["delayed"], **columns["BF16"]}:
         print(f"| {name} |", " | ".join(column.get(name, "") for column in columns.values()), "|")
 
 

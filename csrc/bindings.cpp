@@ -92,7 +92,6 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("bias_dropout_add", &bias_dropout_add);
   module.def("activation_forward", &activation_forward);
   module.def("activation_backward", &activation_backward);
-  module.def("gated_gradient_amax", &gated_gradient_amax);
   module.def("plan_groups", &plan_groups);
   module.def("upload_addresses", &upload_addresses);
   module.def("router_forward", &router_forward);

@@ -1,5 +1,4 @@
-// An activation, plain or gated, that can also keep an FP8 copy of its input for backward, or the
-// amax of each of that input's tiles.
+// An activation, plain or gated, that can also keep an FP8 copy of its input for backward.
 #include "activation.cuh"
 #include "tiles.cuh"
 
@@ -71,7 +70,7 @@ void activation_forward(DeviceStream stream, Matrix shape, Activation function, 
       };
       dispatch(!is_plain(gate), [&](auto acts) {
         if (weights) return run(std::false_type{}, std::true_type{}, acts);
-        dispatch(input_copy.rowwise || input_copy.recorded_amax,
+        dispatch(static_cast<bool>(input_copy.rowwise),
                  [&](auto copies) { run(copies, std::false_type{}, acts); });
       });
     });

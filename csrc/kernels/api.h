@@ -212,10 +212,6 @@ void activation_backward(DeviceStream stream, Matrix shape, Activation function,
                          Gate gate, Address grad_output, Address input, Address input_scales,
                          Address weights, Address weight_sums, OutputPointers grad_input,
                          OutputPointers output);
-// `tile_amax` is what forward recorded of the input, both halves' tiles under the first's numbers.
-// The function is not the squared ReLU, and all rows are 16-byte aligned.
-void gated_gradient_amax(DeviceStream stream, Matrix shape, Activation function, Gate gate,
-                         Address grad_output, Address input, Address tile_amax, Address amax);
 
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
 void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report);

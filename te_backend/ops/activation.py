@@ -15,7 +15,6 @@ from te_backend.ops.operand import (
     NOTHING,
     PLAIN,
     Operand,
-    OutputPointers,
     Request,
     Scaling,
     allocate,
@@ -26,7 +25,6 @@ from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, blocks
 LANE = 8  # elements that one thread of a kernel writes together
 QUICK_GELU_SLOPE = 1.702
 FP8_COPY = Request(rowwise=True, scaling=Scaling(E4M3, Granularity.ROW_BLOCK))
-LARGE_INPUT = 2**25  # elements; a smaller one is read again from L2, faster than the host launches
 
 
 class Function(enum.IntEnum):
@@ -49,27 +47,11 @@ class Activation(NamedTuple):
     offset: float = 0.0
 
 
-def new_tile_amax(x: Tensor, activation: Activation, request: Request) -> Tensor | None:
-    """Room for the amax of each of the input's tiles, if that would speed up backward. Tensorwise
-    scaling then finds the gradient's amax without reading most of the input."""
-    rows, width = x.shape
-    has_kernel = activation.gated and activation.function is not Function.SQUARED_RELU
-    if x.numel() < LARGE_INPUT or not (has_kernel and _is_tensorwise(request) and runs_kernels(x)):
-        return None
-    if activation.keeps_fp8 or width % (2 * LANE):
-        return None
-    return x.new_zeros(blocks(rows), blocks(width), dtype=torch.float32)
-
-
 def activation_forward(
-    x: Tensor,
-    activation: Activation,
-    request: Request,
-    weights: Tensor | None = None,
-    tile_amax: Tensor | None = None,
+    x: Tensor, activation: Activation, request: Request, weights: Tensor | None = None
 ) -> tuple[Operand, Tensor | Fp8Matrix]:
     """The output, with each row times its weight if there are any, and the input in the form that
-    `activation_backward` should get. It fills what `new_tile_amax` gave, for unweighted rows."""
+    `activation_backward` should get."""
     rows, width = check_matrix("the activation's input", x)
     function, gated, keeps_fp8, limit, offset = activation
     if gated and width % 2:
@@ -87,12 +69,6 @@ def activation_forward(
     )
     output, pointers = allocate(x, rows, cols, request)
     copy, copy_pointers = allocate(x, rows, width, copy_request if in_kernel else NOTHING)
-    if tile_amax is not None:
-        assert weights is None
-        check_tensor("the tiles' amax", tile_amax, (blocks(rows), blocks(width)), x, torch.float32)
-        copy_pointers = OutputPointers(
-            recorded_amax=tile_amax.data_ptr(), granularity=Granularity.TILE
-        )
     shape = (DTYPE_CODES[x.dtype], rows, cols)
     kernels().activation_forward(
         device_stream(x),
@@ -116,7 +92,6 @@ def activation_backward(
     output_request: Request = NOTHING,
     weights: Tensor | None = None,
     grad_weights: Tensor | None = None,
-    tile_amax: Tensor | None = None,
 ) -> tuple[Operand, Operand]:
     """The input's gradient, and in the same pass the forward output once more. The gradient of the
     rows' weights is written to `grad_weights`. Both requests have the same groups."""
@@ -148,8 +123,6 @@ def activation_backward(
             write_reference(grad_values.to(grad.dtype), grad_request),
             write_reference(_weighted(values, weights).to(grad.dtype), output_request),
         )
-    if tile_amax is not None and isinstance(kept, Tensor):
-        grad_request = _with_measured_amax(grad_request, grad, kept, activation, tile_amax)
     in_kernel = _casts_halves_apart(gated, cols, grad_request)
     request = grad_request if in_kernel else PLAIN.within(groups)
     grad_input, grad_pointers = allocate(grad, rows, width, request)
@@ -171,35 +144,6 @@ def activation_backward(
     if sums is not None and grad_weights is not None:
         torch.sum(sums, 0, out=grad_weights)
     return grad_input if in_kernel else cast(grad_input.values, grad_request), output
-
-
-def _with_measured_amax(
-    request: Request, grad: Tensor, x: Tensor, activation: Activation, tile_amax: Tensor
-) -> Request:
-    if not (request.scaling and _is_tensorwise(request)) or (grad.data_ptr() | x.data_ptr()) % 16:
-        return request
-    check_tensor("the tiles' amax", tile_amax, tuple(map(blocks, x.shape)), grad, torch.float32)
-    amax = tile_amax.new_empty(1)
-    kernels().gated_gradient_amax(
-        device_stream(grad),
-        (DTYPE_CODES[grad.dtype], *grad.shape),
-        activation.function,
-        (activation.limit, activation.offset),
-        grad.data_ptr(),
-        x.data_ptr(),
-        tile_amax.data_ptr(),
-        amax.data_ptr(),
-    )
-    return request._replace(scaling=request.scaling.repeated(amax))
-
-
-def _is_tensorwise(request: Request) -> bool:
-    """Whether it casts the whole matrix with one scale, from nothing but that matrix's amax."""
-    scaling = request.scaling
-    if scaling is None or request.groups is not None or not (request.rowwise or request.transposed):
-        return False
-    is_stateless = scaling.measure and scaling.expected is scaling.record is None
-    return is_stateless and scaling.granularity is Granularity.TENSOR
 
 
 def _casts_halves_apart(gated: bool, cols: int, request: Request) -> bool:

@@ -19,7 +19,6 @@ from te_backend.ops.activation import (
     Function,
     activation_backward,
     activation_forward,
-    new_tile_amax,
 )
 from te_backend.ops.cast import cast
 from te_backend.ops.operand import PLAIN
@@ -117,56 +116,3 @@ def test_a_clamp_takes_in_infinity_and_keeps_nan(device):
     grad, _ = activation_backward(torch.ones_like(output.plain), kept, activation, PLAIN)
     assert output.plain[0].isfinite().tolist() == [True, True, False, False]
     assert grad.plain[0, [0, 5]].tolist() == [0, 0] and grad.plain[0, [2, 3]].isnan().all()
-
-
-def gradient_casts(x, grad, activation):
-    """With and without the tiles' amax."""
-    request = all_forms(SCALINGS["e5m2"])
-    tile_amax = new_tile_amax(x, activation, request)
-    assert tile_amax is not None
-    outputs = [
-        activation_forward(x, activation, request, tile_amax=t)[0] for t in (tile_amax, None)
-    ]
-    assert_same_fp8(*(output.rowwise for output in outputs))
-    return [
-        activation_backward(grad, x, activation, request, tile_amax=t)[0] for t in (tile_amax, None)
-    ]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 8), (133, 264), (4099, 4104)], ids=str)
-@pytest.mark.parametrize("kind", ["gated", "clamped-offset"])
-def test_the_tiles_amax_changes_no_byte(monkeypatch, dtype, shape, kind):
-    monkeypatch.setattr("te_backend.ops.activation.LARGE_INPUT", 0)
-    rows, cols = shape
-    for function in FORMULAS.keys() - {Function.SQUARED_RELU}:
-        for spread in (0, 1):  # The second has outliers among tokens and among features.
-            x, grad = (
-                (
-                    torch.randn(rows, width, device="cuda")
-                    * (spread * torch.randn(rows, 1, device="cuda")).exp().clamp(max=4)
-                    * (spread * torch.randn(width, device="cuda")).exp().clamp(max=4)
-                ).to(dtype)
-                for width in (2 * cols, cols)
-            )
-            pruned, whole = gradient_casts(x, grad, Activation(function, **KINDS[kind]))
-            assert pruned.scaling.measured == pruned.plain.abs().max() == whole.scaling.measured
-            assert_same_fp8(pruned.rowwise, whole.rowwise)
-            assert_same_fp8(pruned.transposed, whole.transposed)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("value", [300.0, math.inf, math.nan])
-@pytest.mark.parametrize("place", ["gate", "factor", "grad"])
-def test_the_tiles_amax_hides_no_outlier_in_the_last_tile(place, value):
-    x, grad = (torch.randn(4099, n * 4104, device="cuda").bfloat16() for n in (2, 1))
-    x[-1, 4103], x[-1, -1], grad[-1, -1] = 1, 1, 0.25
-    dict(gate=x[:, :4104], factor=x, grad=grad)[place][-1, -1] = value
-    activation, request = Activation(Function.SILU, gated=True), all_forms(SCALINGS["e5m2"])
-    tile_amax = new_tile_amax(x, activation, request)
-    activation_forward(x, activation, request, tile_amax=tile_amax)
-    found, _ = activation_backward(grad, x, activation, request, tile_amax=tile_amax)
-    amax = found.plain.abs().max().float()
-    assert not amax < 60
-    torch.testing.assert_close(found.scaling.measured[0], amax, rtol=0, atol=0, equal_nan=True)

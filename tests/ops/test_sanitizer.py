@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -187,8 +186,6 @@ def small_cases(device):
         dropout, both = Dropout.draw(0.1, own.device), Request(plain=True, column_sums=True)
         bias_dropout_add(own, own[0], others[0], dropout, both)
         bias_dropout_add(own, None, None, dropout, both)
-    with mock.patch("te_backend.ops.activation.LARGE_INPUT", 0):
-        one_layer(te_backend.TensorwiseScaling(), 133, 24, 136, 8, True, device)
     x = torch.randn(133, 141, device=device).bfloat16()
     for groups in (None, Groups([1, 0, 130], len(x), x)):
         for granularity in Granularity:

@@ -59,7 +59,6 @@ def activated_linear_backward(
     request: Request,
     weights: Tensor | None = None,
     grad_weights: Tensor | None = None,
-    tile_amax: Tensor | None = None,
 ) -> tuple[Operand, Grads]:
     """Of `call` on `activation(hidden)`: the gradient of `hidden` in the requested forms, and those
     of the parameters. The activation's output is rebuilt in the pass that makes the former."""
@@ -72,7 +71,6 @@ def activated_linear_backward(
         call.rebuild_request(),
         weights,
         grad_weights,
-        tile_amax,
     )
     return grad_hidden, call.parameter_grads(grad, whole_grad, call.receive_input(activated))
 

@@ -26,7 +26,7 @@ from te_backend.layers.differentiation import Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.handoff import Handoff, nothing_to_wait_for
 from te_backend.layers.shapes import as_rows, check_input, from_rows
-from te_backend.ops.activation import Activation, activation_forward, new_tile_amax
+from te_backend.ops.activation import Activation, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.dropout import Dropout
 from te_backend.ops.norm import NormInput
@@ -217,10 +217,7 @@ class _MlpDown(torch.autograd.Function):
         *parameters: Tensor | None,
     ) -> Tensor:
         hidden, residual = handoff.take()
-        activation, request, tile_amax = after.activation, after.down.input_request(), None
-        if ctx.needs_input_grad[2]:
-            tile_amax = new_tile_amax(hidden, activation, request)
-        activated, kept = activation_forward(hidden, activation, request, tile_amax=tile_amax)
+        activated, kept = activation_forward(hidden, after.activation, after.down.input_request())
         del hidden
         output, seed = after.down.forward(activated), None
         del activated
@@ -230,14 +227,14 @@ class _MlpDown(torch.autograd.Function):
             output += residual
         ctx.handoff, ctx.after, ctx.has_residual = handoff, after, residual is not None
         ctx.late_bias = late_bias
-        save(ctx, kept, after.down.take_intermediate(), seed, tile_amax, *parameters)
+        save(ctx, kept, after.down.take_intermediate(), seed, *parameters)
         return from_rows(output, after.shape)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         after, grad_rows = ctx.after, as_rows(grad_output)
-        hidden, intermediate, seed, tile_amax, *_ = saved(ctx)
+        hidden, intermediate, seed, *_ = saved(ctx)
         after.down.restore_intermediate(intermediate)
         request = after.down.grad_request()
         if after.dropout:
@@ -245,9 +242,8 @@ class _MlpDown(torch.autograd.Function):
             grad, grad_late_bias = dropout_backward(grad_rows, ctx.late_bias, dropout, request)
         else:
             grad, grad_late_bias = cast(grad_rows, request), None
-        request = after.hidden_grad_request()
         grad_hidden, grads = activated_linear_backward(
-            after.down, grad, hidden, after.activation, request, tile_amax=tile_amax
+            after.down, grad, hidden, after.activation, after.hidden_grad_request()
         )
         if ctx.needs_input_grad[2]:
             ctx.handoff.give(grad_hidden, grad_rows if ctx.has_residual else None)

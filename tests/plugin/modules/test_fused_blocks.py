@@ -1,7 +1,5 @@
 """The fused blocks: the same bits as the single layers, less memory, and good manners."""
 
-from unittest import mock
-
 import pytest
 import torch
 from support.models import (
@@ -18,9 +16,6 @@ from support.models import (
     token_losses,
 )
 from torch import nn
-
-from te_backend.ops import activation
-from te_backend.ops.extension import kernels
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -72,18 +67,6 @@ def test_fused_and_single_layers_give_the_same_bits(shape, precision):
         module.register_forward_hook(lambda *_: None)
     assert_same_training(fused, single)
     assert fused_blocks(fused.model) == [2, 2, 1] and fused_blocks(single.model) == [0, 0, 1]
-
-
-@pytest.mark.gpu
-def test_a_large_mlps_shortcut_to_its_gradients_amax_gives_the_same_bits(monkeypatch):
-    monkeypatch.setattr(activation, "LARGE_INPUT", 0)
-    fused, single = (Trainer(make_model(**LLAMA, **FP8["tensorwise"])) for _ in range(2))
-    for module in single.model.decoder.modules():
-        module.register_forward_hook(lambda *_: None)
-    kernel = mock.Mock(wraps=kernels().gated_gradient_amax)
-    monkeypatch.setattr(kernels(), "gated_gradient_amax", kernel)
-    assert_same_training(fused, single)
-    assert kernel.called
 
 
 @pytest.mark.parametrize(
