@@ -24,9 +24,9 @@ from te_backend.ops.log import notice
 # call change from one beta to the next.
 RELEASES = ("4.0.0b36", "4.0.0b43")
 HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of queries, and of values
-# Below this many tokens, its time on the host outweighs its gain. The batch size does not count,
-# so that scoring in other microbatches runs training's kernel.
-SHORTEST = 2048
+SHORTEST = 2048  # tokens
+# The multiply-adds of a forward pass. With fewer, its time on the host outweighs its gain.
+LEAST_WORK = 2**36
 COMPILING = "FlashAttention-4 is compiling its kernels, which slows the first step"
 
 
@@ -46,8 +46,8 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return reason
     if capability(q.get_device()) != (9, 0):
         return "runs on Hopper only"
-    if min(len(q), len(k)) < SHORTEST and not problem.softcap:
-        return f"is for {SHORTEST} tokens or more"
+    if not (problem.softcap or _is_faster(q, k, v, problem)):
+        return "gains nothing at this size"
     if problem.spans or problem.dropout or problem.mask is not None or problem.bias is not None:
         return "takes no packed sequences, dropout, mask or bias"
     if problem.is_banded and len(q) != len(k) and not (problem.bottom_right and len(q) < len(k)):
@@ -87,6 +87,16 @@ def backward(
             **_settings(problem),
         )
     return dq, dk, dv, None
+
+
+def _is_faster(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
+    (queries, batch, heads, head_dim), keys = q.shape, len(k)
+    if min(queries, keys) < SHORTEST or head_dim == 256:
+        return False
+    visible = keys - queries // 2 if problem.right == 0 else keys
+    if problem.left is not None and problem.right is not None:
+        visible = min(visible, problem.left + 1 + problem.right)
+    return queries * visible * batch * heads * (head_dim + v.shape[3]) >= LEAST_WORK
 
 
 def _batch_first(x: Tensor) -> Tensor:

@@ -19,6 +19,11 @@ BF16 = torch.bfloat16
 LONG = flash4.SHORTEST + 77
 
 
+@pytest.fixture(autouse=True)
+def any_amount_of_work(monkeypatch):
+    monkeypatch.setattr(flash4, "LEAST_WORK", 0)
+
+
 @pytest.fixture
 def release(monkeypatch):
     """Pretends that this release is installed beside a Hopper GPU, on which cuDNN takes all."""
@@ -69,6 +74,13 @@ def test_it_takes_only_what_it_computes_and_cudnn_is_no_fallback(release, case, 
     assert chosen(**case) == choice.Choice(kernel)
 
 
+def test_too_little_work_stays_on_cudnn(release, monkeypatch):
+    release(flash4.RELEASES[-1])
+    monkeypatch.setattr(flash4, "LEAST_WORK", 4096 * 2048 * 4 * 256)
+    assert chosen(4096, 4096).kernel == chosen(3000, 3000, right=None).kernel == "flash4"
+    assert chosen(4095, 4095).kernel == chosen(8192, 8192, left=127).kernel == "cudnn"
+
+
 @pytest.mark.parametrize("version", [None, "4.0.0b3"])
 def test_only_a_tested_release_runs(release, logged, version):
     release(version)
@@ -109,7 +121,6 @@ CASES = {  # the layer's settings, and the inputs'
     "causal": ({}, {}),
     "one sequence, FP16": (dict(scale=0.05), dict(batch=1, dtype=torch.float16)),
     "head dimension 64": ({}, dict(head_dims=(64, 64))),
-    "head dimension 256": ({}, dict(head_dims=(256, 256))),
     "MLA": ({}, dict(head_dims=(192, 128), groups=4)),
     "window": (dict(window=(127, 0)), dict(head_dims=(64, 64))),
     "both sides": (dict(causal=False, window=(17, 300)), {}),
@@ -177,7 +188,8 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
 def across_ranks():
     torch.manual_seed(0)
-    flash4.SHORTEST, length, rank = 0, 4 * 333, dist.get_rank()
+    flash4.SHORTEST = flash4.LEAST_WORK = 0
+    length, rank = 4 * 333, dist.get_rank()
     inputs = qkv(length, length, batch=1)
     grad = gradient_for(*inputs)
     expected = results(exact, [x.double() for x in inputs], grad)

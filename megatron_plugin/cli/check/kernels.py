@@ -18,7 +18,6 @@ from te_backend import (
     TensorwiseScaling,
     begin_step,
 )
-from te_backend.attention import flash4
 from te_backend.attention.choice import KERNELS
 from te_backend.fp8.recipes import Recipe
 from te_backend.ops import activation, cast, cross_entropy, norm, rope, scale_update, sum_parts
@@ -198,10 +197,10 @@ def _attention(draw: Draw) -> Results:
             raise RuntimeError(f"attention fell back from cuDNN to the {layer.kernel} kernel")
 
 
-def _long_attention(draw: Draw) -> Results:
-    """It takes FlashAttention-4 where a job would."""
-    inputs = [draw(flash4.SHORTEST, 1, heads, 128).requires_grad_() for heads in (2, 1, 1)]
-    yield (output := Attention()(*inputs))
+def _soft_capped_attention(draw: Draw) -> Results:
+    """Even at this size it takes FlashAttention-4, where that is installed."""
+    inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
+    yield (output := Attention(softcap=50.0)(*inputs))
     yield from torch.autograd.grad(output, inputs, draw(*output.shape))
 
 
@@ -218,7 +217,7 @@ CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "router": (_router, BF16),
     "experts": (_experts, TENSOR_CORES),
     "attention": (_attention, TENSOR_CORES),
-    "long attention": (_long_attention, TENSOR_CORES),
+    "soft-capped attention": (_soft_capped_attention, TENSOR_CORES),
     **{
         f"packed {name}": (partial(_packed_attention, name), TENSOR_CORES)
         for name in KERNELS
