@@ -77,10 +77,8 @@ def _bias_dropout_add(
     if x.dtype == residual.dtype and "layer" not in EDITED and fused_layer.has_stock_residual_add():
         if bias is None and not prob:
             return residual + x
-        fits = bias is None or (bias.shape, bias.dtype, bias.stride()) == (
-            x.shape[-1:],
-            x.dtype,
-            (1,),
+        fits = bias is None or (
+            bias.shape == x.shape[-1:] and bias.dtype == x.dtype and bias.is_contiguous()
         )
         if 0 < prob <= 1 and fits and x.shape == residual.shape and not is_compiling():
             return BiasDropoutAdd.apply(prob, residual, bias, x)
