@@ -1,5 +1,6 @@
 """The FP8 recipes, as data."""
 
+import functools
 from dataclasses import dataclass
 from numbers import Integral
 from typing import ClassVar, Literal
@@ -85,14 +86,16 @@ RECIPES: dict[str, type[Recipe]] = {
     "blockwise": BlockwiseScaling,
 }
 
+_scaling = functools.cache(Scaling)
+
 
 def input_scaling(recipe: Recipe) -> Scaling:
-    return Scaling(E4M3, recipe._activations)
+    return _scaling(E4M3, recipe._activations)
 
 
 def weight_scaling(recipe: Recipe) -> Scaling:
-    return Scaling(E4M3, recipe._weights)
+    return _scaling(E4M3, recipe._weights)
 
 
 def gradient_scaling(recipe: Recipe) -> Scaling:
-    return Scaling(E5M2 if recipe.format == "hybrid" else E4M3, recipe._activations)
+    return _scaling(E5M2 if recipe.format == "hybrid" else E4M3, recipe._activations)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 optimizer_steps = 0  # of all torch optimizers, which Megatron's are built on
+watched_accesses = 0  # the sum of all `data_accesses`
 
 _DATA = vars(torch._C.TensorBase)["data"]
 _COUNTER = "_data_accesses"
@@ -39,6 +40,10 @@ def has_known_aliases(weight: Tensor) -> bool:
     return id(weight) in _aliases
 
 
+def aliases_of(weight: Tensor) -> list["weakref.ref[Tensor]"]:
+    return [*_aliases.get(id(weight), {}).values()]
+
+
 def data_accesses(weight: Tensor) -> int:
     """How often `.data` has been used since this was first asked."""
     return weight.__dict__.setdefault(_COUNTER, 0)
@@ -50,9 +55,11 @@ def _note_step(*_: object) -> None:
 
 
 def _note_access(parameter: nn.Parameter, alias: Tensor) -> None:
+    global watched_accesses
     state = vars(parameter)
     if _COUNTER in state:
         state[_COUNTER] += 1
+        watched_accesses += 1
     # Parameters are left out, since `swap_tensors` refuses what has a weak reference.
     if type(alias) is Tensor and not alias.is_inference():
         forget = functools.partial(_forget, id(parameter), id(alias))

@@ -50,6 +50,7 @@ class WeightCast:
         self._announced_at: int | None = None  # as a count of optimizer steps
         self._copy = EMPTY
         self._made_from: object = None
+        self._watch = weight_state.BufferWatch()  # It counts only while there is a `_made_from`.
         self.has_learnt = False  # whether any pass has wanted the weight's gradient
         self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
         self._is_written_by_graph = False
@@ -91,13 +92,17 @@ class WeightCast:
 
     def _keep_current(self, weight: Any) -> bool:
         """Casts the copy again if the weight has changed. False if a change might not show."""
+        members = self._members(weight)
+        if self._made_from is not None and self._watch.sees_no_change(members):
+            return True
         if (source := self._source(weight)) is None:
             return False
         if source != self._made_from:
-            if not all(map(weight_state.can_follow_aliases, self._members(weight))):
+            if not all(map(weight_state.can_follow_aliases, members)):
                 return False
             self._recast(weight, transposed=True)
             self._made_from = source
+        self._watch = weight_state.BufferWatch(members)
         return True
 
     def _recast(self, weight: Any, transposed: bool) -> None:

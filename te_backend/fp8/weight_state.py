@@ -10,6 +10,7 @@ those, the `_foreach` operators raise the version, and the fused optimizers coun
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -54,9 +55,40 @@ def state_within_step(weight: Tensor) -> object:
     # Nothing counts the changes of a passing tensor, or of one that was made in inference mode.
     if type(weight) is not nn.Parameter or weight.is_inference():
         return weight.store.state() if isinstance(weight, Fp8Parameter) else None
-    if untracked_writes.has_known_aliases(weight) and not _fills_storage(weight):
-        return untracked_writes.state_of(weight)
-    return _marked_state(weight)
+    return untracked_writes.state_of(weight) if _lies_in_buffer(weight) else _marked_state(weight)
+
+
+class BufferWatch:
+    """A quick way to see that weights in a buffer, such as DDP's, keep their `state_within_step`.
+
+    It also fails for a use of any weight's `.data`. The states themselves must then be compared.
+    """
+
+    def __init__(self, weights: Sequence[Tensor] = ()) -> None:
+        self._aliases: list[weakref.ref[Tensor]] = []
+        self._seen: object = None
+        if weights and all(type(one) is nn.Parameter and _lies_in_buffer(one) for one in weights):
+            found = (alias for weight in weights for alias in untracked_writes.aliases_of(weight))
+            self._aliases = [*{id(alias()): alias for alias in found}.values()]
+            self._seen = self._look(weights)
+
+    def sees_no_change(self, weights: Sequence[Tensor]) -> bool:
+        return self._seen is not None and self._seen == self._look(weights)
+
+    def _look(self, weights: Sequence[Tensor]) -> object:
+        seen = [untracked_writes.watched_accesses, untracked_writes.optimizer_steps]
+        for reference in self._aliases:
+            if (alias := reference()) is None:  # It may have been written before it went.
+                return None
+            seen.append(alias._version)
+        try:
+            return seen, [(id(weight), weight._version, weight.data_ptr()) for weight in weights]
+        except RuntimeError:  # It has been replaced by a tensor without a version or an address.
+            return None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copied or unpickled layer has other weights."""
+        return BufferWatch, ()
 
 
 def can_follow_aliases(weight: Tensor) -> bool:
@@ -79,6 +111,10 @@ def seal(weights: Sequence[Tensor]) -> None:
 def _owns_storage(weight: Tensor) -> bool:
     """A storage with other owners, such as DDP's buffer, is written or unmarked all the time."""
     return torch._C._storage_Use_Count(weight.untyped_storage()._cdata) == _SOLE_OWNER
+
+
+def _lies_in_buffer(weight: Tensor) -> bool:
+    return untracked_writes.has_known_aliases(weight) and not _fills_storage(weight)
 
 
 def _fills_storage(weight: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Refuses second derivatives, which the kernels do not have."""
+"""What our autograd functions share: a cheap call, and the refusal of second derivatives."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,16 @@ from typing import Any
 import torch
 
 Grads = tuple[torch.Tensor | None, ...]
+
+
+class DirectFunction(torch.autograd.Function):
+    """Skips the Python half of torch's `apply`, which prepares each argument for `torch.func`."""
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():  # torch says why they cannot run
+            return super().apply(*args)
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:

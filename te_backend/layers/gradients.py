@@ -11,18 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.hooks import RemovableHandle
 
 from te_backend.layers.unmodified import STOCK_PACKAGES, is_from
 from te_backend.ops.cast import sum_rows
 
 _capturing_for_ddp = False  # a global, since backward runs on autograd's threads
-# Kept apart from the parameters, whose attributes are saved with them.
-_bucket_groups = WeakTensorKeyDictionary()
+# By a parameter's id, since its attributes are saved with it. A group keeps its parameters alive.
+_bucket_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # By a parameter's id, the hooks of its `AccumulateGrad` node. An entry lasts as long as the node,
 # which keeps the parameter alive.
 _node_pre_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _node_post_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# torch numbers all hooks. By a parameter's id, how far it had got when the node had no foreign one.
+_unhooked_at: dict[int, int] = {}
 
 
 @contextlib.contextmanager
@@ -42,13 +44,7 @@ def main_grads_of(parameters: Sequence[Any], accumulate: bool) -> list[Tensor] |
     if not accumulate or hasattr(parameters[0], "__fsdp_param__"):
         return None
     main_grads: list[Any] = [getattr(parameter, "main_grad", None) for parameter in parameters]
-    if _pass_fills_every_grad() and not any(
-        main_grad is None
-        or parameter._backward_hooks
-        or parameter._post_accumulate_grad_hooks
-        or _has_foreign_node_hooks(parameter)
-        for parameter, main_grad in zip(parameters, main_grads, strict=True)
-    ):
+    if _pass_fills_every_grad() and _can_bypass_autograd(parameters, main_grads):
         return main_grads
     for parameter, main_grad in zip(parameters, main_grads, strict=True):
         if main_grad is not None and not _is_under_ddp(parameter):
@@ -64,10 +60,14 @@ def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
 def placeholder_grad(parameter: Tensor) -> Tensor | None:
     """What autograd gets once the true gradient is in `main_grad`.
 
-    Megatron's DDP needs a tensor: only then does autograd make its hook wait for our stream. Both
-    kinds of zeros take no memory and no kernel. Sparse ones suit any DDP, but cost the host more.
+    To reduce, Megatron's DDP needs a tensor: only then does autograd make its hook wait for our
+    stream. Both kinds of zeros take no memory and no kernel. Sparse ones suit any DDP, but cost the
+    host more.
     """
     if _capturing_for_ddp or not _is_under_ddp(parameter):
+        return None
+    buckets = _bucket_groups.get(id(parameter))
+    if buckets is not None and not buckets.is_last_microbatch:
         return None
     if getattr(parameter, "ddp_skips_zero_tensors", False) and not getattr(
         parameter, "zero_out_wgrad", False
@@ -80,15 +80,14 @@ def placeholder_grad(parameter: Tensor) -> Tensor | None:
 
 def placeholder_grads(parameters: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     """For the experts of one layer. They are many, so they get none until DDP is to reduce."""
-    known = _bucket_groups.get(parameters[0])
-    if known is None or is_reducing(known()):
+    if is_reducing(_bucket_groups.get(id(parameters[0]))):
         return tuple(map(placeholder_grad, parameters))
     return (None,) * len(parameters)
 
 
 def note_bucket_group(parameter: Tensor, buckets: Any) -> None:
     """Promises that DDP's hook does without a gradient, unless `is_reducing(buckets)`."""
-    _bucket_groups[parameter] = weakref.ref(buckets)
+    _bucket_groups[id(parameter)] = buckets
 
 
 def is_reducing(buckets: Any) -> bool:
@@ -117,10 +116,20 @@ def _pass_fills_every_grad() -> bool:
     return is_whole and not torch.is_grad_enabled()
 
 
+def _can_bypass_autograd(parameters: Sequence[Any], main_grads: Sequence[Tensor | None]) -> bool:
+    hook_count = RemovableHandle.next_id
+    for parameter, main_grad in zip(parameters, main_grads, strict=True):
+        if main_grad is None or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return False
+        if _unhooked_at.get(id(parameter)) != hook_count and parameter.requires_grad:
+            if _has_foreign_node_hooks(parameter):
+                return False
+            _unhooked_at[id(parameter)] = hook_count
+    return True
+
+
 def _has_foreign_node_hooks(parameter: Tensor) -> bool:
     """A node's hooks of one kind share a dictionary, which only a hook's handle gives away."""
-    if not parameter.requires_grad:
-        return False
     key = id(parameter)
     before: Any = _node_pre_hooks.get(key)
     after: Any = _node_post_hooks.get(key)

@@ -10,7 +10,8 @@ from te_backend.ops.checks import check_beside, check_float
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.contiguous().view(x.shape[:-1].numel(), x.shape[-1])
+    x, shape = x.contiguous(), x.shape
+    return x if len(shape) == 2 else x.view(shape[:-1].numel(), shape[-1])
 
 
 def from_rows(matrix: Tensor, like: Sequence[int]) -> Tensor:

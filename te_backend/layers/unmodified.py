@@ -1,11 +1,13 @@
 """When a fused block may do a module's work without calling it."""
 
+import gc
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as torch_modules
 
 Packages = tuple[str, ...]  # prefixes of module names, whose code a block knows how to stand in for
@@ -15,10 +17,10 @@ STOCK_PACKAGES = (*OWN_PACKAGE, "megatron_plugin.", "megatron.core.")  # nothing
 
 
 class _Survey(NamedTuple):
-    """What a class's methods were found to be. It holds while `namespaces` equal their `copies`."""
+    """What a class's methods were found to be. It holds while `namespaces` keep their `versions`."""
 
-    namespaces: list[Any]
-    copies: list[dict[str, Any]]
+    namespaces: list[dict[str, Any]]
+    versions: list[int]
     methods: frozenset[str]
     is_patched: bool
 
@@ -57,12 +59,13 @@ def is_patched(module: object, packages: Packages) -> bool:
     module, on its class or on a base class."""
     key, state = (type(module), packages), module.__dict__
     survey = _surveys.get(key)
-    if survey is None or survey.namespaces != survey.copies:
+    if survey is None or [*map(dict_version, survey.namespaces)] != survey.versions:
         survey = _surveys[key] = _survey(*key)
     if survey.is_patched:
         return True
-    shadowed = survey.methods.intersection(state)
-    return bool(shadowed) and not all(is_from(state[name], packages) for name in shadowed)
+    if state.keys().isdisjoint(survey.methods):
+        return False
+    return not all(is_from(state[name], packages) for name in survey.methods.intersection(state))
 
 
 def is_from(function: Any, packages: Packages) -> bool:
@@ -70,14 +73,16 @@ def is_from(function: Any, packages: Packages) -> bool:
     function = getattr(function, "__func__", function)
     if type(function) is not FunctionType:
         return False
-    home, wrapped = function.__globals__.get("__name__", ""), vars(function).get("__wrapped__")
+    home, wrapped = function.__globals__.get("__name__", ""), getattr(function, "__wrapped__", None)
     if wrapped is None:
         return home.startswith(packages)
     return home.startswith((*packages, "torch._dynamo.")) and is_from(wrapped, packages)
 
 
 def _survey(kind: type, packages: Packages) -> _Survey:
-    namespaces = [vars(base) for base in kind.__mro__ if base not in nn.Module.__mro__]
+    # `vars` of a class is a read-only proxy. Only the dictionary behind it has a version.
+    proxies = [vars(base) for base in kind.__mro__ if base not in nn.Module.__mro__]
+    namespaces = gc.get_referents(*proxies)
     methods = [
         (name, value)
         for namespace in namespaces
@@ -86,7 +91,7 @@ def _survey(kind: type, packages: Packages) -> _Survey:
     ]
     return _Survey(
         namespaces,
-        [dict(namespace) for namespace in namespaces],
+        [*map(dict_version, namespaces)],
         frozenset(name for name, _ in methods),
         not all(is_from(method, packages) for _, method in methods),
     )

@@ -9,7 +9,6 @@ from torch import Tensor
 from te_backend.ops.checks import FLOATS, check_beside, check_tensor
 from te_backend.ops.extension import (
     DTYPE_CODES,
-    address,
     cublas_has_block_scales,
     device_stream,
     runs_hopper_kernels,
@@ -36,8 +35,6 @@ EMULATION = (
     "blockwise FP8 GEMMs are emulated in BF16, which is slower than training without FP8: "
     "cuBLASLt has them only on Hopper"
 )
-# This skips the dict of keywords that calling the class would build for every launch.
-_new_gemm_data = functools.partial(GemmData.__new__, GemmData)
 
 
 class PlainLayout(NamedTuple):
@@ -120,16 +117,18 @@ def gemm(
     else:
         raise TypeError("cast both operands of a GEMM to FP8, or neither")
     m, n = a_layout.rows, b_layout.rows
-    check_tensor("the bias", bias, (n,), data, dtype)
-    check_tensor(
-        "the accumulated gradient" if accumulate else "the output", out, (m, n), data, dtype
-    )
+    has_bias, bias_address = bias is not None, 0
+    if bias is not None:
+        check_tensor("the bias", bias, (n,), data, dtype)
+        bias_address = bias.data_ptr()
     if out is None:
-        out, accumulate = torch.empty(m, n, dtype=dtype, device=data.device), False
+        out, accumulate = data.new_empty(m, n, dtype=dtype), False
+    else:
+        name = "the accumulated gradient" if accumulate else "the output"
+        check_tensor(name, out, (m, n), data, dtype)
 
-    bias_address, out_address = address(bias), out.data_ptr()
+    out_address = out.data_ptr()
     aligned = (bias_address | out_address) % 16 == 0
-    has_bias = bias is not None
     plan, direct = _plan(
         data.get_device(),
         a_layout,
@@ -147,14 +146,7 @@ def gemm(
         return gemm(
             a, b, dtype, bias=bias, out=out, accumulate=accumulate, deterministic=deterministic
         )
-    addresses = _new_gemm_data(
-        a=a_data,
-        a_scales=a_scales,
-        b=b_data,
-        b_scales=b_scales,
-        bias=bias_address,
-        output=out_address,
-    )
+    addresses = GemmData(a_data, a_scales, b_data, b_scales, bias_address, out_address)
     if direct:
         plan.run(device_stream(data), addresses, out, deterministic)
         return out

@@ -4,7 +4,6 @@ Every op that produces a GEMM's operand takes a `Request` and returns an `Operan
 activation writes FP8 directly, in the layouts that the next GEMMs read.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,6 @@ from te_backend.ops.extension import address
 from te_backend.ops.groups import NO_GROUPS, Groups, windows
 from te_backend.ops.quantized import (
     E5M2,
-    Fp8Layout,
     Fp8Matrix,
     Granularity,
     amax_of,
@@ -48,10 +46,6 @@ class OutputPointers(NamedTuple):
     groups: tuple[int, int, int] = NO_GROUPS
 
 
-# Calling the class packs the keywords into a dict, which costs a launch half a microsecond.
-_new_pointers = functools.partial(OutputPointers.__new__, OutputPointers)
-
-
 class Scaling(NamedTuple):
     """How a cast finds its scale: from `expected` where that is positive, else from an amax that
     is `measured` already or that it must `measure`. 1 x 128 blocks always measure their own."""
@@ -65,9 +59,9 @@ class Scaling(NamedTuple):
 
     def repeated(self, measured: Tensor | None) -> "Scaling":
         """The scaling that gives the same bytes once more, without measuring or recording."""
-        return Scaling(
-            self.dtype, self.granularity, measure=False, expected=self.expected, measured=measured
-        )
+        dtype, granularity, _, expected, _, _ = self
+        measure = False
+        return Scaling(dtype, granularity, measure, expected, measured)
 
     def of_group(self, group: int) -> "Scaling":
         """Where rows are grouped, each tensor here has an element for each group."""
@@ -125,22 +119,25 @@ def allocate(
     like: Tensor, rows: int, cols: int, request: Request, into: Operand = EMPTY
 ) -> tuple[Operand, OutputPointers]:
     """Memory for the requested forms, apart from those that `into` brings, and its addresses."""
-    device = like.device
-    plain = sums = None
-    groups, table, tiles, tensors = request.groups, NO_GROUPS, blocks(rows), 1
-    if groups is not None:
+    wants_plain, wants_rowwise, wants_transposed, wants_sums, scaling, groups = request
+    plain = sums = rowwise = transposed = None
+    plain_at = sums_at = rowwise_at = rowwise_scales = transposed_at = transposed_scales = 0
+    if groups is None:
+        table, tiles, tensors = NO_GROUPS, blocks(rows), 1
+    else:
         groups.check(rows, like)
         table, tiles, tensors = groups.table, groups.tiles, groups.count
-    if request.plain and into.plain is None:
-        plain = torch.empty(rows, cols, dtype=like.dtype, device=device)
-    elif request.plain:
-        plain = into.plain
-        check_tensor("the output", plain, (rows, cols), like)
-    if request.column_sums:
-        sums = torch.empty(tiles, cols, dtype=torch.float32, device=device)
-    scaling = request.scaling
-    if scaling is None or not (request.rowwise or request.transposed):
-        pointers = _new_pointers(plain=address(plain), column_sums=address(sums), groups=table)
+    if wants_plain:
+        if (plain := into.plain) is None:
+            plain = like.new_empty(rows, cols)
+        else:
+            check_tensor("the output", plain, (rows, cols), like)
+        plain_at = plain.data_ptr()
+    if wants_sums:
+        sums = like.new_empty(tiles, cols, dtype=torch.float32)
+        sums_at = sums.data_ptr()
+    if scaling is None or not (wants_rowwise or wants_transposed):
+        pointers = OutputPointers(plain=plain_at, column_sums=sums_at, groups=table)
         return Operand(plain, None, None, sums), pointers
 
     dtype, granularity, measure, expected, measured, record = scaling
@@ -151,26 +148,31 @@ def allocate(
     if granularity is Granularity.ROW_BLOCK:
         measure = False
     elif measure:
-        measured = torch.empty(amax_count, dtype=torch.float32, device=device)
+        measured = like.new_empty(amax_count, dtype=torch.float32)
     elif expected is None and measured is None:
         raise ValueError("a cast that does not measure needs an expected or a measured amax")
-    rowwise, transposed = _fp8_forms(like, rows, cols, request, scaling, into)
-    rowwise_data, rowwise_scales = _addresses(rowwise)
-    transposed_data, transposed_scales = _addresses(transposed)
-    pointers = _new_pointers(
-        plain=address(plain),
-        rowwise=rowwise_data,
-        rowwise_scales=rowwise_scales,
-        transposed=transposed_data,
-        transposed_scales=transposed_scales,
-        column_sums=address(sums),
-        expected_amax=address(expected),
-        measured_amax=address(measured),
-        recorded_amax=address(record),
-        granularity=granularity,
-        e5m2=dtype is E5M2,
-        measure=measure,
-        groups=table,
+    if wants_rowwise:
+        rowwise = _fp8_form(like, rows, cols, scaling, groups, into.rowwise, transposed=False)
+        rowwise_at = rowwise.buffer.data_ptr()
+        rowwise_scales = rowwise_at + rowwise.layout.scales_offset
+    if wants_transposed:
+        transposed = _fp8_form(like, rows, cols, scaling, groups, into.transposed, transposed=True)
+        transposed_at = transposed.buffer.data_ptr()
+        transposed_scales = transposed_at + transposed.layout.scales_offset
+    pointers = OutputPointers(
+        plain_at,
+        rowwise_at,
+        rowwise_scales,
+        transposed_at,
+        transposed_scales,
+        sums_at,
+        address(expected),
+        address(measured),
+        address(record),
+        granularity,
+        dtype is E5M2,
+        measure,
+        table,
     )
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), pointers
 
@@ -202,7 +204,11 @@ def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> 
             amax = torch.where(scaling.expected > 0, scaling.expected, amax)
 
     rows, cols = values.shape
-    rowwise, transposed = _fp8_forms(values, rows, cols, request, scaling, into)
+    rowwise = transposed = None
+    if request.rowwise:
+        rowwise = _fp8_form(values, rows, cols, scaling, None, into.rowwise, transposed=False)
+    if request.transposed:
+        transposed = _fp8_form(values, rows, cols, scaling, None, into.transposed, transposed=True)
     if amax is not None and rowwise is not None and transposed is not None:
         quantize(values, amax, rowwise)  # With one scale, both forms hold the same bytes.
         transposed.data.copy_(rowwise.data.t())
@@ -239,34 +245,26 @@ def _write_groups(values: Tensor, request: Request, groups: Groups, into: Operan
     return operand
 
 
-def _fp8_forms(
-    like: Tensor, rows: int, cols: int, request: Request, scaling: Scaling, into: Operand
-) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
-    def form(reused: Fp8Matrix | None, *, transposed: bool) -> Fp8Matrix:
-        kind, groups = (scaling.dtype, scaling.granularity), request.groups
-        if groups is not None:
-            layout = grouped_layout(groups.count, groups.tiles, cols, *kind, transposed)
-        else:
-            layout = layout_of(cols, rows, *kind) if transposed else layout_of(rows, cols, *kind)
-        return _fp8_form(like, layout, reused)
-
-    return (
-        form(into.rowwise, transposed=False) if request.rowwise else None,
-        form(into.transposed, transposed=True) if request.transposed else None,
-    )
-
-
-def _fp8_form(like: Tensor, layout: Fp8Layout, reused: Fp8Matrix | None) -> Fp8Matrix:
+def _fp8_form(
+    like: Tensor,
+    rows: int,
+    cols: int,
+    scaling: Scaling,
+    groups: Groups | None,
+    reused: Fp8Matrix | None,
+    *,
+    transposed: bool,
+) -> Fp8Matrix:
+    dtype, granularity = scaling[:2]
+    if groups is not None:
+        layout = grouped_layout(groups.count, groups.tiles, cols, dtype, granularity, transposed)
+    elif transposed:
+        layout = layout_of(cols, rows, dtype, granularity)
+    else:
+        layout = layout_of(rows, cols, dtype, granularity)
     if reused is None:
         return empty_fp8(layout, like.device)
     if reused.layout != layout:
         raise ValueError("the FP8 output was made for another shape or recipe")
     reused.addresses("the FP8 output", like)
     return reused
-
-
-def _addresses(matrix: Fp8Matrix | None) -> tuple[int, int]:
-    if matrix is None:
-        return 0, 0
-    start = matrix.buffer.data_ptr()
-    return start, start + matrix.layout.scales_offset

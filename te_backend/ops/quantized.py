@@ -68,6 +68,7 @@ def layout_of(
     return Fp8Layout(rows, cols, dtype, granularity, shape, scales, offset, size)
 
 
+@functools.lru_cache(maxsize=8192)
 def grouped_layout(
     groups: int,
     tiles: int,
@@ -99,11 +100,12 @@ class Fp8Matrix(NamedTuple):
 
     def addresses(self, name: str, partner: Tensor) -> tuple[int, int]:
         """Of the bytes and of the scales, once the buffer is seen to fit and to be in place."""
-        check_tensor(name, self.buffer, (self.layout.size,), partner, torch.uint8)
-        start = self.buffer.data_ptr()
+        buffer, layout = self
+        check_tensor(name, buffer, (layout.size,), partner, torch.uint8)
+        start = buffer.data_ptr()
         if start % 16:
             raise ValueError(f"{name} is not aligned to 16 bytes; clone its buffer")
-        return start, start + self.layout.scales_offset
+        return start, start + layout.scales_offset
 
     def dequantize(self) -> Tensor:
         return _dequantize(self.data, self.scale_inv, self.layout)

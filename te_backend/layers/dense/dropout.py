@@ -5,13 +5,12 @@ In that node, the kernel that masks the gradient writes FP8 for the GEMMs. Both 
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from te_backend.layers.core import LinearCall
 from te_backend.layers.dense.functions import linear_forward, rebuilt_input, save, saved
 from te_backend.layers.dense.linear import Linear
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.shapes import as_rows, check_input, from_rows
 from te_backend.ops.dropout import Dropout, bias_dropout_add
@@ -47,7 +46,7 @@ def dropout_backward(
     return masked, vector_grad(bias, masked.column_sums, accumulate=False)
 
 
-class BiasDropoutAdd(torch.autograd.Function):
+class BiasDropoutAdd(DirectFunction):
     """`residual + dropout(x + bias)`."""
 
     @staticmethod
@@ -67,7 +66,7 @@ class BiasDropoutAdd(torch.autograd.Function):
         return None, grad, grad_bias, masked.values.view(grad.shape)
 
 
-class _LinearDropoutAdd(torch.autograd.Function):
+class _LinearDropoutAdd(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,

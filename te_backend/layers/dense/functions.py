@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from te_backend.layers.dense.lora import DenseCall
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.shapes import as_rows, from_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
@@ -119,7 +118,7 @@ class NormLinearCall:
         return grad_input, (*others, *linear_grads)
 
 
-class LinearFunction(torch.autograd.Function):
+class LinearFunction(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -147,7 +146,7 @@ class LinearFunction(torch.autograd.Function):
         return None, None, None if grad_input is None else grad_input.view(ctx.shape), *grads
 
 
-class NormLinearFunction(torch.autograd.Function):
+class NormLinearFunction(DirectFunction):
     @staticmethod
     def forward(ctx: Any, call: NormLinearCall, x: Tensor, *parameters: Tensor | None) -> Tensor:
         output, kept = call.forward(as_rows(x))
@@ -165,7 +164,7 @@ class NormLinearFunction(torch.autograd.Function):
         return None, grad_input.view(ctx.shape), *grads
 
 
-class NormFunction(torch.autograd.Function):
+class NormFunction(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any, norm: Norm, accumulate: bool, x: Tensor, *parameters: Tensor | None
@@ -182,7 +181,7 @@ class NormFunction(torch.autograd.Function):
         return None, None, *norm_grads(grad, kept, ctx.norm, ctx.accumulate)
 
 
-class ActivationFunction(torch.autograd.Function):
+class ActivationFunction(DirectFunction):
     """`activation(x + bias)`."""
 
     @staticmethod
@@ -204,7 +203,7 @@ class ActivationFunction(torch.autograd.Function):
         return None, None, grad_input.values.view(ctx.shape), grad_bias
 
 
-class RopeFunction(torch.autograd.Function):
+class RopeFunction(DirectFunction):
     """Rotates a [sequence, batch, heads, head_dim] tensor."""
 
     @staticmethod

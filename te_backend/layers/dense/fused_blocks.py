@@ -22,7 +22,7 @@ from te_backend.layers.dense.functions import (
 from te_backend.layers.dense.linear import Linear, NormLinear
 from te_backend.layers.dense.lora import DenseCall, Lora, with_lora
 from te_backend.layers.dense.norm import LayerNorm, RMSNorm
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.handoff import Handoff, nothing_to_wait_for
 from te_backend.layers.shapes import as_rows, check_input, from_rows
@@ -108,7 +108,7 @@ def mlp(
     return _MlpDown.apply(handoff, after, link, late_bias, *down.parameters)
 
 
-class _ProjectQkv(torch.autograd.Function):
+class _ProjectQkv(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -158,7 +158,7 @@ class _ProjectQkv(torch.autograd.Function):
         return None, None, None, None, grad_input.view(grad_residual.shape), *of_call, *of_norms
 
 
-class _MlpUp(torch.autograd.Function):
+class _MlpUp(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -206,7 +206,7 @@ class _Downstream(NamedTuple):
         return request._replace(column_sums=True) if self.sums_hidden else request
 
 
-class _MlpDown(torch.autograd.Function):
+class _MlpDown(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,

@@ -6,7 +6,6 @@ ways give the same bits.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from te_backend.layers.dense.functions import (
@@ -17,7 +16,7 @@ from te_backend.layers.dense.functions import (
     saved,
 )
 from te_backend.layers.dense.linear import Linear, NormLinear
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.shapes import as_rows, check_input
 from te_backend.ops.latent_rope import (
     LatentRotation,
@@ -44,7 +43,7 @@ def project_keys(
     return _ProjectKeys.apply(projection, rotation, value_dim, shared, x, *projection.parameters)
 
 
-class RotateQueries(torch.autograd.Function):
+class RotateQueries(DirectFunction):
     @staticmethod
     def forward(ctx: Any, rotation: LatentRotation, queries: Tensor) -> Tensor:
         ctx.rotation = rotation
@@ -56,7 +55,7 @@ class RotateQueries(torch.autograd.Function):
         return None, rotate_queries_backward(grad, ctx.rotation, PLAIN).values.view(grad.shape)
 
 
-class SplitKeys(torch.autograd.Function):
+class SplitKeys(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any, rotation: LatentRotation, value_dim: int, shared: Tensor, packed: Tensor
@@ -109,7 +108,7 @@ class _Projection:
         return None if grad_input is None else grad_input.view(self.shape), *grads
 
 
-class _ProjectQueries(torch.autograd.Function):
+class _ProjectQueries(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -128,7 +127,7 @@ class _ProjectQueries(torch.autograd.Function):
         return None, None, *ctx.projection.backward(ctx, grad)
 
 
-class _ProjectKeys(torch.autograd.Function):
+class _ProjectKeys(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,

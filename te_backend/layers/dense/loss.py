@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from te_backend.layers.core import LinearCall, LinearCore
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import main_grad_of
 from te_backend.layers.shapes import as_rows, check_input
 from te_backend.ops.cast import cast
@@ -64,7 +64,7 @@ def _loss(
     return (logsumexp - picked).view(labels.shape).masked_fill(labels < 0, 0), logsumexp
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _CrossEntropy(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None
@@ -85,7 +85,7 @@ class _CrossEntropy(torch.autograd.Function):
         return grad.values.view(*grad_loss.shape, logits.shape[1]), None, None
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+class _LinearCrossEntropy(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,

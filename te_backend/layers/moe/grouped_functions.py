@@ -17,7 +17,7 @@ from te_backend.layers.dense.functions import (
     save,
     saved,
 )
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.handoff import Handoff
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
@@ -96,7 +96,7 @@ def _rows_of(matrix: Tensor, permutation: TokenPermutation | None, request: Requ
     return cast(matrix, request) if permutation is None else permute(matrix, permutation, request)
 
 
-class _MlpUp(torch.autograd.Function):
+class _MlpUp(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -140,7 +140,7 @@ class _Downstream(NamedTuple):
     needs_input_grad: bool
 
 
-class _MlpDown(torch.autograd.Function):
+class _MlpDown(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -188,7 +188,7 @@ def _row_biases(values: Tensor | None, weights: Tensor | None, groups: Groups) -
     return None if values is None or weights is None else RowBiases(values, weights, groups)
 
 
-class _Activation(torch.autograd.Function):
+class _Activation(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,
@@ -221,7 +221,7 @@ class _Activation(torch.autograd.Function):
         return None, None, None, grad_hidden.values, grad_weights
 
 
-class _LinearAfterActivation(torch.autograd.Function):
+class _LinearAfterActivation(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any, call: GroupedCall, origin: _Origin, x: Tensor, *parameters: Tensor | None
@@ -244,7 +244,7 @@ class _LinearAfterActivation(torch.autograd.Function):
         return None, None, grad_input, grad_weight, call.bias_grad(grad)
 
 
-class _WeightedBiases(torch.autograd.Function):
+class _WeightedBiases(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from te_backend.layers.differentiation import first_order_only
+from te_backend.layers.differentiation import DirectFunction, first_order_only
 from te_backend.layers.gradients import main_grads_of, placeholder_grads
 from te_backend.ops.cast import cast_stack
 from te_backend.ops.operand import PLAIN
@@ -63,7 +63,7 @@ def _main_grads(members: Sequence[Tensor], accumulate: bool) -> list[Tensor] | N
     return [next(remaining) if member.requires_grad else scratch for member in members]
 
 
-class _Stacked(torch.autograd.Function):
+class _Stacked(DirectFunction):
     @staticmethod
     def forward(ctx: Any, *members: Tensor) -> Tensor:
         ctx.members, first = members, members[0]

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.shapes import as_rows
 from te_backend.ops.moe.permute import permute, unpermute
 from te_backend.ops.moe.token_permutation import TokenPermutation
@@ -29,7 +28,7 @@ def row_weights(probs: Tensor, permutation: TokenPermutation) -> Tensor:
     return _RowWeights.apply(permutation, probs)
 
 
-class _Permute(torch.autograd.Function):
+class _Permute(DirectFunction):
     @staticmethod
     def forward(ctx: Any, permutation: TokenPermutation, tokens: Tensor) -> Tensor:
         ctx.permutation = permutation
@@ -41,7 +40,7 @@ class _Permute(torch.autograd.Function):
         return None, unpermute(as_rows(grad), ctx.permutation)
 
 
-class _Unpermute(torch.autograd.Function):
+class _Unpermute(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any, permutation: TokenPermutation, rows: Tensor, weights: Tensor | None
@@ -60,7 +59,7 @@ class _Unpermute(torch.autograd.Function):
         return None, permute(grad, ctx.permutation, PLAIN, weights).values, grad_weights
 
 
-class _RowWeights(torch.autograd.Function):
+class _RowWeights(DirectFunction):
     """torch's own gradient of an index would sort, or add with atomics."""
 
     @staticmethod

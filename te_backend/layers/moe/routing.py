@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from te_backend.layers.differentiation import Grads, first_order_only
+from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.ops.moe.router import Router, router_backward, router_forward
 
 
@@ -14,7 +13,7 @@ def route(logits: Tensor, router: Router, bias: Tensor | None = None) -> tuple[T
     return _Route.apply(router, logits.contiguous(), bias)
 
 
-class _Route(torch.autograd.Function):
+class _Route(DirectFunction):
     @staticmethod
     def forward(
         ctx: Any, router: Router, logits: Tensor, bias: Tensor | None
