@@ -54,6 +54,7 @@ PARTS = {
             other_classes=("GroupedMLP", "InferenceGroupedMLP", "SequentialMLP"),
         )
     ],
+    "MoE layer": [Skipped("transformer/moe/moe_layer.py")],
     "dispatcher": [
         Skipped("transformer/moe/moe_layer.py", ("routed_experts_compute",)),
         Skipped(

@@ -108,8 +108,10 @@ def fused(
     groups: Groups,
     weights: Tensor,
     order: TokenPermutation | None = None,
+    addends: Sequence[Tensor] = (),
 ) -> Tensor:
-    """With an `order`, `x` and the result are tokens, and the block permutes them itself."""
+    """With an `order`, `x` and the result are tokens, and the block permutes them itself. It
+    then also adds the `addends`."""
     activation, (first, second) = kernel_activation(experts), _layers_of(experts)
     assert activation is not None
     wait_for_parameters(first)
@@ -117,12 +119,14 @@ def fused(
     if not second.te_return_bias or is_stock(experts, "_apply_bias"):
         biases = functools.partial(_stack_biases, second) if second.te_return_bias else None
         return grouped_linear.fused_mlp(
-            first, activation, second, x, groups, weights, order, wait, biases
+            first, activation, second, x, groups, weights, order, wait, biases, addends
         )
     rows = x if order is None else permutation.permute_tokens(x, order)
     rows = grouped_linear.fused_mlp(first, activation, second, rows, groups, weights, None, wait)
     rows = _apply_bias(experts, rows, second.skipped_biases(), groups, weights)
-    return rows if order is None else permutation.unpermute_rows(rows, order)
+    if order is None:
+        return rows
+    return grouped_linear.add_in_turn(permutation.unpermute_rows(rows, order), addends)
 
 
 def _stack_biases(layer: TEGroupedLinear, dtype: torch.dtype) -> ParameterStack:

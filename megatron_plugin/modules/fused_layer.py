@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_plugin.config.known_code import EDITED
-from megatron_plugin.modules import fused_mlp
+from megatron_plugin.modules import fused_mlp, fused_moe
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.modules.fused_lora import base_of, can_join_block, lora_of, wait_for_layer
 from megatron_plugin.modules.fusion import (
@@ -99,6 +99,9 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
         branch, bias = last(context)
         if bias is None and _has_plain_adds(layer):
             return fused_mlp.fused(cast(MLP, layer.mlp), residual, branch), None
+        if _has_plain_moe(layer, kwargs) and _is_plain_sum(layer, residual, branch, bias):
+            branch = branch if bias is None else branch + bias
+            return fused_moe.forward(layer, residual, branch, kwargs), None
         add = layer.self_attn_bda(layer.training, config.bias_dropout_fusion)
         x = add((branch, bias), residual, layer.hidden_dropout)
     if dropout and _can_fuse_mlp(layer):
@@ -146,9 +149,29 @@ def _fused_dropout(layer: TransformerLayer) -> float:
 def _has_plain_adds(layer: TransformerLayer) -> bool:
     """Whether both residual adds can join the MLP's block."""
     return (
-        not (layer.training and layer.hidden_dropout)
+        not (layer.is_moe_layer or (layer.training and layer.hidden_dropout))
         and _can_fuse_mlp(layer)
         and not fused_mlp.layers_of(cast(MLP, layer.mlp))[1].te_return_bias
+    )
+
+
+def _has_plain_moe(layer: TransformerLayer, kwargs: dict[str, Any]) -> bool:
+    fused = "fused_train" if layer.training else "fused_inference"
+    add = f"bias_dropout_add_{fused if layer.config.bias_dropout_fusion else 'unfused'}"
+    return (
+        not (layer.training and layer.hidden_dropout)
+        and fused_moe.can_fuse(layer, kwargs)
+        and _calls_mlp_plainly(layer)
+        and is_stock(fused_bias_dropout, add)
+    )
+
+
+def _is_plain_sum(
+    layer: TransformerLayer, residual: Tensor, branch: Tensor, bias: Tensor | None
+) -> bool:
+    """Whether Megatron would add them in turn. Its compiled function rounds only once."""
+    return (branch.shape, branch.dtype) == (residual.shape, residual.dtype) and (
+        bias is None or (bias.dtype == branch.dtype and not layer.config.bias_dropout_fusion)
     )
 
 
@@ -156,13 +179,19 @@ def _can_fuse_mlp(layer: TransformerLayer) -> bool:
     """Whether the MLP's block can stand for all that follows attention's residual add."""
     mlp = cast(MLP, layer.mlp)
     return (
+        _calls_mlp_plainly(layer)
+        and is_unmodified(layer.pre_mlp_layernorm, IdentityOp)
+        and is_unmodified(mlp, MLP)
+        and fused_mlp.can_fuse(mlp)
+    )
+
+
+def _calls_mlp_plainly(layer: TransformerLayer) -> bool:
+    return (
         not layer.recompute_mlp
         and getattr(layer.config, "mlp_chunks_for_training", 1) == 1
         and layer.mlp_bda is get_bias_dropout_add
         and has_stock_residual_add()
-        and is_unmodified(layer.pre_mlp_layernorm, IdentityOp)
-        and is_unmodified(mlp, MLP)
-        and fused_mlp.can_fuse(mlp)
     )
 
 

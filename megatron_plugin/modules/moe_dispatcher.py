@@ -1,5 +1,6 @@
 """Takes tokens to their experts and back, in place of TE's permutation and router kernels."""
 
+from collections.abc import Sequence
 from typing import NoReturn, cast
 
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -18,7 +19,7 @@ from megatron_plugin.modules.fusion import (
     is_unmodified,
     is_watched,
 )
-from te_backend.layers.moe.grouped_linear import groups_of
+from te_backend.layers.moe.grouped_linear import add_in_turn, groups_of
 from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Groups
@@ -50,9 +51,12 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
     def token_dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return tokens, probs
 
-    def compute(self, experts: TEGroupedMLP, tokens: Tensor, probs: Tensor) -> Tensor:
+    def compute(
+        self, experts: TEGroupedMLP, tokens: Tensor, probs: Tensor, addends: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Any `addends` are added to the result in turn, which then has their shape."""
         config, (_, count) = self.config, self.routing_map.shape
-        rows = len(tokens) * config.moe_router_topk
+        rows = tokens.shape[0] * config.moe_router_topk
         factor = config.moe_expert_capacity_factor
         if config.moe_pad_expert_input_to_capacity and factor:  # Generation sets these as it runs.
             rows = count * get_capacity(rows, count, factor)
@@ -61,10 +65,10 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
         permutation = TokenPermutation.of_choices(self.routing_map, rows)
         counts, weights = permutation.counts, row_weights(probs, permutation)
         if _block_can_permute(experts):
-            groups = Groups(counts, rows, tokens)
-            return grouped_experts.fused(experts, tokens, groups, weights.float(), permutation)
+            groups, weights = Groups(counts, rows, tokens), weights.float()
+            return grouped_experts.fused(experts, tokens, groups, weights, permutation, addends)
         output, _ = experts(permute_tokens(tokens, permutation), counts, weights)
-        return unpermute_rows(output, permutation)
+        return add_in_turn(unpermute_rows(output, permutation), addends)
 
     def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> NoReturn:
         raise RuntimeError("the local dispatcher permutes inside `routed_experts_compute`")

@@ -17,7 +17,7 @@ STOCK_PACKAGES = (*OWN_PACKAGE, "megatron_plugin.", "megatron.core.")  # nothing
 
 
 class _Survey(NamedTuple):
-    """What a class's methods were found to be. It holds while `namespaces` keep their `versions`."""
+    """What a class's methods were found to be, while `namespaces` keep their `versions`."""
 
     namespaces: list[dict[str, Any]]
     versions: list[int]

@@ -181,6 +181,34 @@ class NormFunction(DirectFunction):
         return None, None, *norm_grads(grad, kept, ctx.norm, ctx.accumulate)
 
 
+class ResidualNormFunction(DirectFunction):
+    """The norm of `x + branch`, and that sum as the next residual, whose gradient the norm's kernel
+    then adds in."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        norm: Norm,
+        accumulate: bool,
+        x: Tensor,
+        branch: Tensor,
+        *parameters: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        output, kept = norm_forward(as_rows(x), norm, PLAIN, as_rows(branch))
+        ctx.norm, ctx.accumulate = norm, accumulate
+        ctx.save_for_backward(*kept, *parameters)
+        return from_rows(output.values, x.shape), from_rows(kept.x, x.shape)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor, grad_residual: Tensor) -> Grads:
+        kept = NormInput(*ctx.saved_tensors[:3])
+        grad_input, *sums = norm_backward(as_rows(grad), kept, ctx.norm, as_rows(grad_residual))
+        grad_input = grad_input.view(grad.shape)
+        grads = norm_parameter_grads(ctx.norm, sums, ctx.accumulate)
+        return None, None, grad_input, grad_input, *grads
+
+
 class ActivationFunction(DirectFunction):
     """`activation(x + bias)`."""
 

@@ -14,6 +14,7 @@ from te_backend.layers.dense.functions import (
     LinearFunction,
     NormLinearCall,
     NormLinearFunction,
+    ResidualNormFunction,
     activated_linear_backward,
     norm_parameter_grads,
     save,
@@ -21,7 +22,7 @@ from te_backend.layers.dense.functions import (
 )
 from te_backend.layers.dense.linear import Linear, NormLinear
 from te_backend.layers.dense.lora import DenseCall, Lora, with_lora
-from te_backend.layers.dense.norm import LayerNorm, RMSNorm
+from te_backend.layers.dense.norm import LayerNorm, NormModule, RMSNorm
 from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.handoff import Handoff, nothing_to_wait_for
@@ -71,6 +72,13 @@ def project_qkv(
     call = layer._norm_call(lora=lora)
     of_norms = (parameter for norm in qk_norms for parameter in (norm.weight, norm.bias))
     return _ProjectQkv.apply(call, heads, rotation, qk_norms, x, *call.parameters, *of_norms)
+
+
+def residual_norm(layer: NormModule, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+    """`layer(x + branch)`, and then that sum for use as the residual."""
+    norm, accumulate = layer._norm(), layer._accumulate_main_grad
+    check_input(x, norm.weight)
+    return ResidualNormFunction.apply(norm, accumulate, x, branch, norm.weight, norm.bias)
 
 
 def mlp(

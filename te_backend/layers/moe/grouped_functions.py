@@ -21,7 +21,7 @@ from te_backend.layers.differentiation import DirectFunction, Grads, first_order
 from te_backend.layers.handoff import Handoff
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
-from te_backend.layers.shapes import as_rows
+from te_backend.layers.shapes import as_rows, from_rows
 from te_backend.ops.activation import Activation, activation_backward, activation_forward
 from te_backend.ops.cast import cast, sum_groups
 from te_backend.ops.groups import Groups
@@ -68,16 +68,18 @@ def mlp(
     weights: Tensor | None,
     permutation: TokenPermutation | None,
     make_biases: Callable[[torch.dtype], ParameterStack] | None = None,
+    addends: Sequence[Tensor] = (),
 ) -> Tensor:
     """With a `permutation`, `x` and the result are tokens, whose permuted copy is never stored.
-    The biases of `make_biases` are added to the rows as by `add_weighted_biases`."""
+    The biases of `make_biases` are added to the rows as by `add_weighted_biases`. Any `addends`
+    are added to the tokens in turn, and give the result their [..., features] shape."""
     handoff = Handoff()
     link = _MlpUp.apply(handoff, up, permutation, x, up.weight, up.bias)
     down = make_down()
     stack = make_biases(x.dtype) if make_biases else None
     after = _Downstream(up, activation, down, stack, permutation, x.requires_grad)
     biases = stack.tensor if stack else None
-    return _MlpDown.apply(handoff, after, link, weights, biases, down.weight, down.bias)
+    return _MlpDown.apply(handoff, after, link, weights, biases, down.weight, down.bias, *addends)
 
 
 def stack_biases(biases: Sequence[Tensor], dtype: torch.dtype, accumulate: bool) -> ParameterStack:
@@ -108,7 +110,7 @@ class _MlpUp(DirectFunction):
     ) -> Tensor:
         x = as_rows(x)
         # Tokens that several experts share are smaller than the FP8 copy of their rows.
-        request = up.input_request(keep_transposed=len(x) >= up.groups.rows)
+        request = up.input_request(keep_transposed=x.shape[0] >= up.groups.rows)
         rows = _rows_of(x, permutation, request)
         ctx.up, ctx.permutation = up, permutation
         save(ctx, (rows.transposed or x) if up.needs_weight_grad else None)
@@ -149,25 +151,29 @@ class _MlpDown(DirectFunction):
         link: Tensor,
         weights: Tensor | None,
         bias_values: Tensor | None,
-        *parameters: Tensor | None,
+        down_weight: Tensor,
+        down_bias: Tensor | None,
+        *addends: Tensor,
     ) -> Tensor:
         down, permutation = after.down, after.permutation
         activated, kept = activation_forward(
             handoff.take()[0], after.activation, down.input_request(), weights
         )
         output = down.forward(activated)
-        ctx.handoff, ctx.after = handoff, after
+        ctx.handoff, ctx.after, ctx.addends = handoff, after, len(addends)
         save(ctx, kept, weights, bias_values)
         biases = _row_biases(bias_values, weights, down.groups)
-        if permutation is not None:
-            return unpermute(output, permutation, biases=biases)
-        return output if biases is None else add_biases(output, biases)
+        if permutation is None:
+            return output if biases is None else add_biases(output, biases)
+        tokens = unpermute(output, permutation, biases=biases, addends=[*map(as_rows, addends)])
+        return from_rows(tokens, addends[0].shape) if addends else tokens
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         up, activation, down, stack, permutation, needs_input_grad = ctx.after
         hidden, weights, bias_values = saved(ctx)
+        of_addends = (grad_output,) * ctx.addends
         grad_output, request = as_rows(grad_output), down.grad_request()
         biases = _row_biases(bias_values, weights, down.groups)
         of_biases = biases and biases_backward(grad_output, biases, request, permutation)
@@ -179,9 +185,9 @@ class _MlpDown(DirectFunction):
         if ctx.needs_input_grad[2]:
             ctx.handoff.give(grad_hidden)
         if not of_biases or grad_weights is None:
-            return None, None, None, grad_weights, None, *grads
+            return None, None, None, grad_weights, None, *grads, *of_addends
         grad_biases = _bias_grad(stack, of_biases, down.groups)
-        return None, None, None, of_biases.weights + grad_weights, grad_biases, *grads
+        return None, None, None, of_biases.weights + grad_weights, grad_biases, *grads, *of_addends
 
 
 def _row_biases(values: Tensor | None, weights: Tensor | None, groups: Groups) -> RowBiases | None:

@@ -1,7 +1,7 @@
 """Layers with one weight for each group of rows: the experts of a mixture."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Unpack
 
 import torch
@@ -192,9 +192,11 @@ def fused_mlp(
     permutation: TokenPermutation | None = None,
     wait_for_second: Callable[[], None] = nothing_to_wait_for,
     make_biases: Callable[[torch.dtype], ParameterStack] | None = None,
+    addends: Sequence[Tensor] = (),
 ) -> Tensor:
     """With a `permutation`, `x` and the result are tokens. `wait_for_second` is called before
-    anything of `second` is read. `make_biases` stacks those that `second` leaves to its caller."""
+    anything of `second` is read. `make_biases` stacks those that `second` leaves to its caller.
+    `addends` are those of `grouped_functions.mlp`, and need a `permutation`."""
 
     def down() -> GroupedCall:
         wait_for_second()
@@ -203,12 +205,14 @@ def fused_mlp(
     (x,), up = autocast(x), first._call(groups)
     check_input(x, up.weight)
     if weights is None or not second._added_biases():
-        return grouped_functions.mlp(up, activation, down, x, weights, permutation, make_biases)
+        return grouped_functions.mlp(
+            up, activation, down, x, weights, permutation, make_biases, addends
+        )
     if permutation is None:
         return weigh(grouped_functions.mlp(up, activation, down, x, None, None), groups, weights)
     rows = permute_tokens(x, permutation)
     rows = grouped_functions.mlp(up, activation, down, rows, None, None)
-    return unpermute_rows(rows, permutation, weights)
+    return add_in_turn(unpermute_rows(rows, permutation, weights), addends)
 
 
 def stepwise_mlp(
@@ -223,6 +227,11 @@ def stepwise_mlp(
     early = None if has_bias else weights
     output = second(grouped_functions.activate(first(x, groups), activation, early, groups), groups)
     return weigh(output, groups, weights) if has_bias and weights is not None else output
+
+
+def add_in_turn(tokens: Tensor, addends: Sequence[Tensor]) -> Tensor:
+    """For `addends` that cannot join the block."""
+    return sum(addends, tokens.view(addends[-1].shape)) if addends else tokens
 
 
 def weigh(rows: Tensor, groups: Groups, weights: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Copies tokens to the rows of the experts that they chose, and sums those rows back."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,19 +35,23 @@ def unpermute(
     permutation: TokenPermutation,
     weights: Tensor | None = None,
     biases: RowBiases | None = None,
+    addends: Sequence[Tensor] = (),
 ) -> Tensor:
     """For each token, the FP32 sum of its rows times their weights, in the order of the experts.
-    Any `biases` are added to the rows first."""
+    Any `biases` are added to the rows first. The `addends` then join the rounded sum, one at a time
+    and rounded as torch would."""
     rows, cols = check_matrix("the permuted rows", permuted)
     count, experts = permutation.row_of_choice.shape
     _check(permutation, count, rows, weights, permuted)
+    for addend in addends:
+        check_tensor("what is added to the tokens", addend, (count, cols), permuted)
     if not runs_kernels(permuted):
         permuted = permuted if biases is None else add_biases(permuted, biases)
         values = F.pad(_weighted(permuted, weights).float(), (0, 0, 0, 1))
         total = values.new_zeros(count, cols)
         for choices in permutation.row_of_choice.t() if rows else ():
             total += values[choices]
-        return total.to(permuted.dtype)
+        return sum(addends, total.to(permuted.dtype))
     tokens = permuted.new_empty(count, cols)
     kernels().unpermute(
         device_stream(permuted),
@@ -58,7 +64,7 @@ def unpermute(
         count,
         tokens.data_ptr(),
     )
-    return tokens
+    return sum(addends, tokens)
 
 
 def _check(

@@ -1,0 +1,114 @@
+"""The residual adds and the shared experts' add, fused around a mixture of experts."""
+
+from unittest import mock
+
+import pytest
+import torch
+from support.models import (
+    LLAMA,
+    PRECISIONS,
+    Trainer,
+    assert_same_training,
+    batch,
+    make_model,
+    token_losses,
+)
+
+pytestmark = pytest.mark.usefixtures("megatron")
+
+MOE = dict(
+    LLAMA,
+    num_moe_experts=4,
+    moe_ffn_hidden_size=48,
+    moe_token_dispatcher_type="alltoall",
+    moe_aux_loss_coeff=0.01,
+    moe_permute_fusion=True,
+    moe_router_fusion=True,
+)
+SHARED = dict(moe_shared_expert_intermediate_size=32)
+# name: (fields, how many tensors join the sum of the rows)
+VARIANTS = {
+    "plain": (dict(moe_router_dtype="fp32"), 1),
+    "shared": (dict(SHARED, **PRECISIONS["blockwise"]), 2),
+    "biases": (dict(add_bias_linear=True, bias_dropout_fusion=False, normalization="LayerNorm"), 1),
+    "shared-overlap": (dict(SHARED, moe_shared_expert_overlap=True), 0),
+    "recomputed": (dict(recompute_granularity="selective", recompute_modules=["moe"]), 0),
+}
+
+
+def fusions(model):
+    """How many norms took in a residual add, and how many addends each sum of rows had."""
+    from te_backend.layers.dense import fused_blocks
+    from te_backend.layers.moe import grouped_functions
+
+    with (
+        mock.patch.object(fused_blocks, "residual_norm", wraps=fused_blocks.residual_norm) as norm,
+        mock.patch.object(grouped_functions, "unpermute", wraps=grouped_functions.unpermute) as add,
+    ):
+        token_losses(model, batch(0))
+    return norm.call_count, [len(call.kwargs["addends"]) for call in add.call_args_list]
+
+
+def unfused(model):
+    for layer in model.decoder.layers:
+        layer.pre_mlp_layernorm.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_bits_are_those_of_megatrons_way(variant):
+    fields, addends = VARIANTS[variant]
+    fused, single = make_model(**MOE | fields), unfused(make_model(**MOE | fields))
+    assert_same_training(Trainer(fused), Trainer(single), steps=2)
+    assert fusions(fused) == (2, [addends] * 2) and fusions(single) == (0, [0, 0])
+    with torch.no_grad():
+        assert torch.equal(*(token_losses(model.eval(), batch(1)) for model in (fused, single)))
+
+
+def doubled(method):
+    def patched(*args, **kwargs):
+        result = method(*args, **kwargs)
+        return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
+
+    return patched
+
+
+def hook_doubles(module):
+    module.register_forward_hook(doubled(lambda _, args, result: result))
+
+
+def patch_doubles(owner, name):
+    setattr(owner, name, doubled(getattr(owner, name)))
+
+
+CHANGES = {
+    "layer-hook": hook_doubles,
+    "router-hook": lambda moe: hook_doubles(moe.router),
+    "experts-hook": lambda moe: hook_doubles(moe.experts),
+    "shared-hook": lambda moe: hook_doubles(moe.shared_experts),
+    "shared-in-fp32": lambda moe: moe.shared_experts.register_forward_hook(
+        lambda _, args, result: 2 * result.float()
+    ),
+    "postprocess": lambda moe: patch_doubles(moe, "postprocess"),
+    "token_combine": lambda moe: patch_doubles(moe.token_dispatcher, "token_combine"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_hooks_and_patches_take_effect(change):
+    fused, single = make_model(**MOE, **SHARED), unfused(make_model(**MOE, **SHARED))
+    before = token_losses(fused, batch(0))
+    for model in (fused, single):
+        CHANGES[change](model.decoder.layers[1].mlp)
+    after = token_losses(fused, batch(0))
+    assert torch.equal(after, token_losses(single, batch(0))) and not torch.equal(after, before)
+
+
+def test_a_patched_residual_add_is_called(monkeypatch):
+    from megatron.core.fusions import fused_bias_dropout
+
+    model = make_model(**MOE, bias_dropout_fusion=False)
+    add = mock.Mock(wraps=fused_bias_dropout.bias_dropout_add_unfused)
+    monkeypatch.setattr(fused_bias_dropout, "bias_dropout_add_unfused", add)
+    assert fusions(model) == (0, [0, 0]) and add.call_count == 4
