@@ -15,7 +15,12 @@ from torch import Tensor, nn
 
 from megatron_plugin.config import options
 from megatron_plugin.config.known_code import EDITED
-from megatron_plugin.modules.fusion import has_unknown_settings, is_stock, is_unmodified
+from megatron_plugin.modules.fusion import (
+    StockFunctions,
+    has_unknown_settings,
+    is_stock,
+    is_unmodified,
+)
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.refusal import refuse
@@ -29,7 +34,8 @@ _settings_of = operator.attrgetter(
     "activation_func", *(f"config.{name}" for name in _FIELDS if hasattr(TransformerConfig, name))
 )
 _FUSED_FUNCTIONS = {
-    home: [name for name in vars(home) if name.endswith("_impl")] for home in (mlp, experts)
+    home: StockFunctions(home, [name for name in vars(home) if name.endswith("_impl")])
+    for home in (mlp, experts)
 }
 
 
@@ -81,9 +87,8 @@ class KernelActivation:
             return False
         if hasattr(type(module), "bias_act_func") and not is_stock(module, "bias_act_func"):
             return False
-        return not module.config.bias_activation_fusion or all(  # type: ignore[union-attr]
-            is_stock(home, name) for name in _FUSED_FUNCTIONS[home]
-        )
+        config = cast(TransformerConfig, module.config)
+        return not config.bias_activation_fusion or _FUSED_FUNCTIONS[home].are_in_place()
 
 
 def kernel_activation(module: nn.Module) -> Activation | None:

@@ -75,7 +75,7 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
         and config.no_rope_freq[layer.layer_number - 1]
     ):
         angles = None
-    tokens = len(x) * qkv_layer.core.gathered_shards
+    tokens = x.shape[0] * qkv_layer.core.gathered_shards
     rotation = None if angles is None else layer_rotation(attention, tokens, angles, packed)
     groups = attention.num_query_groups_per_partition
     queries = attention.num_attention_heads_per_partition // groups

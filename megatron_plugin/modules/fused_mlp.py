@@ -60,11 +60,12 @@ def can_fuse(mlp: MLP) -> bool:
 
 def fused(mlp: MLP, x: Tensor, branch: Tensor | None = None, dropout: float = 0.0) -> Tensor:
     """With a `branch`, both residual adds join the block. With `dropout`, bias-dropout-add does."""
-    activation, (first, second) = kernel_activation(mlp), layers_of(mlp)
+    activation, (fc1, fc2) = kernel_activation(mlp), _children(mlp)
     assert activation is not None
-    fc1, fc2 = _children(mlp)
+    first, second = base_of(fc1), base_of(fc2)
     wait_for_layer(fc1)
-    x = x.to(first.weight.dtype) if x.is_floating_point() else x
+    if x.dtype != (dtype := first.weight.dtype) and x.is_floating_point():
+        x = x.to(dtype)
     wait, loras = functools.partial(wait_for_layer, fc2), (lora_of(fc1), lora_of(fc2))
     return fused_blocks.mlp(
         first, activation, second, x, branch, first.skip_bias_add, wait, *loras, dropout=dropout

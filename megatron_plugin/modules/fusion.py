@@ -1,6 +1,7 @@
 """When a fused block may stand in for Megatron's modules, and what it then owes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import torch
 from megatron.core.transformer import TransformerConfig
@@ -53,6 +54,22 @@ def is_watched(module: nn.Module) -> bool:
 def is_stock(owner: object, name: str) -> bool:
     """Whether this method or function is still Megatron's, or our own replacement for it."""
     return unmodified.is_from(getattr(owner, name), STOCK_PACKAGES)
+
+
+class StockFunctions:
+    """`is_stock` for several functions of a module, which are looked into only when they change."""
+
+    def __init__(self, home: ModuleType, names: Sequence[str]) -> None:
+        self._home, self._names = home, names
+        self._stock: list[object] | None = None
+
+    def are_in_place(self) -> bool:
+        functions = [*map(vars(self._home).get, self._names)]
+        if functions != self._stock:
+            if not all(is_stock(self._home, name) for name in self._names):
+                return False
+            self._stock = functions
+        return True
 
 
 def wait_for_parameters(*modules: nn.Module) -> None:

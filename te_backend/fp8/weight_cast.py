@@ -55,6 +55,12 @@ class WeightCast:
         self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
         self._is_written_by_graph = False
 
+    def if_unchanged(self, weight: Any) -> Operand | None:
+        """The copy that `of` has made in this step, if a quick look shows that it is current."""
+        if self._made_from is None or self._announced_at != untracked_writes.optimizer_steps:
+            return None
+        return self._copy if self._watch.sees_no_change(self._members(weight)) else None
+
     def of_resting(self, weight: Any, transposed: bool, trains: bool) -> Operand | None:
         """The copy of a weight that is frozen, or in inference mode, which outlasts steps."""
         members = self._members(weight)
@@ -93,8 +99,6 @@ class WeightCast:
     def _keep_current(self, weight: Any) -> bool:
         """Casts the copy again if the weight has changed. False if a change might not show."""
         members = self._members(weight)
-        if self._made_from is not None and self._watch.sees_no_change(members):
-            return True
         if (source := self._source(weight)) is None:
             return False
         if source != self._made_from:
@@ -272,7 +276,7 @@ def _form(store: WeightStore, transposed: bool, old: Operand) -> Operand:
     if in_place and not transposed:
         return Operand(rowwise=in_place)
     matrix = old.rowwise or old.transposed
-    if type(matrix) is not Fp8Matrix or matrix.layout != layout:
+    if matrix is None or isinstance(matrix, BorrowedFp8) or matrix.layout != layout:
         matrix = Fp8Matrix(source.new_zeros(layout.size), layout)
     if in_place and store.granularity is Granularity.TENSOR:
         return Operand(transposed=transpose(in_place, into=matrix))

@@ -65,26 +65,29 @@ class BufferWatch:
     """
 
     def __init__(self, weights: Sequence[Tensor] = ()) -> None:
-        self._aliases: list[weakref.ref[Tensor]] = []
-        self._seen: object = None
-        if weights and all(type(one) is nn.Parameter and _lies_in_buffer(one) for one in weights):
-            found = (alias for weight in weights for alias in untracked_writes.aliases_of(weight))
-            self._aliases = [*{id(alias()): alias for alias in found}.values()]
-            self._seen = self._look(weights)
+        self._accesses = untracked_writes.watched_accesses
+        self._weights: list[tuple[int, int, int]] = []
+        self._aliases: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        if all(type(weight) is nn.Parameter and _lies_in_buffer(weight) for weight in weights):
+            self._weights = [(id(one), one._version, one.data_ptr()) for one in weights]
+            self._aliases = {
+                id(alias): (reference, alias._version)
+                for weight in weights
+                for reference in untracked_writes.aliases_of(weight)
+                if (alias := reference()) is not None
+            }
 
     def sees_no_change(self, weights: Sequence[Tensor]) -> bool:
-        return self._seen is not None and self._seen == self._look(weights)
-
-    def _look(self, weights: Sequence[Tensor]) -> object:
-        seen = [untracked_writes.watched_accesses, untracked_writes.optimizer_steps]
-        for reference in self._aliases:
-            if (alias := reference()) is None:  # It may have been written before it went.
-                return None
-            seen.append(alias._version)
+        if not self._weights or self._accesses != untracked_writes.watched_accesses:
+            return False
+        for reference, version in self._aliases.values():
+            # One that is gone may have been written first.
+            if (alias := reference()) is None or alias._version != version:
+                return False
         try:
-            return seen, [(id(weight), weight._version, weight.data_ptr()) for weight in weights]
+            return self._weights == [(id(one), one._version, one.data_ptr()) for one in weights]
         except RuntimeError:  # It has been replaced by a tensor without a version or an address.
-            return None
+            return False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copied or unpickled layer has other weights."""

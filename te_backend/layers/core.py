@@ -311,13 +311,7 @@ class LinearCall:
 
     def _bound_gemm(self, *, transposed: bool, bias: Tensor | None, fast: bool) -> BoundGemm:
         matrix = self._weight_matrix(transposed)
-        return BoundGemm(
-            matrix,
-            self.weight.dtype,
-            bias,
-            fast_accumulation=fast,
-            deterministic=self.core.deterministic,
-        )
+        return BoundGemm(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
 
     def _weight_matrix(self, transposed: bool) -> Any:
         weight = self.weight
@@ -329,6 +323,8 @@ class LinearCall:
         assert cast is not None
         cast.has_learnt |= self.needs_weight_grad
         reuses = self._reuses_weight
+        if reuses and (kept := cast.if_unchanged(weight)):
+            return kept
         if self.core.caches_weight and (kept := cast.of_resting(weight, transposed, reuses)):
             return kept
         return (cast.of if reuses else cast.afresh)(weight, transposed)

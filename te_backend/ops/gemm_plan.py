@@ -114,13 +114,19 @@ class Plan:
     ) -> None:
         """`alpha` is 0 or 1."""
         if not self._hides_factors:
-            factors = _kept_factors(None)
+            zero, workspace = _fixed_addresses(stream)
         else:  # what a capture makes holds its values only in that graph's replays
             factors = (_new_factors if is_capturing(output.device) else _kept_factors)(stream)
-        zero, step = factors.data_ptr(), FACTOR_SPACING * 4
+            zero, workspace = factors.data_ptr(), _workspace(stream).data_ptr()
+        step = FACTOR_SPACING * 4
         alpha_address, beta_address = zero + alpha * step, zero + self._accumulate * step
-        workspace = _workspace(stream).data_ptr()
         self._gemm.run(stream, algorithm, data, alpha_address, beta_address, workspace)
+
+
+@functools.cache
+def _fixed_addresses(stream: DeviceStream) -> tuple[int, int]:
+    """Of the factors on the host, and of the stream's workspace."""
+    return _kept_factors(None).data_ptr(), _workspace(stream).data_ptr()
 
 
 def _new_factors(stream: DeviceStream | None) -> Tensor:

@@ -36,7 +36,8 @@ class Groups:
     def __init__(self, counts: Counts, rows: int, like: Tensor, tiles: int | None = None) -> None:
         raise_if_bad_counts()
         self.counts = counts = _checked(counts, like)
-        self.count, self.rows, self.device = len(counts), rows, like.device
+        self.count = counts.numel() if isinstance(counts, Tensor) else len(counts)
+        self.rows, self.device = rows, like.device
         # Each group, and the spare rows, may leave a tile almost empty. GEMMs take tiles in pairs.
         self.tiles = tiles or padded((rows + (BLOCK - 1) * (self.count + 1)) // BLOCK, 2)
         if self.tiles * BLOCK > LONGEST_SIDE:
@@ -58,7 +59,7 @@ class Groups:
         return cls([rows_each] * count, count * rows_each, like, count * blocks(rows_each))
 
     def check(self, rows: int, like: Tensor) -> None:
-        if (rows, like.device) != (self.rows, self.device):
+        if rows != self.rows or like.device != self.device:
             raise ValueError(
                 f"the groups were made for {self.rows} rows on {self.device}, "
                 f"not for {rows} on {like.device}"
@@ -107,9 +108,10 @@ def upload(values: Sequence[int], like: Tensor) -> Tensor:
 def addresses_of(name: str, tensors: Sequence[Tensor], partner: Tensor) -> list[int]:
     """Of one tensor for each group, once they are seen to be alike and on `partner`'s device."""
     first = tensors[0]
-    kind = (first.shape, first.dtype, partner.device, True)
+    shape, dtype, device = first.shape, first.dtype, partner.device
     for index, tensor in enumerate(tensors):
-        if (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) != kind:
+        is_alike = tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
+        if not (is_alike and tensor.is_contiguous()):
             raise ValueError(
                 f"{name} {index} is {tensor.dtype} on {tensor.device}, with shape "
                 f"{tuple(tensor.shape)} and strides {tensor.stride()}; all must be contiguous, "
@@ -140,7 +142,7 @@ def windows(
 def _checked(counts: Counts, like: Tensor) -> Tensor | list[int]:
     if not isinstance(counts, Tensor):
         counts = torch.tensor(counts, device="cpu")
-    if counts.dim() != 1 or not 1 <= len(counts) <= MOST_GROUPS:
+    if counts.dim() != 1 or not 1 <= counts.numel() <= MOST_GROUPS:
         raise ValueError(
             f"the counts have shape {tuple(counts.shape)}; give one for each group, "
             f"of which there can be 1 to {MOST_GROUPS}"

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_tensor
-from te_backend.ops.extension import address
 from te_backend.ops.groups import NO_GROUPS, Groups, windows
 from te_backend.ops.quantized import (
     E5M2,
@@ -59,9 +58,10 @@ class Scaling(NamedTuple):
 
     def repeated(self, measured: Tensor | None) -> "Scaling":
         """The scaling that gives the same bytes once more, without measuring or recording."""
-        dtype, granularity, _, expected, _, _ = self
-        measure = False
-        return Scaling(dtype, granularity, measure, expected, measured)
+        dtype, granularity, measure, expected, own, record = self
+        if measured is own and record is None and not measure:
+            return self
+        return Scaling(dtype, granularity, measure=False, expected=expected, measured=measured)
 
     def of_group(self, group: int) -> "Scaling":
         """Where rows are grouped, each tensor here has an element for each group."""
@@ -113,12 +113,15 @@ class Operand(NamedTuple):
 
 
 EMPTY = Operand()
+NOWHERE = OutputPointers()
 
 
 def allocate(
     like: Tensor, rows: int, cols: int, request: Request, into: Operand = EMPTY
 ) -> tuple[Operand, OutputPointers]:
     """Memory for the requested forms, apart from those that `into` brings, and its addresses."""
+    if request is NOTHING:
+        return EMPTY, NOWHERE
     wants_plain, wants_rowwise, wants_transposed, wants_sums, scaling, groups = request
     plain = sums = rowwise = transposed = None
     plain_at = sums_at = rowwise_at = rowwise_scales = transposed_at = transposed_scales = 0
@@ -137,18 +140,19 @@ def allocate(
         sums = like.new_empty(tiles, cols, dtype=torch.float32)
         sums_at = sums.data_ptr()
     if scaling is None or not (wants_rowwise or wants_transposed):
-        pointers = OutputPointers(plain=plain_at, column_sums=sums_at, groups=table)
+        pointers = OutputPointers(plain_at, column_sums=sums_at, groups=table)
         return Operand(plain, None, None, sums), pointers
 
     dtype, granularity, measure, expected, measured, record = scaling
     amax_count = tiles * blocks(cols) if granularity is Granularity.TILE else tensors
-    for amax in (expected, measured, record):
-        if amax is not None:
-            check_tensor("the scaling state", amax, (amax_count,), like, torch.float32)
+    expected_at = 0 if expected is None else _amax_address(expected, amax_count, like)
+    measured_at = 0 if measured is None else _amax_address(measured, amax_count, like)
+    record_at = 0 if record is None else _amax_address(record, amax_count, like)
     if granularity is Granularity.ROW_BLOCK:
         measure = False
     elif measure:
         measured = like.new_empty(amax_count, dtype=torch.float32)
+        measured_at = measured.data_ptr()
     elif expected is None and measured is None:
         raise ValueError("a cast that does not measure needs an expected or a measured amax")
     if wants_rowwise:
@@ -166,15 +170,20 @@ def allocate(
         transposed_at,
         transposed_scales,
         sums_at,
-        address(expected),
-        address(measured),
-        address(record),
+        expected_at,
+        measured_at,
+        record_at,
         granularity,
         dtype is E5M2,
         measure,
         table,
     )
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), pointers
+
+
+def _amax_address(amax: Tensor, count: int, like: Tensor) -> int:
+    check_tensor("the scaling state", amax, (count,), like, torch.float32)
+    return amax.data_ptr()
 
 
 def amax_only(amax: Tensor) -> OutputPointers:
@@ -255,7 +264,7 @@ def _fp8_form(
     *,
     transposed: bool,
 ) -> Fp8Matrix:
-    dtype, granularity = scaling[:2]
+    dtype, granularity = scaling.dtype, scaling.granularity
     if groups is not None:
         layout = grouped_layout(groups.count, groups.tiles, cols, dtype, granularity, transposed)
     elif transposed:

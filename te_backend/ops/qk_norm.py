@@ -109,7 +109,7 @@ def _launch_forward(
     queries = parts[0]
     sequence, batch, groups, per_group, head_dim = queries.shape
     parts, norms = [_aligned_heads(part) for part in parts], [_aligned_norm(n) for n in norms]
-    outputs = [part.new_empty(part.shape) for part in parts]
+    outputs = [part.new_empty(*part.shape) for part in parts]
     kernels().qk_norm_forward(
         device_stream(queries),
         (DTYPE_CODES[queries.dtype], sequence * batch, groups * (per_group + 2) * head_dim),

@@ -3,13 +3,13 @@
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from te_backend.ops.checks import check_tensor
+from te_backend.ops.checks import check_beside, check_tensor
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BLOCK = 128
@@ -111,6 +111,22 @@ class Fp8Matrix(NamedTuple):
         return _dequantize(self.data, self.scale_inv, self.layout)
 
 
+class FreshFp8(Fp8Matrix):
+    """An FP8 matrix whose buffer was allocated for it, and so is known to fit and to be aligned."""
+
+    __slots__ = ()
+
+    def addresses(self, name: str, partner: Tensor) -> tuple[int, int]:
+        buffer, layout = self
+        if partner is not buffer and partner.device != buffer.device:
+            check_beside(name, buffer, partner)
+        start = buffer.data_ptr()
+        return start, start + layout.scales_offset
+
+    def _replace(self, **fields: Any) -> Fp8Matrix:  # type: ignore[override]
+        return Fp8Matrix(*self)._replace(**fields)
+
+
 class BorrowedFp8(Fp8Matrix):
     """An FP8 matrix whose buffer is somebody else's, and has no room for the scales."""
 
@@ -183,7 +199,7 @@ def fp8_rows(matrix: Fp8Matrix, start: int, stop: int) -> Fp8Matrix | Fp8Rows:
 
 
 def empty_fp8(layout: Fp8Layout, device: torch.device) -> Fp8Matrix:
-    matrix = Fp8Matrix(torch.empty(layout.size, dtype=torch.uint8, device=device), layout)
+    matrix = FreshFp8(torch.empty(layout.size, dtype=torch.uint8, device=device), layout)
     if layout.granularity is Granularity.TILE:
         matrix.scale_inv.fill_(1)  # no kernel writes their padding
     return matrix

@@ -63,7 +63,7 @@ class BiasDropoutAdd(DirectFunction):
     def backward(ctx: Any, grad: Tensor) -> Grads:
         dropout = Dropout(ctx.probability, *ctx.saved_tensors)
         masked, grad_bias = dropout_backward(as_rows(grad), ctx.bias, dropout, PLAIN)
-        return None, grad, grad_bias, masked.values.view(grad.shape)
+        return None, grad, grad_bias, masked.values.view(*grad.shape)
 
 
 class _LinearDropoutAdd(DirectFunction):
@@ -94,5 +94,5 @@ class _LinearDropoutAdd(DirectFunction):
             as_rows(grad_output), ctx.late_bias, dropout, request
         )
         grad_rows, *grads = call.backward(grad, rebuilt_input(call, kept), needs_input_grad)
-        grad_input = None if grad_rows is None else grad_rows.view(ctx.shape)
+        grad_input = None if grad_rows is None else grad_rows.view(*ctx.shape)
         return None, None, None, grad_output, grad_late_bias, grad_input, *grads

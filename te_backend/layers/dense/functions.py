@@ -89,7 +89,7 @@ def norm_grads(grad: Tensor, kept: NormInput, norm: Norm, accumulate: bool) -> G
         grad_input, *sums = head_norm_backward(grad, kept, norm)
     else:
         grad_input, *sums = norm_backward(as_rows(grad), kept, norm)
-    return grad_input.view(grad.shape), *norm_parameter_grads(norm, sums, accumulate)
+    return grad_input.view(*grad.shape), *norm_parameter_grads(norm, sums, accumulate)
 
 
 class NormLinearCall:
@@ -143,7 +143,7 @@ class LinearFunction(DirectFunction):
         grad_input, *grads = linear_backward(
             ctx.call, as_rows(grad_output), kept, ctx.needs_input_grad[2]
         )
-        return None, None, None if grad_input is None else grad_input.view(ctx.shape), *grads
+        return None, None, None if grad_input is None else grad_input.view(*ctx.shape), *grads
 
 
 class NormLinearFunction(DirectFunction):
@@ -161,7 +161,7 @@ class NormLinearFunction(DirectFunction):
         call.linear.restore_intermediate(intermediate)
         grad = cast(as_rows(grad_output), call.linear.grad_request())
         grad_input, grads = call.backward(grad, NormInput(*kept))
-        return None, grad_input.view(ctx.shape), *grads
+        return None, grad_input.view(*ctx.shape), *grads
 
 
 class NormFunction(DirectFunction):
@@ -204,7 +204,7 @@ class ResidualNormFunction(DirectFunction):
     def backward(ctx: Any, grad: Tensor, grad_residual: Tensor) -> Grads:
         kept = NormInput(*ctx.saved_tensors[:3])
         grad_input, *sums = norm_backward(as_rows(grad), kept, ctx.norm, as_rows(grad_residual))
-        grad_input = grad_input.view(grad.shape)
+        grad_input = grad_input.view(*grad.shape)
         grads = norm_parameter_grads(ctx.norm, sums, ctx.accumulate)
         return None, None, grad_input, grad_input, *grads
 
@@ -228,7 +228,7 @@ class ActivationFunction(DirectFunction):
         request = Request(plain=True, column_sums=ctx.needs_input_grad[3])
         grad_input, _ = activation_backward(as_rows(grad), saved(ctx)[0], ctx.activation, request)
         grad_bias = vector_grad(ctx.bias, grad_input.column_sums, ctx.accumulate)
-        return None, None, grad_input.values.view(ctx.shape), grad_bias
+        return None, None, grad_input.values.view(*ctx.shape), grad_bias
 
 
 class RopeFunction(DirectFunction):
@@ -237,10 +237,10 @@ class RopeFunction(DirectFunction):
     @staticmethod
     def forward(ctx: Any, rotation: Rotation, x: Tensor) -> Tensor:
         ctx.rotation = rotation
-        return gather_heads([x.unsqueeze(2)], rotation, PLAIN).values.view(x.shape).detach()
+        return gather_heads([x.unsqueeze(2)], rotation, PLAIN).values.view(*x.shape).detach()
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         turned_back = gather_heads([grad.unsqueeze(2)], ctx.rotation, PLAIN, inverse=True)
-        return None, turned_back.values.view(grad.shape)
+        return None, turned_back.values.view(*grad.shape)

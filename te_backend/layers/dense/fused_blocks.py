@@ -30,7 +30,7 @@ from te_backend.layers.shapes import as_rows, check_input, from_rows
 from te_backend.ops.activation import Activation, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.dropout import Dropout
-from te_backend.ops.norm import NormInput
+from te_backend.ops.norm import Norm, NormInput
 from te_backend.ops.operand import PLAIN, Request
 from te_backend.ops.qk_norm import qk_norm_backward, qk_norm_forward
 from te_backend.ops.rope import Rotation, gather_heads
@@ -70,8 +70,10 @@ def project_qkv(
     """
     check_input(x, layer.weight)
     call = layer._norm_call(lora=lora)
-    of_norms = (parameter for norm in qk_norms for parameter in (norm.weight, norm.bias))
-    return _ProjectQkv.apply(call, heads, rotation, qk_norms, x, *call.parameters, *of_norms)
+    norms = [module._norm() for module in qk_norms]
+    accumulate = [module._accumulate_main_grad for module in qk_norms]
+    parameters = (*call.parameters, *[one for norm in norms for one in (norm.weight, norm.bias)])
+    return _ProjectQkv.apply(call, heads, rotation, norms, accumulate, x, *parameters)
 
 
 def residual_norm(layer: NormModule, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,7 +125,8 @@ class _ProjectQkv(DirectFunction):
         call: NormLinearCall,
         heads: Heads,
         rotation: Rotation | None,
-        qk_norms: Sequence[LayerNorm | RMSNorm],
+        qk_norms: Sequence[Norm],
+        accumulate: Sequence[bool],
         x: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
@@ -132,8 +135,7 @@ class _ProjectQkv(DirectFunction):
         packed = packed.view(-1, x.shape[1], groups, queries + 2, head_dim)
         parts = packed.split_with_sizes((queries, 1, 1), 3)
         ctx.call, ctx.heads, ctx.rotation = call, heads, rotation
-        ctx.norms = [module._norm() for module in qk_norms]
-        ctx.accumulate = [module._accumulate_main_grad for module in qk_norms]
+        ctx.norms, ctx.accumulate = qk_norms, accumulate
         intermediate = call.linear.take_intermediate()
         ctx.save_for_backward(*kept, packed if qk_norms else None, intermediate, *parameters)
 
@@ -152,7 +154,7 @@ class _ProjectQkv(DirectFunction):
         call, (*kept, packed, intermediate) = ctx.call, ctx.saved_tensors[:5]
         call.linear.restore_intermediate(intermediate)
         groups, queries, _ = ctx.heads
-        parts = [grad.unflatten(2, (groups, -1)) for grad in grad_qkv]
+        parts = [torch.unflatten(grad, 2, (groups, -1)) for grad in grad_qkv]
         request = call.linear.grad_request()
         of_norms: Grads = ()
         if ctx.norms:
@@ -163,7 +165,8 @@ class _ProjectQkv(DirectFunction):
         else:
             grad = gather_heads(parts, ctx.rotation, request, inverse=True, grouped=True)
         grad_input, of_call = call.backward(grad, NormInput(*kept), as_rows(grad_residual))
-        return None, None, None, None, grad_input.view(grad_residual.shape), *of_call, *of_norms
+        grad_input = grad_input.view(*grad_residual.shape)
+        return None, None, None, None, None, grad_input, *of_call, *of_norms
 
 
 class _MlpUp(DirectFunction):
@@ -194,7 +197,7 @@ class _MlpUp(DirectFunction):
         *kept, intermediate = ctx.saved_tensors[:4]
         up.linear.restore_intermediate(intermediate)
         grad_input, grads = up.backward(grad_hidden, NormInput(*kept), grad_residual)
-        grad_input = grad_input.view(ctx.shape)
+        grad_input = grad_input.view(*ctx.shape)
         grad_branch = grad_input if ctx.needs_input_grad[4] else None
         return None, None, None, grad_input, grad_branch, grad_bias, *grads
 

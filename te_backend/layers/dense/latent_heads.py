@@ -52,7 +52,7 @@ class RotateQueries(DirectFunction):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        return None, rotate_queries_backward(grad, ctx.rotation, PLAIN).values.view(grad.shape)
+        return None, rotate_queries_backward(grad, ctx.rotation, PLAIN).values.view(*grad.shape)
 
 
 class SplitKeys(DirectFunction):
@@ -68,7 +68,7 @@ class SplitKeys(DirectFunction):
     @first_order_only
     def backward(ctx: Any, grad_keys: Tensor, grad_values: Tensor) -> Grads:
         grad, grad_shared = split_keys_backward(grad_keys, grad_values, ctx.rotation, PLAIN)
-        return None, None, grad_shared, grad.values.view(ctx.shape)
+        return None, None, grad_shared, grad.values.view(*ctx.shape)
 
 
 class _Projection:

@@ -83,7 +83,8 @@ def mlp(
 
 
 def stack_biases(biases: Sequence[Tensor], dtype: torch.dtype, accumulate: bool) -> ParameterStack:
-    return ParameterStack([bias.to(dtype).contiguous() for bias in biases], accumulate)
+    members = [(bias if bias.dtype is dtype else bias.to(dtype)).contiguous() for bias in biases]
+    return ParameterStack(members, accumulate)
 
 
 def add_weighted_biases(

@@ -63,8 +63,8 @@ def biases_backward(
     groups, sources = biases.groups, None
     if permutation is not None:
         sources = permutation.token_of_row
-        permutation.check(count, len(sources), grad)
-    rows = count if sources is None else len(sources)
+        permutation.check(count, sources.numel(), grad)
+    rows = count if sources is None else sources.numel()
     bias_pointers = biases.pointers(grad, rows)
     request, sums_request = request.within(groups), Request(column_sums=True, groups=groups)
     if not (runs_kernels(grad) and rows):

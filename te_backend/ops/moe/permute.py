@@ -18,7 +18,7 @@ def permute(
 ) -> Operand:
     """Each row's token, times the row's weight: gathered, padded and cast in one pass."""
     count, cols = check_matrix("the tokens", tokens)
-    rows = len(permutation.token_of_row)
+    rows = permutation.token_of_row.numel()
     _check(permutation, count, rows, weights, tokens)
     if not (runs_kernels(tokens) and rows):
         return write_reference(_weighted(tokens[permutation.token_of_row], weights), request)

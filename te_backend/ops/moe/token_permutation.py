@@ -69,10 +69,10 @@ class TokenPermutation(NamedTuple):
         table = self.row_of_choice
         if per_row.dtype != torch.float32 or not runs_kernels(table):
             return F.pad(per_row, (0, 1))[table]
-        per_row, rows = per_row.contiguous(), len(self.token_of_row)
+        per_row, rows = per_row.contiguous(), self.token_of_row.numel()
         check_tensor("the rows' values", per_row, (rows,), table, torch.float32)
         check_tensor("the routing", table, table.shape, table, torch.int32)
-        spread = per_row.new_empty(table.shape)
+        spread = per_row.new_empty(*table.shape)
         choices = (table.data_ptr(), table.numel(), spread.data_ptr())
         kernels().spread_over_choices(device_stream(table), per_row.data_ptr(), rows, *choices)
         return spread
