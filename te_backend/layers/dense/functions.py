@@ -191,13 +191,15 @@ class ResidualNormFunction(DirectFunction):
         norm: Norm,
         accumulate: bool,
         x: Tensor,
-        branch: Tensor,
+        branch: Tensor | None,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        output, kept = norm_forward(as_rows(x), norm, PLAIN, as_rows(branch))
+        addend = None if branch is None else as_rows(branch)
+        output, kept = norm_forward(as_rows(x), norm, PLAIN, addend)
         ctx.norm, ctx.accumulate = norm, accumulate
         ctx.save_for_backward(*kept, *parameters)
-        return from_rows(output.values, x.shape), from_rows(kept.x, x.shape)
+        residual = x if branch is None else from_rows(kept.x, x.shape)
+        return from_rows(output.values, x.shape), residual
 
     @staticmethod
     @first_order_only
@@ -206,7 +208,7 @@ class ResidualNormFunction(DirectFunction):
         grad_input, *sums = norm_backward(as_rows(grad), kept, ctx.norm, as_rows(grad_residual))
         grad_input = grad_input.view(*grad.shape)
         grads = norm_parameter_grads(ctx.norm, sums, ctx.accumulate)
-        return None, None, grad_input, grad_input, *grads
+        return None, None, grad_input, grad_input if ctx.needs_input_grad[3] else None, *grads
 
 
 class ActivationFunction(DirectFunction):

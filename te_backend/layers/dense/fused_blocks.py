@@ -76,7 +76,9 @@ def project_qkv(
     return _ProjectQkv.apply(call, heads, rotation, norms, accumulate, x, *parameters)
 
 
-def residual_norm(layer: NormModule, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+def residual_norm(
+    layer: NormModule, x: Tensor, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """`layer(x + branch)`, and then that sum for use as the residual."""
     norm, accumulate = layer._norm(), layer._accumulate_main_grad
     check_input(x, norm.weight)
