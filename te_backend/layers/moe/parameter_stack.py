@@ -10,6 +10,8 @@ from torch import Tensor
 
 from te_backend.layers.differentiation import DirectFunction, first_order_only
 from te_backend.layers.gradients import main_grads_of, placeholder_grads
+from te_backend.ops.cast import cast_stack
+from te_backend.ops.operand import PLAIN
 
 
 class GradientWriter(Protocol):
@@ -67,7 +69,7 @@ class _Stacked(DirectFunction):
         ctx.members, first = members, members[0]
         ctx.set_materialize_grads(False)
         if first.dim() == 1:
-            return torch.stack(members)
+            return cast_stack(members, PLAIN).values
         shape = (len(members), *first.shape)
         return torch.empty_strided(shape, (0, 0, 0), dtype=first.dtype, device=first.device)
 
