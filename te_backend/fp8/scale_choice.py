@@ -6,6 +6,7 @@ Evaluation takes the one that a training pass in its place would, so that the tw
 import enum
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from te_backend.fp8 import untracked_writes
@@ -47,6 +48,10 @@ class ScaleChoice:
 
     def end_step(self) -> None:
         self._close(is_signalled=True)
+
+    def move(self, device: torch.device) -> None:
+        if self._snapshot:
+            self._snapshot.move(device)
 
     def reset(self) -> None:
         self._close(self._was_signalled)

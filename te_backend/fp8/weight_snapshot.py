@@ -29,6 +29,10 @@ class WeightSnapshot:
             self._states, self._versions = self._current_states(), self._current_versions()
             self._sums = _checksums_of(self._weights)
 
+    def move(self, device: torch.device) -> None:
+        if self._is_taken and self._sums is not None and device.type != "meta":
+            self._sums = self._sums.to(device)
+
     def differs(self, asker: object, trains: bool) -> bool:
         """One comparison serves a pass over the model, which is over when a layer asks again."""
         if id(asker) in self._askers or trains != self._was_for_training:

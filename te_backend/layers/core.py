@@ -129,6 +129,7 @@ class LinearCore:
             self.weight_cast.move(device)
         for history in self.histories:
             history.move(device)
+        self.scale_choice.move(device)
 
     def reset(self) -> None:
         """Drops what was learnt from weights that have been replaced."""
