@@ -11,6 +11,7 @@ from megatron.core.transformer import attention as megatron_attention
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
@@ -34,7 +35,6 @@ from te_backend.layers.dense import fused_blocks
 from te_backend.layers.dense.dropout import linear_dropout_add
 
 KNOWN_KEYWORDS = {"attention_mask", "rotary_pos_emb", "padding_mask", "packed_seq_params"}
-PASSING_CHILDREN = ("input_layernorm", "pre_cross_attn_layernorm", "cross_attention")
 _MLP_KEYWORDS = [
     name
     for name in ("padding_mask", "packed_seq_params")
@@ -44,21 +44,17 @@ _MLP_KEYWORDS = [
 
 def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, Any]) -> bool:
     """`kwargs` are the other arguments of its `forward`."""
-    config, children, angles = layer.config, layer._modules, kwargs.get("rotary_pos_emb")
-    attention = children.get("self_attention")
-    is_packed = kwargs.get("packed_seq_params") is not None
+    config, children = layer.config, layer._modules
+    is_latent = type(children.get("self_attention")) is MLASelfAttention
     return (
         can_fuse_now(config)
         and "layer" not in EDITED
         and type(layer) is TransformerLayer
-        and is_unmodified(attention, SelfAttention)
-        and _can_fuse_attention(cast(SelfAttention, attention), hidden_states)
-        and all(value is None or key in KNOWN_KEYWORDS for key, value in kwargs.items())
-        and (angles is None or (config.apply_rope_fusion and has_kernel(angles)))
-        # Hooks expect packed sequences without a batch axis, which the block keeps.
-        and not (is_packed and is_watched(layer.self_attention.core_attention))
+        and (_can_call_latent if is_latent else _can_join_attention)(layer, hidden_states, kwargs)
+        and {key for key, value in kwargs.items() if value is not None} <= KNOWN_KEYWORDS
         and not is_patched(layer)
-        and all(is_unmodified(children.get(name), IdentityOp) for name in PASSING_CHILDREN)
+        and is_unmodified(children.get("pre_cross_attn_layernorm"), IdentityOp)
+        and is_unmodified(children.get("cross_attention"), IdentityOp)
         and type(children.get("cross_attn_bda")) is IdentityFuncOp
         and layer.self_attn_bda is get_bias_dropout_add
         and getattr(config, "wide_residual", None) is None
@@ -66,8 +62,37 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
 
 
 def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple[object, None]:
-    config, attention = layer.config, layer.self_attention
-    projection = attention.linear_qkv
+    attention: Any = layer.self_attention
+    dropout = _fused_dropout(layer)
+    if type(attention) is MLASelfAttention:
+        norm = cast(RMSNorm, layer.input_layernorm)
+        wait_for_parameters(norm)
+        x, residual = fused_blocks.residual_norm(norm, x)
+        mask, packed = kwargs.get("attention_mask"), kwargs.get("packed_seq_params")
+        branch, bias = attention(x, attention_mask=mask, packed_seq_params=packed)
+    else:
+        x, residual = _attend(layer, attention, x, kwargs)
+        last = attention.linear_proj
+        if dropout and is_unmodified(last, TERowParallelLinear) and x.dtype == last.weight.dtype:
+            wait_for_parameters(last)
+            x = linear_dropout_add(last, x, residual, dropout, last.skip_bias_add)
+            return _second_half(layer, x, dropout, kwargs), None
+        branch, bias = last(x)
+    if bias is None and _has_plain_adds(layer, mlp := cast(MLP, layer.mlp)):
+        return fused_mlp.fused(mlp, residual, branch), None
+    if _has_plain_moe(layer, kwargs) and _is_plain_sum(layer, residual, branch, bias):
+        branch = branch if bias is None else branch + bias
+        return fused_moe.forward(layer, residual, branch, kwargs), None
+    add = layer.self_attn_bda(layer.training, layer.config.bias_dropout_fusion)
+    x = add((branch, bias), residual, layer.hidden_dropout)
+    return _second_half(layer, x, dropout, kwargs), None
+
+
+def _attend(
+    layer: TransformerLayer, attention: Any, x: Tensor, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """The input of attention's last projection, and the residual."""
+    config, projection = layer.config, attention.linear_qkv
     qkv_layer: TELayerNormColumnParallelLinear = base_of(projection)
     angles, packed = kwargs.get("rotary_pos_emb"), kwargs.get("packed_seq_params")
     if (
@@ -91,22 +116,41 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
         attn_mask_type=attention.attn_mask_type,
         packed_seq_params=packed,
     )
-    dropout, last = _fused_dropout(layer), cast(TERowParallelLinear, attention.linear_proj)
-    if dropout and is_unmodified(last, TERowParallelLinear) and context.dtype == last.weight.dtype:
-        wait_for_parameters(last)
-        x = linear_dropout_add(last, context, residual, dropout, last.skip_bias_add)
-    else:
-        branch, bias = last(context)
-        if bias is None and _has_plain_adds(layer):
-            return fused_mlp.fused(cast(MLP, layer.mlp), residual, branch), None
-        if _has_plain_moe(layer, kwargs) and _is_plain_sum(layer, residual, branch, bias):
-            branch = branch if bias is None else branch + bias
-            return fused_moe.forward(layer, residual, branch, kwargs), None
-        add = layer.self_attn_bda(layer.training, config.bias_dropout_fusion)
-        x = add((branch, bias), residual, layer.hidden_dropout)
-    if dropout and _can_fuse_mlp(layer):
-        return fused_mlp.fused(cast(MLP, layer.mlp), x, dropout=dropout), None
-    return layer._forward_mlp(x, **{name: kwargs.get(name) for name in _MLP_KEYWORDS}), None
+    return context, residual
+
+
+def _second_half(
+    layer: TransformerLayer, x: Tensor, dropout: float, kwargs: dict[str, Any]
+) -> object:
+    if dropout and _can_fuse_mlp(layer, mlp := cast(MLP, layer.mlp)):
+        return fused_mlp.fused(mlp, x, dropout=dropout)
+    return layer._forward_mlp(x, **{name: kwargs.get(name) for name in _MLP_KEYWORDS})
+
+
+def _can_call_latent(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> bool:
+    """Latent attention is called as a module, so only the residual adds around it are fused."""
+    norm: Any = layer.input_layernorm
+    return (
+        is_unmodified(layer.self_attention, MLASelfAttention)
+        and (is_unmodified(norm, RMSNorm) or is_unmodified(norm, LayerNorm))
+        and x.dtype == norm.weight.dtype
+        and not layer.recompute_input_layernorm
+        and kwargs.get("rotary_pos_emb") is None
+    )
+
+
+def _can_join_attention(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> bool:
+    children, angles = layer._modules, kwargs.get("rotary_pos_emb")
+    attention: Any = children.get("self_attention")
+    is_packed = kwargs.get("packed_seq_params") is not None
+    return (
+        is_unmodified(attention, SelfAttention)
+        and _can_fuse_attention(attention, x)
+        and is_unmodified(children.get("input_layernorm"), IdentityOp)
+        and (angles is None or (layer.config.apply_rope_fusion and has_kernel(angles)))
+        # Hooks expect packed sequences without a batch axis, which the block keeps.
+        and not (is_packed and is_watched(attention.core_attention))
+    )
 
 
 def _can_fuse_attention(attention: SelfAttention, x: Tensor) -> bool:
@@ -146,12 +190,12 @@ def _fused_dropout(layer: TransformerLayer) -> float:
     return layer.hidden_dropout if is_ours else 0.0
 
 
-def _has_plain_adds(layer: TransformerLayer) -> bool:
+def _has_plain_adds(layer: TransformerLayer, mlp: MLP) -> bool:
     """Whether both residual adds can join the MLP's block."""
     return (
         not (layer.is_moe_layer or (layer.training and layer.hidden_dropout))
-        and _can_fuse_mlp(layer)
-        and not fused_mlp.layers_of(cast(MLP, layer.mlp))[1].te_return_bias
+        and _can_fuse_mlp(layer, mlp)
+        and not fused_mlp.layers_of(mlp)[1].te_return_bias
     )
 
 
@@ -175,9 +219,8 @@ def _is_plain_sum(
     )
 
 
-def _can_fuse_mlp(layer: TransformerLayer) -> bool:
+def _can_fuse_mlp(layer: TransformerLayer, mlp: MLP) -> bool:
     """Whether the MLP's block can stand for all that follows attention's residual add."""
-    mlp = cast(MLP, layer.mlp)
     return (
         _calls_mlp_plainly(layer)
         and is_unmodified(layer.pre_mlp_layernorm, IdentityOp)

@@ -62,8 +62,9 @@ def _fused_parts(model: "LanguageModule") -> Iterator[tuple[str, bool]]:
         if isinstance(module, TransformerLayer) and [*module.self_attention.parameters()]:
             is_called = not model.config.overlap_moe_expert_parallel_comm  # That calls its parts.
             own = x.to(next(module.parameters()).dtype)  # Between passes, FSDP shows the masters.
+            is_latent = module.config.multi_latent_attention  # It has no one QKV projection.
             is_fused = is_called and fused_layer.can_fuse(module, own, given)
-            yield "attention's norm, QKV and RoPE", is_fused
+            yield "attention's norm, QKV and RoPE", is_fused and not is_latent
         elif isinstance(module, MoELayer):
             yield "experts' two GEMMs and activation", experts.can_fuse(module.experts)  # type: ignore[arg-type]
             is_local = isinstance(module.token_dispatcher, LocalDispatcher)

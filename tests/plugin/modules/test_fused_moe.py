@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.models import (
     LLAMA,
+    MLA,
     PRECISIONS,
     Trainer,
     assert_same_training,
@@ -66,6 +67,16 @@ def test_the_bits_are_those_of_megatrons_way(variant):
         assert torch.equal(*(token_losses(model.eval(), batch(1)) for model in (fused, single)))
 
 
+@pytest.mark.every_release
+def test_the_adds_around_latent_attention_are_fused_too():
+    fields = MOE | MLA | SHARED | dict(moe_layer_freq=[0, 1])
+    fused, single = make_model(**fields), make_model(**fields)
+    for layer in single.decoder.layers:
+        layer.input_layernorm.register_forward_hook(lambda *_: None)
+    assert_same_training(Trainer(fused), Trainer(single), steps=2)
+    assert fusions(fused) == (3, [2]) and fusions(single) == (0, [0])
+
+
 def doubled(method):
     def patched(*args, **kwargs):
         result = method(*args, **kwargs)
@@ -87,8 +98,8 @@ CHANGES = {
     "router-hook": lambda moe: hook_doubles(moe.router),
     "experts-hook": lambda moe: hook_doubles(moe.experts),
     "shared-hook": lambda moe: hook_doubles(moe.shared_experts),
-    "shared-in-fp32": lambda moe: moe.shared_experts.register_forward_hook(
-        lambda _, args, result: 2 * result.float()
+    "shared-broadcast": lambda moe: moe.shared_experts.register_forward_hook(
+        lambda _, args, result: result[:1]
     ),
     "postprocess": lambda moe: patch_doubles(moe, "postprocess"),
     "token_combine": lambda moe: patch_doubles(moe.token_dispatcher, "token_combine"),
