@@ -96,6 +96,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("upload_addresses", &upload_addresses);
   module.def("router_forward", &router_forward);
   module.def("router_backward", &router_backward);
+  module.def("split_floats", &split_floats);
   module.def("route", &route);
   module.def("spread_over_choices", &spread_over_choices);
   module.def("permute", &permute);

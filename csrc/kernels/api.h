@@ -222,6 +222,8 @@ void router_forward(DeviceStream stream, Matrix shape, Router router, Address lo
                     Address weights, Address chosen, Address chosen_copy);
 void router_backward(DeviceStream stream, Matrix shape, Router router, Address logits,
                      Address chosen, Address grad_weights, Address grad_logits);
+// Writes each FP32 row as three BF16 rows side by side, the smallest first, whose sum is exact.
+void split_floats(DeviceStream stream, Address values, int rows, int cols, Address pieces);
 
 // Fills the fields of a TokenPermutation, from [tokens, experts] booleans.
 void route(DeviceStream stream, Address chosen, int tokens, int experts, int rows,
@@ -232,8 +234,10 @@ void spread_over_choices(DeviceStream stream, Address per_row, int rows, Address
 // In both, `shape` is that of the permuted rows, and `weights`, if given, multiply them.
 void permute(DeviceStream stream, Matrix shape, Address tokens, Address token_of_row,
              Address weights, OutputPointers pointers);
+// The addends, each optional and like the tokens, are added in turn to the rounded sums.
 void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_choice, int experts,
-               Address weights, RowBiases biases, int token_count, Address tokens);
+               Address weights, RowBiases biases, Address first_addend, Address second_addend,
+               int token_count, Address tokens);
 
 void add_biases(DeviceStream stream, Matrix shape, Address rows, RowBiases biases,
                 OutputPointers pointers);

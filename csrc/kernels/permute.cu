@@ -34,10 +34,12 @@ constexpr int kMostThreads = 256;
 
 // One block a token. Its rows are summed in FP32, in the order of the experts. Each is rounded
 // after its bias and after its weight, as it would be if kernels of their own applied those.
+// So is the sum, before and after each addend.
 template <typename T, bool kBiased>
 __global__ void __launch_bounds__(kMostThreads)
     unpermute_kernel(const T* rows, int row_count, int cols, const int* row_of_choice, int experts,
-                     const float* weights, RowBiases biases, T* tokens, bool whole) {
+                     const float* weights, RowBiases biases, const T* first_addend,
+                     const T* second_addend, T* tokens, bool whole) {
   wait_for_earlier_kernels();
   __shared__ int chosen[kMostGroups], chosen_groups[kBiased ? kMostGroups : 1], chosen_count;
   if (threadIdx.x < 32) {
@@ -59,6 +61,13 @@ __global__ void __launch_bounds__(kMostThreads)
   __syncthreads();
 
   for (int col = threadIdx.x * kLane; col < cols; col += blockDim.x * kLane) {
+    const auto load_addend = [&](const T* addend) {
+      return load_up_to(element(addend, blockIdx.x, cols, col), cols - col, whole);
+    };
+    // They are loaded first, so that their latency hides behind that of the rows.
+    Vector<T, kLane> first{}, second{};
+    if (first_addend) first = load_addend(first_addend);
+    if (second_addend) second = load_addend(second_addend);
     Floats<kLane> sum{};
 #pragma unroll 4
     for (int i = 0; i < chosen_count; ++i) {
@@ -74,7 +83,10 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
       for (int j = 0; j < kLane; ++j) sum.at[j] += values.at[j];
     }
-    store_up_to(element(tokens, blockIdx.x, cols, col), narrow<T>(sum), cols - col, whole);
+    auto total = narrow<T>(sum);
+    if (first_addend) total = add(total, first);
+    if (second_addend) total = add(total, second);
+    store_up_to(element(tokens, blockIdx.x, cols, col), total, cols - col, whole);
   }
 }
 
@@ -91,15 +103,18 @@ void permute(DeviceStream stream, Matrix shape, Address tokens, Address token_of
 }
 
 void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_choice, int experts,
-               Address weights, RowBiases biases, int token_count, Address tokens) {
+               Address weights, RowBiases biases, Address first_addend, Address second_addend,
+               int token_count, Address tokens) {
   const DeviceGuard guard(stream.device);
   const int threads = std::min<int>(kMostThreads, round_up(ceil_div(shape.cols, kLane), 32));
-  const bool whole = shape.cols % kLane == 0 && aligned(rows, tokens, biases.values);
+  const bool whole =
+      shape.cols % kLane == 0 && aligned(rows, tokens, biases.values, first_addend, second_addend);
   dispatch(shape.dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto kernel = biases.values ? unpermute_kernel<T, true> : unpermute_kernel<T, false>;
     launch(stream, kernel, token_count, threads, 0, rows.as<T>(), shape.rows, shape.cols,
-           row_of_choice.as<int>(), experts, weights.as<float>(), biases, tokens.as<T>(), whole);
+           row_of_choice.as<int>(), experts, weights.as<float>(), biases, first_addend.as<T>(),
+           second_addend.as<T>(), tokens.as<T>(), whole);
   });
 }
 

@@ -153,7 +153,34 @@ void dispatch_types(DType dtype, const Router& router, Function function) {
            [&](auto zero) { router.keeps_all ? function(zero, 0.f) : function(zero, zero); });
 }
 
+constexpr int kSplitThreads = 256;
+
+// Cuts off what BF16 cannot hold. Rounding could overflow.
+__device__ __forceinline__ float leading_bits(float value) {
+  return __uint_as_float(__float_as_uint(value) & 0xffff0000u);
+}
+
+__global__ void __launch_bounds__(kSplitThreads)
+    split_kernel(const float* values, int64_t count, int cols, uint16_t* pieces) {
+  wait_for_earlier_kernels();
+  const int64_t index = int64_t{blockIdx.x} * kSplitThreads + threadIdx.x;
+  if (index >= count) return;
+  uint16_t* own = pieces + index / cols * 3 * cols + index % cols;
+  float rest = values[index];
+  for (int piece = 2; piece >= 0; --piece) {
+    own[piece * cols] = __float_as_uint(rest) >> 16;
+    rest -= leading_bits(rest);
+  }
+}
+
 }  // namespace
+
+void split_floats(DeviceStream stream, Address values, int rows, int cols, Address pieces) {
+  const DeviceGuard guard(stream.device);
+  const int64_t count = int64_t{rows} * cols;
+  launch(stream, split_kernel, ceil_div(count, kSplitThreads), kSplitThreads, 0, values.as<float>(),
+         count, cols, pieces.as<uint16_t>());
+}
 
 void router_forward(DeviceStream stream, Matrix shape, Router router, Address logits, Address bias,
                     Address weights, Address chosen, Address chosen_copy) {

@@ -55,6 +55,13 @@ PARTS = {
         )
     ],
     "MoE layer": [Skipped("transformer/moe/moe_layer.py")],
+    "router's gating": [
+        Skipped(
+            "transformer/moe/moe_utils.py",
+            ("forward", "backward"),
+            only_classes=("RouterGatingLinearFunction",),
+        )
+    ],
     "dispatcher": [
         Skipped("transformer/moe/moe_layer.py", ("routed_experts_compute",)),
         Skipped(

@@ -24,10 +24,13 @@ from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from megatron_plugin.runtime.refusal import Refusal
+from te_backend.layers.differentiation import Grads
 from te_backend.layers.moe.grouped_linear import groups_of
+from te_backend.layers.shapes import as_rows
 from te_backend.ops.extension import why_gemms_take_turns
 from te_backend.ops.groups import Groups
 from te_backend.ops.matmul import matmul
+from te_backend.ops.moe import gating
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
 if TYPE_CHECKING:
@@ -189,6 +192,25 @@ def _gating_gemm(
     return (matmul(b, a, out_dtype, None if bias is None else bias.to(out_dtype)),)
 
 
+def _gating_backward(original: Original, ctx: Any, grad_output: Tensor) -> Grads:
+    is_ours = getattr(moe_utils, "te_general_gemm", None) is _gating_gemm
+    is_mixed = ctx.router_dtype == torch.float32 and (
+        ctx.input_dtype == ctx.weight_dtype == torch.bfloat16
+    )
+    if not (is_ours and is_mixed) or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return original(ctx, grad_output)
+    tokens, weight, bias = ctx.saved_tensors
+    wants_input, wants_weight, *_ = ctx.needs_input_grad
+    grad = as_rows(grad_output)
+    pieces = gating.split_floats(grad)
+    return (
+        gating.gating_input_grad(pieces, weight).view(*tokens.shape) if wants_input else None,
+        gating.gating_weight_grad(pieces, as_rows(tokens)) if wants_weight else None,
+        None if bias is None else grad.sum(0).to(weight.dtype),
+        None,
+    )
+
+
 _GROUPED = "core.transformer.moe.experts:TEGroupedMLP"
 _LAYER = "core.transformer.moe.moe_layer:MoELayer"
 _DISPATCHERS = "core.transformer.moe.token_dispatcher"
@@ -237,6 +259,13 @@ FEATURE = Feature(
             replace_with(_gating_gemm),
             "torch's GEMM may lose terms, and for FP32 logits takes an FP32 copy of the input",
             if_missing=IfMissing.DEFINE,
+        ),
+        Patch(
+            "core.transformer.moe.moe_utils:RouterGatingLinearFunction.backward",
+            wrap_if_stock(_gating_backward),
+            "for FP32 logits it stores the tokens and their gradient in FP32",
+            if_missing=IfMissing.SKIP,
+            when="router's gating" not in EDITED,
         ),
     ],
     is_configured=lambda config: getattr(config, "num_moe_experts", None),

@@ -69,8 +69,27 @@ def _aux_loss_scores(
     return chosen & is_token, scores * is_token
 
 
-def _aux_loss(original: Original, *args: object, **kwargs: object) -> Tensor:
-    return original(*args, **{**kwargs, "fused": False})
+def _aux_loss(
+    original: Original,
+    probs: Tensor,
+    tokens_per_expert: Tensor,
+    total_num_tokens: int | Tensor,
+    topk: int,
+    num_experts: int,
+    moe_aux_loss_coeff: float,
+    fused: bool = False,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    others = (*args, *(value for name, value in kwargs.items() if name != "deterministic"))
+    is_plain = probs.dtype == torch.float32 and all(other is None for other in others)
+    if fused and is_plain and isinstance(total_num_tokens, int) and total_num_tokens > 0:
+        # In this order it takes four kernels, forward and backward, where Megatron's takes seven.
+        factor = num_experts * moe_aux_loss_coeff / (topk * total_num_tokens**2)
+        return (probs * (tokens_per_expert * factor)).sum()
+    inputs = probs, tokens_per_expert, total_num_tokens, topk, num_experts, moe_aux_loss_coeff
+    fused = False
+    return original(*inputs, fused, *args, **kwargs)
 
 
 _ROUTER = "core.transformer.moe.router"
@@ -83,7 +102,7 @@ FEATURE = Feature(
         Patch(f"{_ROUTER}:compute_routing_scores_for_aux_loss", wrap(_aux_loss_scores), _KERNELS),
         Patch(
             f"{_ROUTER}:switch_load_balancing_loss_func",
-            wrap(_aux_loss, reads=["fused"]),
+            wrap(_aux_loss),
             "it wants TE's kernel for what is one sum over the tokens",
         ),
         Patch(

@@ -16,6 +16,7 @@ from te_backend.ops.extension import (
     why_reference,
 )
 from te_backend.ops.gemm_plan import GemmData, Plan
+from te_backend.ops.memory import new_matrix
 from te_backend.ops.one_group_plan import OneGroupPlan
 from te_backend.ops.quantized import (
     E4M3,
@@ -122,7 +123,7 @@ def gemm(
         check_tensor("the bias", bias, (n,), data, dtype)
         bias_address = bias.data_ptr()
     if out is None:
-        out, accumulate = data.new_empty(m, n, dtype=dtype), False
+        out, accumulate = new_matrix(data, m, n, dtype), False
     else:
         name = "the accumulated gradient" if accumulate else "the output"
         check_tensor(name, out, (m, n), data, dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from te_backend.ops.checks import LONGEST_SIDE
 from te_backend.ops.extension import device_stream, is_capturing, kernels, why_reference
+from te_backend.ops.memory import new_matrix, new_vector
 from te_backend.ops.quantized import BLOCK, Fp8Matrix, Granularity, blocks, padded
 
 MOST_GROUPS = 1024  # their addresses must fit among a kernel's parameters
@@ -47,7 +48,7 @@ class Groups:
         if why_reference(like.get_device()) is None:
             on_device = counts if isinstance(counts, Tensor) else upload(counts, like)
             # The last row is the grouped GEMM's counter of tiles, so use a table on one stream.
-            self._spans = like.new_empty(self.count + self.tiles + 1, 4, dtype=torch.int32)
+            self._spans = new_matrix(like, self.count + self.tiles + 1, 4, torch.int32)
             self.table = (self._spans.data_ptr(), self.count, self.tiles)
             report = _report()[0].data_ptr()
             kernels().plan_groups(
@@ -100,7 +101,7 @@ def upload(values: Sequence[int], like: Tensor) -> Tensor:
     """Non-negative integers as a tensor on a device. Unlike a copy, a graph can capture this."""
     if why_reference(like.get_device()):
         return torch.tensor(values, dtype=torch.int64, device=like.device)
-    table = torch.empty(len(values), dtype=torch.int64, device=like.device)
+    table = new_vector(like, len(values), torch.int64)
     kernels().upload_addresses(device_stream(like), values, table.data_ptr())
     return table
 

@@ -4,6 +4,7 @@ Every op that produces a GEMM's operand takes a `Request` and returns an `Operan
 activation writes FP8 directly, in the layouts that the next GEMMs read.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,12 @@ from torch import Tensor
 
 from te_backend.ops.checks import check_tensor
 from te_backend.ops.groups import NO_GROUPS, Groups, windows
+from te_backend.ops.memory import new_matrix, new_vector
 from te_backend.ops.quantized import (
     E5M2,
+    Fp8Layout,
     Fp8Matrix,
+    FreshFp8,
     Granularity,
     amax_of,
     blocks,
@@ -61,7 +65,8 @@ class Scaling(NamedTuple):
         dtype, granularity, measure, expected, own, record = self
         if measured is own and record is None and not measure:
             return self
-        return Scaling(dtype, granularity, measure=False, expected=expected, measured=measured)
+        measure = False
+        return Scaling(dtype, granularity, measure, expected, measured)
 
     def of_group(self, group: int) -> "Scaling":
         """Where rows are grouped, each tensor here has an element for each group."""
@@ -132,12 +137,12 @@ def allocate(
         table, tiles, tensors = groups.table, groups.tiles, groups.count
     if wants_plain:
         if (plain := into.plain) is None:
-            plain = like.new_empty(rows, cols)
+            plain = new_matrix(like, rows, cols, like.dtype)
         else:
             check_tensor("the output", plain, (rows, cols), like)
         plain_at = plain.data_ptr()
     if wants_sums:
-        sums = like.new_empty(tiles, cols, dtype=torch.float32)
+        sums = new_matrix(like, tiles, cols, torch.float32)
         sums_at = sums.data_ptr()
     if scaling is None or not (wants_rowwise or wants_transposed):
         pointers = OutputPointers(plain_at, column_sums=sums_at, groups=table)
@@ -151,18 +156,21 @@ def allocate(
     if granularity is Granularity.ROW_BLOCK:
         measure = False
     elif measure:
-        measured = like.new_empty(amax_count, dtype=torch.float32)
+        measured = new_vector(like, amax_count, torch.float32)
         measured_at = measured.data_ptr()
     elif expected is None and measured is None:
         raise ValueError("a cast that does not measure needs an expected or a measured amax")
+    by_row, by_column = _layouts(
+        rows, cols, dtype, granularity, None if groups is None else (tensors, tiles)
+    )
     if wants_rowwise:
-        rowwise = _fp8_form(like, rows, cols, scaling, groups, into.rowwise, transposed=False)
+        rowwise = _fp8_form(like, by_row, into.rowwise)
         rowwise_at = rowwise.buffer.data_ptr()
-        rowwise_scales = rowwise_at + rowwise.layout.scales_offset
+        rowwise_scales = rowwise_at + by_row.scales_offset
     if wants_transposed:
-        transposed = _fp8_form(like, rows, cols, scaling, groups, into.transposed, transposed=True)
+        transposed = _fp8_form(like, by_column, into.transposed)
         transposed_at = transposed.buffer.data_ptr()
-        transposed_scales = transposed_at + transposed.layout.scales_offset
+        transposed_scales = transposed_at + by_column.scales_offset
     pointers = OutputPointers(
         plain_at,
         rowwise_at,
@@ -213,11 +221,9 @@ def write_reference(values: Tensor, request: Request, into: Operand = EMPTY) -> 
             amax = torch.where(scaling.expected > 0, scaling.expected, amax)
 
     rows, cols = values.shape
-    rowwise = transposed = None
-    if request.rowwise:
-        rowwise = _fp8_form(values, rows, cols, scaling, None, into.rowwise, transposed=False)
-    if request.transposed:
-        transposed = _fp8_form(values, rows, cols, scaling, None, into.transposed, transposed=True)
+    by_row, by_column = _layouts(rows, cols, scaling.dtype, scaling.granularity, None)
+    rowwise = _fp8_form(values, by_row, into.rowwise) if request.rowwise else None
+    transposed = _fp8_form(values, by_column, into.transposed) if request.transposed else None
     if amax is not None and rowwise is not None and transposed is not None:
         quantize(values, amax, rowwise)  # With one scale, both forms hold the same bytes.
         transposed.data.copy_(rowwise.data.t())
@@ -254,23 +260,25 @@ def _write_groups(values: Tensor, request: Request, groups: Groups, into: Operan
     return operand
 
 
-def _fp8_form(
-    like: Tensor,
+@functools.lru_cache(maxsize=8192)
+def _layouts(
     rows: int,
     cols: int,
-    scaling: Scaling,
-    groups: Groups | None,
-    reused: Fp8Matrix | None,
-    *,
-    transposed: bool,
-) -> Fp8Matrix:
-    dtype, granularity = scaling.dtype, scaling.granularity
-    if groups is not None:
-        layout = grouped_layout(groups.count, groups.tiles, cols, dtype, granularity, transposed)
-    elif transposed:
-        layout = layout_of(cols, rows, dtype, granularity)
-    else:
-        layout = layout_of(rows, cols, dtype, granularity)
+    dtype: torch.dtype,
+    granularity: Granularity,
+    groups_and_tiles: tuple[int, int] | None,
+) -> tuple[Fp8Layout, Fp8Layout]:
+    """Of the rowwise form, and of the transposed one."""
+    kind = dtype, granularity
+    if groups_and_tiles is None:
+        return layout_of(rows, cols, *kind), layout_of(cols, rows, *kind)
+    grouped = functools.partial(grouped_layout, *groups_and_tiles, cols, *kind)
+    return grouped(transposed=False), grouped(transposed=True)
+
+
+def _fp8_form(like: Tensor, layout: Fp8Layout, reused: Fp8Matrix | None) -> Fp8Matrix:
+    if reused is None and layout.granularity is not Granularity.TILE:
+        return FreshFp8(new_vector(like, layout.size, torch.uint8), layout)
     if reused is None:
         return empty_fp8(layout, like.device)
     if reused.layout != layout:

@@ -305,3 +305,35 @@ def test_a_bad_history_leaves_the_layer_alone(key, state, message):
 def test_a_recipe_refuses_values_of_another_type(field):
     with pytest.raises(TypeError, match=f"{next(iter(field))} is .*; set it to"):
         DelayedScaling(**field)
+
+
+def move_in_buffer(layer, buffers):
+    buffers[0][3] = 2 * layer.weight1.detach()
+    layer.weight1.data = buffers[0][3]
+
+
+WRITES = {
+    "weight": lambda layer, buffers: layer.weight1.mul_(2),
+    "data": lambda layer, buffers: layer.weight1.data.mul_(2),
+    "buffer": lambda layer, buffers: buffers[0][1].mul_(2),
+    "dropped buffer": lambda layer, buffers: buffers.pop()[1].mul_(2),
+    "moved": move_in_buffer,
+    "replaced": lambda layer, _: setattr(layer, "weight1", nn.Parameter(2 * layer.weight1)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_experts_in_a_buffer_are_cast_again_only_after_a_write(device, write, monkeypatch):
+    layer = GroupedLinear(3, 16, 16, False, recipe=TensorwiseScaling(), device=device)
+    buffers, x = [torch.randn(4, 16, 16, device=device)], torch.randn(4, 16, device=device)
+    for group in range(3):
+        getattr(layer, f"weight{group}").data = buffers[0][group]
+    casts = count_calls(monkeypatch, weight_cast, "cast_stack")
+    begin_step(layer)
+    before = layer(x, [0, 4, 0])
+    assert layer.weight0.data.any()  # A read counts as a write, since it may have been one.
+    assert all(torch.equal(layer(x, [0, 4, 0]), before) for _ in range(3)) and len(casts) == 2
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x, [0, 4, 0]), before)
+    with torch.no_grad():
+        WRITES[write](layer, buffers)
+    assert torch.equal(layer(x, [0, 4, 0]), 2 * before)

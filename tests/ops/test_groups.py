@@ -140,6 +140,25 @@ def test_permute_and_unpermute(device, tokens, experts, cols):
     assert max(map(error, (found, *grads), (wanted, *wanted_grads))) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "experts", "cols"), [(1, 1, 8), (77, 5, 133), (30, 70, 2056)])
+def test_addends_join_the_sum_with_torchs_bits(device, tokens, experts, cols, dtype):
+    chosen = (torch.rand(tokens, experts) < 2 / experts).to(device)
+    rows = int(chosen.sum()) + 3
+    routing = TokenPermutation.of_choices(chosen, rows)
+    x, values = (torch.randn(n, cols, device=device).to(dtype) for n in (rows, experts))
+    memory = torch.randn(3, tokens * cols + 8, device=device).to(dtype)
+    biases = RowBiases(values, torch.rand(rows, device=device), Groups(routing.counts, rows, x))
+    for start, given in ((0, None), (1, None), (0, biases)):  # The second is not aligned.
+        total, addends = unpermute(x, routing, biases=given), []
+        for part in memory:
+            addends.append(part[start : start + tokens * cols].view(tokens, cols))
+            total = total + addends[-1]
+            assert torch.equal(unpermute(x, routing, biases=given, addends=addends), total)
+    with pytest.raises(ValueError, match="what is added to the tokens"):
+        unpermute(x, routing, addends=[total[:, 1:]])
+
+
 @pytest.mark.parametrize(("cols", "dtype"), list(zip((264, 133, 16), DTYPES, strict=True)))
 @pytest.mark.parametrize(("counts", "spare"), COUNTS.values(), ids=COUNTS)
 def test_weighted_biases(device, counts, spare, cols, dtype):

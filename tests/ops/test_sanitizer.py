@@ -27,6 +27,7 @@ from te_backend.ops.dropout import Dropout, bias_dropout_add
 from te_backend.ops.groups import Groups, raise_if_bad_counts
 from te_backend.ops.latent_rope import LatentRotation
 from te_backend.ops.master_adam import MasterUpdate, master_adam
+from te_backend.ops.moe.gating import split_floats
 from te_backend.ops.moe.router import Router
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Request, Scaling
@@ -107,6 +108,8 @@ def experts(recipe, hidden, ffn, device):
     te_backend.begin_step(mlp)
     fused_mlp(*layers, x, Groups(routing.counts, 280, x), weights, routing).sum().backward()
     assert x.grad.isfinite().all() and routing.per_choice(weights).any()
+    groups, addends = Groups(routing.counts, 280, x), (x.clone(), x.clone())
+    fused_mlp(*layers, x, groups, None, routing, addends=addends).sum().backward()
     gated = Activation(Function.QUICK_GELU, True, limit=0.5, offset=1.0)
     values = torch.randn(4, hidden, device=device).requires_grad_()
     skipped = dict(make_biases=lambda dtype: stack_biases(values.unbind(), dtype, False))
@@ -179,6 +182,7 @@ def small_cases(device):
     for router in (Router(3), Router(4, sigmoid=True, groups=7, top_groups=2)):
         logits = torch.randn(5, 35, device=device).bfloat16().requires_grad_()
         route(logits, router, torch.randn(35, device=device))[0].sum().backward()
+    split_floats(torch.randn(9, 35, device=device))
     for cols in (8, 13):
         own, *others = torch.randn(4, 33, cols, device=device).bfloat16()
         sum_parts(own, torch.stack(others), own.new_empty(33, 2 * cols)[:, cols:])

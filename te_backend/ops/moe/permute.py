@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
+from te_backend.ops.memory import new_matrix
 from te_backend.ops.moe.biases import NO_BIASES, RowBiases, add_biases
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
@@ -52,7 +53,8 @@ def unpermute(
         for choices in permutation.row_of_choice.t() if rows else ():
             total += values[choices]
         return sum(addends, total.to(permuted.dtype))
-    tokens = permuted.new_empty(count, cols)
+    tokens = new_matrix(permuted, count, cols, permuted.dtype)
+    first, second, *_ = *map(address, addends), 0, 0
     kernels().unpermute(
         device_stream(permuted),
         (DTYPE_CODES[permuted.dtype], rows, cols),
@@ -61,10 +63,12 @@ def unpermute(
         experts,
         address(weights),
         NO_BIASES if biases is None else biases.pointers(permuted, rows),
+        first,
+        second,
         count,
         tokens.data_ptr(),
     )
-    return sum(addends, tokens)
+    return sum(addends[2:], tokens)
 
 
 def _check(

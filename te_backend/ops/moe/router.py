@@ -9,6 +9,7 @@ from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
+from te_backend.ops.memory import new_matrix
 
 MOST_EXPERTS = 1024  # a token's keys must fit in its warp's share of shared memory
 
@@ -55,9 +56,9 @@ def router_forward(
         scores = _scores(logits.float(), router, chosen) * router.scale
         scores = scores if router.keeps_all else scores.where(chosen, 0)
         return scores.to(dtype), chosen, chosen.clone()
-    weights = torch.empty_like(logits, dtype=dtype)
-    chosen = torch.empty_like(logits, dtype=torch.bool)
-    copy = torch.empty_like(chosen)
+    weights = new_matrix(logits, tokens, experts, dtype)
+    chosen = new_matrix(logits, tokens, experts, torch.bool)
+    copy = new_matrix(logits, tokens, experts, torch.bool)
     kernels().router_forward(
         device_stream(logits),
         (DTYPE_CODES[logits.dtype], tokens, experts),
@@ -79,7 +80,7 @@ def router_backward(grad: Tensor, logits: Tensor, chosen: Tensor, router: Router
     check_tensor("the choices", chosen, shape, logits, torch.bool)
     if not runs_kernels(logits):
         return _reference_grad(grad.float(), logits.float(), chosen, router).to(logits.dtype)
-    grad_logits = torch.empty_like(logits)
+    grad_logits = new_matrix(logits, *shape, logits.dtype)
     kernels().router_backward(
         device_stream(logits),
         (DTYPE_CODES[logits.dtype], *shape),

@@ -9,6 +9,7 @@ from torch import Tensor
 from te_backend.ops.checks import LONGEST_SIDE, check_tensor
 from te_backend.ops.extension import device_stream, kernels, runs_kernels
 from te_backend.ops.groups import MOST_GROUPS
+from te_backend.ops.memory import new_matrix, new_vector
 
 
 class TokenPermutation(NamedTuple):
@@ -36,10 +37,10 @@ class TokenPermutation(NamedTuple):
             return _reference(chosen, rows)
         chosen = chosen.contiguous()
         permutation = cls(
-            chosen.new_empty(rows, dtype=torch.int32),
-            chosen.new_empty(tokens, experts, dtype=torch.int32),
-            chosen.new_empty(rows, dtype=torch.int64),
-            chosen.new_empty(experts, dtype=torch.int64),
+            new_vector(chosen, rows, torch.int32),
+            new_matrix(chosen, tokens, experts, torch.int32),
+            new_vector(chosen, rows, torch.int64),
+            new_vector(chosen, experts, torch.int64),
         )
         tables = (table.data_ptr() for table in permutation)
         kernels().route(device_stream(chosen), chosen.data_ptr(), tokens, experts, rows, *tables)

@@ -31,7 +31,7 @@ ROUTERS = {
 
 
 def outcome(fields, padding_mask, **fusion):
-    defaults = dict(num_layers=1, num_moe_experts=16, moe_router_topk=4, moe_aux_loss_coeff=1.0)
+    defaults = dict(num_moe_experts=16, moe_router_topk=4, moe_aux_loss_coeff=1.0)
     router = make_model(**LLAMA, **FP32, **defaults | fields, **fusion).decoder.layers[0].mlp.router
     torch.manual_seed(1)
     if router.expert_bias is not None:
@@ -43,9 +43,13 @@ def outcome(fields, padding_mask, **fusion):
 
 @pytest.mark.every_release
 @pytest.mark.parametrize("name", ROUTERS)
-def test_it_routes_as_megatron_does(megatron, name):
+def test_it_routes_as_megatron_does(megatron, name, monkeypatch):
+    from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+
     from megatron_plugin.patches import router
 
+    # Outside a schedule, backward leaves a scale there that a later schedule cannot write to.
+    monkeypatch.setattr(MoEAuxLossAutoScaler, "main_loss_backward_scale", None)
     fields, launches = ROUTERS[name]
     padding_mask = torch.rand(9, 3, device=DEVICE) < 0.2 if name == "softmax" else None
     with mock.patch.object(router, "route", wraps=router.route) as kernel:
@@ -54,3 +58,23 @@ def test_it_routes_as_megatron_does(megatron, name):
     assert kernel.call_count == launches
     assert torch.equal(choices, wanted_choices)
     assert max(map(error, found, wanted)) < 1e-5
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_fp32_logits_need_no_fp32_tokens_in_backward(megatron, has_bias):
+    from megatron.core.transformer.moe.moe_utils import router_gating_linear
+
+    from te_backend.ops.moe import gating
+
+    shapes = [(9, 3, 64), (16, 64), (16,)][: 2 + has_bias]
+    inputs = [torch.randn(shape, device=DEVICE).bfloat16().requires_grad_() for shape in shapes]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    logits = router_gating_linear(*inputs[:2], inputs[2] if has_bias else None, torch.float32)
+    grad = torch.randn_like(logits)
+    with mock.patch.object(gating, "split_floats", wraps=gating.split_floats) as split:
+        logits.backward(grad)
+    torch.nn.functional.linear(*exact).backward(grad.double())
+    assert split.call_count == 1
+    for found, wanted in zip(inputs, exact, strict=True):
+        assert error(found.grad, wanted.grad.bfloat16()) < 5e-4
