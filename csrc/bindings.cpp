@@ -30,6 +30,8 @@ FROM_NAMED_TUPLE(OutputPointers, FIELD(plain), FIELD(rowwise), FIELD(rowwise_sca
 FROM_NAMED_TUPLE(GemmData, FIELD(a), FIELD(a_scales), FIELD(b), FIELD(b_scales), FIELD(bias),
                  FIELD(output));
 FROM_NAMED_TUPLE(GemmMatrix, FIELD(dtype), FIELD(rows), FIELD(cols), FIELD(data), FIELD(scales));
+FROM_NAMED_TUPLE(ActivationCall, FIELD(function), FIELD(gated), FIELD(gate), FIELD(input),
+                 FIELD(input_scales), FIELD(bias), FIELD(weights), FIELD(tile_amax));
 FROM_NAMED_TUPLE(Norm, FIELD(weight), FIELD(bias), FIELD(mean), FIELD(rstd), FIELD(zero_centered));
 FROM_NAMED_TUPLE(RowShares, FIELD(total), FIELD(whole), FIELD(pieces));
 FROM_NAMED_TUPLE(Rotation, FIELD(angles), FIELD(width), FIELD(interleaved), FIELD(inverse),
@@ -62,6 +64,7 @@ PYBIND11_MODULE(_kernels, module) {
   struct_fields["OutputPointers"] = py::detail::type_caster<OutputPointers>::names();
   struct_fields["GemmData"] = py::detail::type_caster<GemmData>::names();
   struct_fields["GemmMatrix"] = py::detail::type_caster<GemmMatrix>::names();
+  struct_fields["ActivationCall"] = py::detail::type_caster<ActivationCall>::names();
   struct_fields["Norm"] = py::detail::type_caster<Norm>::names();
   struct_fields["Rotation"] = py::detail::type_caster<Rotation>::names();
   struct_fields["HeadNorm"] = py::detail::type_caster<HeadNorm>::names();

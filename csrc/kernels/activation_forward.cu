@@ -5,11 +5,14 @@
 namespace te_backend {
 namespace {
 
+static_assert(kTileThreads / 32 == kAmaxParts);
+
 template <typename T, int kParts, bool kCopiesInput, bool kWeighted, bool kGates>
 struct Activated : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = kCopiesInput ? 1 + kParts : 1, kRowsInFlight = 4;
-  static constexpr int kResidentBlocks = kCopiesInput ? 2 : 3;
+  static constexpr int kResidentBlocks = kCopiesInput || kParts * sizeof(T) > 4 ? 2 : 3;
+  using MeasuresInput = std::bool_constant<!kCopiesInput>;
   template <int N>
   struct Inputs {
     Vector<T, N> parts[kParts];  // the function's argument, then the factor that it gates
@@ -18,9 +21,19 @@ struct Activated : NumberedColumns {
 
   Nonlinearity nonlinearity;
   Gating<kGates> gating;
-  const T* input;
+  const T *input, *bias;
   const float* weights;
+  unsigned* tile_amax;
   int cols;
+
+  Activated(Matrix shape, const ActivationCall& call)
+      : nonlinearity(call.function),
+        gating(call.gate),
+        input(call.input.as<T>()),
+        bias(call.bias.as<T>()),
+        weights(call.weights.as<float>()),
+        tile_amax(call.tile_amax.as<unsigned>()),
+        cols(shape.cols) {}
 
   template <int N>
   __device__ Inputs<N> fetch(unsigned col, unsigned row) const {
@@ -32,24 +45,46 @@ struct Activated : NumberedColumns {
     return in;
   }
   template <int N>
-  __device__ void compute(unsigned, const Inputs<N>& in, Vector<T, N> (&results)[kOutputs]) const {
+  __device__ float compute(unsigned col, const Inputs<N>& in,
+                           Vector<T, N> (&results)[kOutputs]) const {
+    Vector<T, N> parts[kParts];
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) {
+      parts[p] = with_bias(in.parts[p], kWeighted ? nullptr : bias, p * cols + col);
+    }
     Floats<N> value, slope;
-    nonlinearity.apply(gating.argument(widen(in.parts[0])), value, slope);
-    if constexpr (kParts == 2) value = times(value, gating.factor(widen(in.parts[1])));
+    nonlinearity.apply(gating.argument(widen(parts[0])), value, slope);
+    if constexpr (kParts == 2) value = times(value, gating.factor(widen(parts[1])));
     if constexpr (kWeighted) value = times(value, in.weight);
     results[0] = narrow<T>(value);
 #pragma unroll
-    for (int o = 1; o < kOutputs; ++o) copy(&results[o], &in.parts[o - 1]);
+    for (int o = 1; o < kOutputs; ++o) copy(&results[o], &parts[o - 1]);
+
+    if (!tile_amax) return 0;
+    float amax = 0;
+#pragma unroll
+    for (const auto& part : parts) {
+      if constexpr (N == kLane) {
+        amax = larger(amax, amax_of(part));
+      } else {
+        amax = larger(amax, amax_of(widen(part)));
+      }
+    }
+    return amax;
+  }
+  __device__ void store_amax(unsigned tile, unsigned warp, float amax) const {
+    if (!tile_amax) return;
+    const unsigned bits = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
+    if (threadIdx.x % 32 == 0) *element(tile_amax, tile, kAmaxParts, warp) = bits;
   }
 };
 
 }  // namespace
 
-void activation_forward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                        Gate gate, Address input, Address weights, OutputPointers output,
-                        OutputPointers input_copy) {
+void activation_forward(DeviceStream stream, Matrix shape, ActivationCall call,
+                        OutputPointers output, OutputPointers input_copy) {
   dispatch(shape.dtype, [&](auto zero) {
-    dispatch(gated, [&](auto is_gated) {
+    dispatch(call.gated, [&](auto is_gated) {
       const auto run = [&](auto copies, auto weighted, auto acts) {
         using T = decltype(zero);
         constexpr int kParts = decltype(is_gated)::value ? 2 : 1;
@@ -60,16 +95,10 @@ void activation_forward(DeviceStream stream, Matrix shape, Activation function, 
         for (int o = 1; o < Producer::kOutputs; ++o) {
           outputs.at[o] = Output(input_copy, shape.rows, kParts * shape.cols, o - 1, kParts);
         }
-        const Producer producer{{},
-                                Nonlinearity(function),
-                                Gating<kGates>(gate),
-                                input.as<T>(),
-                                weights.as<float>(),
-                                shape.cols};
-        produce(stream, shape, producer, outputs, aligned(input));
+        produce(stream, shape, Producer(shape, call), outputs, aligned(call.input, call.bias));
       };
-      dispatch(!is_plain(gate), [&](auto acts) {
-        if (weights) return run(std::false_type{}, std::true_type{}, acts);
+      dispatch(!is_plain(call.gate), [&](auto acts) {
+        if (call.weights) return run(std::false_type{}, std::true_type{}, acts);
         dispatch(static_cast<bool>(input_copy.rowwise),
                  [&](auto copies) { run(copies, std::false_type{}, acts); });
       });

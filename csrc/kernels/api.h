@@ -61,6 +61,21 @@ struct Gate {
   float limit, offset;
 };
 
+// An activation and what it reads. A gated one's input is twice as wide as its output.
+struct ActivationCall {
+  Activation function;
+  bool gated;
+  Gate gate;
+  Address input, input_scales;  // it has scales if it is the FP8 copy
+  Address bias;                 // joins a plain input, and the sum is rounded
+  Address weights;              // FP32; they multiply the rows
+  // Forward leaves the input's amax here, in kAmaxParts parts for each tile of the output. With it,
+  // backward can measure its result without reading most of the input.
+  Address tile_amax;
+};
+
+constexpr int kAmaxParts = 8;
+
 // An element stays, times `scale`, if its 16 random bits reach `threshold`.
 struct Dropout {
   Address seed;  // 64 bits
@@ -203,14 +218,12 @@ void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Addre
 void bias_dropout_add(DeviceStream stream, Matrix shape, Address input, Address bias,
                       Address residual, Dropout dropout, OutputPointers pointers);
 
-// `shape` is that of the activation's output; a gated input is twice as wide.
-// `weights`, if given, multiply the rows. Their gradient has a row of sums for every 128 columns.
-void activation_forward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                        Gate gate, Address input, Address weights, OutputPointers output,
-                        OutputPointers input_copy);
-void activation_backward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                         Gate gate, Address grad_output, Address input, Address input_scales,
-                         Address weights, Address weight_sums, OutputPointers grad_input,
+// `shape` is that of the activation's output. The weights' gradient has a row of sums for every 128
+// columns.
+void activation_forward(DeviceStream stream, Matrix shape, ActivationCall call,
+                        OutputPointers output, OutputPointers input_copy);
+void activation_backward(DeviceStream stream, Matrix shape, ActivationCall call,
+                         Address grad_output, Address weight_sums, OutputPointers grad_input,
                          OutputPointers output);
 
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.

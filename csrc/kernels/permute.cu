@@ -7,7 +7,8 @@ namespace {
 template <typename T>
 struct Gathered : NumberedColumns {
   using Element = T;
-  static constexpr int kOutputs = 1, kRowsInFlight = 4, kResidentBlocks = 3;
+  static constexpr int kOutputs = 1, kRowsInFlight = 16 / sizeof(T), kResidentBlocks = 4;
+  static constexpr unsigned kStripTiles = 4;
   template <int N>
   struct Inputs {
     Vector<T, N> values;

@@ -10,8 +10,12 @@
 // N is 8, or 1 where rows are not 16-byte aligned. (row, col) is always inside the matrix.
 // If `SumsRows` is std::true_type, `compute` returns a float, which each tile sums along rows for
 //   void store_row_sum(tile_col, row, sum);
+// If `MeasuresInput` is, `compute` returns a magnitude, and each warp gives its largest to
+//   void store_amax(tile, warp, amax);
 // If `ReadsGroup` is std::true_type, `column` also gets the tile's group, or 0 for spare rows.
-// The first Output says how the rows are grouped.
+// One that reads each row of its input several times, far apart, has `kStripTiles`. The tiles then
+// go down one strip of that width after another, so that the input's strip stays in L2. The first
+// Output says how the rows are grouped.
 #pragma once
 
 #include "writer.cuh"
@@ -69,10 +73,34 @@ constexpr bool kSumsRows<Producer, std::void_t<typename Producer::SumsRows>> =
     Producer::SumsRows::value;
 
 template <typename Producer, typename = void>
+constexpr bool kMeasuresInput = false;
+template <typename Producer>
+constexpr bool kMeasuresInput<Producer, std::void_t<typename Producer::MeasuresInput>> =
+    Producer::MeasuresInput::value;
+
+template <typename Producer, typename = void>
 constexpr bool kReadsGroup = false;
 template <typename Producer>
 constexpr bool kReadsGroup<Producer, std::void_t<typename Producer::ReadsGroup>> =
     Producer::ReadsGroup::value;
+
+template <typename Producer, typename = void>
+constexpr unsigned kStripTiles = 0;
+template <typename Producer>
+constexpr unsigned kStripTiles<Producer, std::void_t<decltype(Producer::kStripTiles)>> =
+    Producer::kStripTiles;
+
+// The row and the column of a tile, by its number.
+template <unsigned kStrip>
+__device__ __forceinline__ uint2 locate(unsigned tile, unsigned tile_rows, unsigned tile_cols) {
+  if constexpr (kStrip == 0) {
+    return {tile / tile_cols, tile % tile_cols};
+  } else {
+    const unsigned left = tile / (kStrip * tile_rows) * kStrip;
+    const unsigned width = min(kStrip, tile_cols - left), within = tile - left * tile_rows;
+    return {within / width, left + within % width};
+  }
+}
 
 template <int N, typename Producer>
 __device__ __forceinline__ auto column_of(const Producer& producer, unsigned col, Place place) {
@@ -95,7 +123,8 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
 
   const unsigned tile = reverse ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const unsigned tile_cols = (cols + kBlock - 1) / kBlock;
-  const unsigned first_row = tile / tile_cols * kBlock, first_col = tile % tile_cols * kBlock;
+  const uint2 at = locate<kStripTiles<Producer>>(tile, outputs.at[0].tile_rows, tile_cols);
+  const unsigned first_row = at.x * kBlock, first_col = at.y * kBlock;
   const unsigned lane = threadIdx.x % kLanesPerRow, col = first_col + lane * kLane;
   const Place place = Place::of(outputs.at[0], first_row / kBlock);
   if (place.end == first_row) return;
@@ -125,6 +154,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     if (outputs.at[o].by_column) unused += kBlock * kBlock;
   }
 
+  [[maybe_unused]] float input_amax = 0;
 #pragma unroll 1
   for (unsigned done = 0; done < kBlock; done += kBatch * kRowStep) {
     const unsigned tile_row = done + threadIdx.x / kLanesPerRow, row = first_row + tile_row;
@@ -134,6 +164,8 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     const auto compute = [&](const auto& column, const auto& inputs, float& row_sum) {
       if constexpr (kSumsRows<Producer>) {
         row_sum += producer.template compute<N>(column, inputs, results);
+      } else if constexpr (kMeasuresInput<Producer>) {
+        input_amax = larger(input_amax, producer.template compute<N>(column, inputs, results));
       } else {
         producer.template compute<N>(column, inputs, results);
       }
@@ -185,6 +217,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     }
   }
 
+  if constexpr (kMeasuresInput<Producer>) producer.store_amax(tile, threadIdx.x / 32, input_amax);
   __syncthreads();
 #pragma unroll
   for (int o = 0; o < kOutputs; ++o) {

@@ -3,6 +3,7 @@
 import pytest
 
 from te_backend.ops.accumulate_stats import Fp8Reference
+from te_backend.ops.activation import ActivationCall
 from te_backend.ops.adam import AdamArguments, AdamPointers
 from te_backend.ops.cast_masters import ShardPointers
 from te_backend.ops.checksum import ChecksumPointers
@@ -20,6 +21,7 @@ from te_backend.ops.rope import RotationArguments
 pytestmark = pytest.mark.skipif(bool(why_no_extension()), reason="needs the compiled extension")
 
 STRUCTS = {
+    "ActivationCall": ActivationCall,
     "Adam": AdamArguments,
     "AdamPointers": AdamPointers,
     "Fp8Reference": Fp8Reference,

@@ -183,7 +183,7 @@ def test_weighted_biases(device, counts, spare, cols, dtype):
     assert_cast_group_by_group(found.rows, grad, biases.groups, SCALINGS["e5m2"])
 
 
-@pytest.mark.parametrize(("tokens", "experts", "cols"), [(1, 1, 8), (77, 5, 133), (300, 70, 264)])
+@pytest.mark.parametrize(("tokens", "experts", "cols"), [(1, 1, 8), (77, 5, 133), (300, 70, 648)])
 def test_biases_join_the_permutation_with_the_same_bits(device, tokens, experts, cols):
     chosen = (torch.rand(tokens, experts) < 2 / experts).to(device)
     chosen[:, 2:4] = False

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -63,7 +64,9 @@ def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
         )
         branch = layers[1](torch.cat(qkv, dim=2).flatten(2))
         activation = Activation(Function.SILU, gated, keeps_fp8)
-        y = fused_blocks.mlp(layers[2], activation, layers[3], residual, branch)
+        y = fused_blocks.mlp(
+            layers[2], activation, layers[3], residual, branch, skip_bias_add=hidden < 100
+        )
         linear_cross_entropy(head, True, y, weight, labels, None, None).sum().backward()
     assert x.grad.isfinite().all()
 
@@ -179,6 +182,10 @@ def small_cases(device):
         experts(recipe, 71, 20, device)
         experts(recipe, 70, 24, device)
     long_experts(delayed, device)
+    with mock.patch("te_backend.ops.activation.LARGE_INPUT", 0):
+        for gated in (False, True):
+            one_layer(te_backend.TensorwiseScaling(), 133, 24, 136, 8, gated, device)
+        experts(te_backend.TensorwiseScaling(), 648, 136, device)
     for router in (Router(3), Router(4, sigmoid=True, groups=7, top_groups=2)):
         logits = torch.randn(5, 35, device=device).bfloat16().requires_grad_()
         route(logits, router, torch.randn(35, device=device))[0].sum().backward()

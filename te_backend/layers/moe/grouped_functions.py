@@ -22,21 +22,25 @@ from te_backend.layers.handoff import Handoff
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.layers.shapes import as_rows, from_rows
-from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.activation import (
+    Activation,
+    ActivationInput,
+    activation_backward,
+    activation_forward,
+)
 from te_backend.ops.cast import cast, sum_groups
 from te_backend.ops.groups import Groups
 from te_backend.ops.moe.biases import BiasGrads, RowBiases, add_biases, biases_backward
 from te_backend.ops.moe.permute import permute, unpermute
 from te_backend.ops.moe.token_permutation import TokenPermutation
 from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand, Request
-from te_backend.ops.quantized import Fp8Matrix
 
 
 class _Origin(NamedTuple):
     """What an activation's output can be rebuilt from, so long as it is at this `version`."""
 
     activation: Activation
-    kept: Tensor | Fp8Matrix
+    kept: ActivationInput
     weights: Tensor | None
     groups: Groups
     version: int = 0
@@ -162,7 +166,7 @@ class _MlpDown(DirectFunction):
         )
         output = down.forward(activated)
         ctx.handoff, ctx.after, ctx.addends = handoff, after, len(addends)
-        save(ctx, kept, weights, bias_values)
+        save(ctx, weights, bias_values, *kept)
         biases = _row_biases(bias_values, weights, down.groups)
         if permutation is None:
             return output if biases is None else add_biases(output, biases)
@@ -173,7 +177,8 @@ class _MlpDown(DirectFunction):
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         up, activation, down, stack, permutation, needs_input_grad = ctx.after
-        hidden, weights, bias_values = saved(ctx)
+        weights, bias_values, *kept = saved(ctx)
+        hidden = ActivationInput(*kept)
         of_addends = (grad_output,) * ctx.addends
         grad_output, request = as_rows(grad_output), down.grad_request()
         biases = _row_biases(bias_values, weights, down.groups)
@@ -208,17 +213,17 @@ class _Activation(DirectFunction):
         ctx.activation, ctx.request = activation, PLAIN.within(groups)
         output, kept = activation_forward(as_rows(hidden), activation, ctx.request, weights)
         origins.append(_Origin(activation, kept, weights, groups))
-        save(ctx, kept, weights)
+        save(ctx, weights, *kept)
         return output.values
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        kept, weights = saved(ctx)
+        weights, *kept = saved(ctx)
         grad_weights = None if weights is None else torch.empty_like(weights)
         grad_hidden, _ = activation_backward(
             as_rows(grad),
-            kept,
+            ActivationInput(*kept),
             ctx.activation,
             ctx.request,
             NOTHING.within(ctx.request.groups),
@@ -234,19 +239,20 @@ class _LinearAfterActivation(DirectFunction):
         ctx: Any, call: GroupedCall, origin: _Origin, x: Tensor, *parameters: Tensor | None
     ) -> Tensor:
         ctx.call, ctx.activation = call, origin.activation
-        save(ctx, origin.kept, origin.weights)
+        save(ctx, origin.weights, *origin.kept)
         return call.forward(cast(x, call.input_request()))
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        call, (kept, weights) = ctx.call, saved(ctx)
+        call, (weights, *kept) = ctx.call, saved(ctx)
         grad = cast(as_rows(grad_output), call.grad_request())
         whole_grad = call.receive_grad(grad)
         grad_input, x = call.input_grad(whole_grad).wait(), EMPTY
         if call.needs_weight_grad:
             requests = (NOTHING.within(call.groups), call.rebuild_request())
-            _, x = activation_backward(grad_input, kept, ctx.activation, *requests, weights)
+            hidden = ActivationInput(*kept)
+            _, x = activation_backward(grad_input, hidden, ctx.activation, *requests, weights)
         grad_weight = call.weight_grad(whole_grad, call.receive_input(x))
         return None, None, grad_input, grad_weight, call.bias_grad(grad)
 

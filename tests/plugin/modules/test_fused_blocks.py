@@ -69,6 +69,15 @@ def test_fused_and_single_layers_give_the_same_bits(shape, precision):
     assert fused_blocks(fused.model) == [2, 2, 1] and fused_blocks(single.model) == [0, 0, 1]
 
 
+@pytest.mark.gpu
+def test_a_large_mlps_shortcut_to_its_gradients_amax_gives_the_same_bits(monkeypatch):
+    monkeypatch.setattr("te_backend.ops.activation.LARGE_INPUT", 0)
+    fused, single = (Trainer(make_model(**LLAMA, **FP8["tensorwise"])) for _ in range(2))
+    for module in single.model.decoder.modules():
+        module.register_forward_hook(lambda *_: None)
+    assert_same_training(fused, single)
+
+
 @pytest.mark.parametrize(
     ("path", "blocks"),
     [
