@@ -52,7 +52,7 @@ struct BiasedRows : WithBias<T> {
 template <typename T>
 struct BiasGradient : WithBias<T> {
   static constexpr int kOutputs = 2;
-  static constexpr unsigned kStripTiles = 4;
+  using RepeatsRows = std::true_type;
   using SumsRows = std::true_type;
 
   float* weight_sums;

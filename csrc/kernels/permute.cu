@@ -8,7 +8,7 @@ template <typename T>
 struct Gathered : NumberedColumns {
   using Element = T;
   static constexpr int kOutputs = 1, kRowsInFlight = 16 / sizeof(T), kResidentBlocks = 4;
-  static constexpr unsigned kStripTiles = 4;
+  using RepeatsRows = std::true_type;
   template <int N>
   struct Inputs {
     Vector<T, N> values;

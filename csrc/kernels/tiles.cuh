@@ -13,9 +13,9 @@
 // If `MeasuresInput` is, `compute` returns a magnitude, and each warp gives its largest to
 //   void store_amax(tile, warp, amax);
 // If `ReadsGroup` is std::true_type, `column` also gets the tile's group, or 0 for spare rows.
-// One that reads each row of its input several times, far apart, has `kStripTiles`. The tiles then
-// go down one strip of that width after another, so that the input's strip stays in L2. The first
-// Output says how the rows are grouped.
+// If `RepeatsRows` is, it reads each row of its input several times, far apart. The tiles then go
+// down one column after another, so that those 128 columns of the input stay in L2.
+// The first Output says how the rows are grouped.
 #pragma once
 
 #include "writer.cuh"
@@ -85,22 +85,10 @@ constexpr bool kReadsGroup<Producer, std::void_t<typename Producer::ReadsGroup>>
     Producer::ReadsGroup::value;
 
 template <typename Producer, typename = void>
-constexpr unsigned kStripTiles = 0;
+constexpr bool kRepeatsRows = false;
 template <typename Producer>
-constexpr unsigned kStripTiles<Producer, std::void_t<decltype(Producer::kStripTiles)>> =
-    Producer::kStripTiles;
-
-// The row and the column of a tile, by its number.
-template <unsigned kStrip>
-__device__ __forceinline__ uint2 locate(unsigned tile, unsigned tile_rows, unsigned tile_cols) {
-  if constexpr (kStrip == 0) {
-    return {tile / tile_cols, tile % tile_cols};
-  } else {
-    const unsigned left = tile / (kStrip * tile_rows) * kStrip;
-    const unsigned width = min(kStrip, tile_cols - left), within = tile - left * tile_rows;
-    return {within / width, left + within % width};
-  }
-}
+constexpr bool kRepeatsRows<Producer, std::void_t<typename Producer::RepeatsRows>> =
+    Producer::RepeatsRows::value;
 
 template <int N, typename Producer>
 __device__ __forceinline__ auto column_of(const Producer& producer, unsigned col, Place place) {
@@ -122,9 +110,10 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
   extern __shared__ uint4 shared[];
 
   const unsigned tile = reverse ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const unsigned tile_cols = (cols + kBlock - 1) / kBlock;
-  const uint2 at = locate<kStripTiles<Producer>>(tile, outputs.at[0].tile_rows, tile_cols);
-  const unsigned first_row = at.x * kBlock, first_col = at.y * kBlock;
+  const unsigned tile_rows = outputs.at[0].tile_rows, tile_cols = (cols + kBlock - 1) / kBlock;
+  constexpr bool kDown = kRepeatsRows<Producer>;
+  const unsigned first_row = (kDown ? tile % tile_rows : tile / tile_cols) * kBlock;
+  const unsigned first_col = (kDown ? tile / tile_rows : tile % tile_cols) * kBlock;
   const unsigned lane = threadIdx.x % kLanesPerRow, col = first_col + lane * kLane;
   const Place place = Place::of(outputs.at[0], first_row / kBlock);
   if (place.end == first_row) return;

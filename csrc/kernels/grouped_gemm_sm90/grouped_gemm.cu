@@ -1,5 +1,8 @@
 // The grouped GEMM: one block an SM, for the whole launch. One thread feeds a ring of stages in
 // shared memory, and two warpgroups each multiply 64 rows of what arrives.
+//
+// It neither gathers rows nor applies the activation. An epilogue idles the tensor cores for about
+// as long as the activation's own kernel runs, and gathered loads starve them in long sums.
 #include "feeder.cuh"
 #include "multiplier.cuh"
 #include "output.cuh"
