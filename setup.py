@@ -64,9 +64,11 @@ class BuildKernels(build_ext):
             output = objects / f"{'_'.join(Path(source).parts[1:])}.o"
             folders = Path(source).parents
             # Kernels take minutes to compile, and include only from their own folder and above.
+            is_for_hopper = folders[0].name.endswith("_sm90")
             is_kernel = Path("csrc/kernels") in folders
             headers = [h for h in extension.depends if not is_kernel or Path(h).parent in folders]
-            chips = ["90a"] if folders[0].name == "grouped_gemm_sm90" else ARCHITECTURES
+            headers += ["csrc/kernels/grouped_gemm_sm90/instructions.cuh"] * is_for_hopper
+            chips = ["90a"] if is_for_hopper else ARCHITECTURES
             targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in chips]
             newest = max(map(os.path.getmtime, [source, __file__, *headers]))
             if self.force or not output.exists() or output.stat().st_mtime < newest:

@@ -1,6 +1,7 @@
 // The Python module.
 #include "casters.h"
 #include "kernels/api.h"
+#include "kernels/attention_sm90/attention.h"
 #include "kernels/gemm.h"
 
 namespace py = pybind11;
@@ -51,6 +52,17 @@ FROM_NAMED_TUPLE(MasterPointers, FIELD(master), FIELD(grad), FIELD(exp_avg), FIE
                  FIELD(weight), FIELD(amax), FIELD(size));
 FROM_NAMED_TUPLE(ShardPointers, FIELD(master), FIELD(amax), FIELD(bytes), FIELD(size));
 FROM_NAMED_TUPLE(ChecksumPointers, FIELD(values), FIELD(sum), FIELD(size));
+FROM_NAMED_TUPLE(AttentionInput, FIELD(values), FIELD(token_stride), FIELD(batch_stride),
+                 FIELD(head_stride), FIELD(tokens), FIELD(heads), FIELD(width), FIELD(ranges),
+                 FIELD(norms), FIELD(rows), FIELD(columns));
+FROM_NAMED_TUPLE(Fp8Attention, FIELD(dtype), FIELD(batch), FIELD(queries), FIELD(keys),
+                 FIELD(heads), FIELD(groups), FIELD(qk_width), FIELD(v_width), FIELD(tile_width),
+                 FIELD(scale), FIELD(before), FIELD(after), FIELD(query_ranges), FIELD(key_ranges),
+                 FIELD(norms), FIELD(counters), FIELD(output), FIELD(lse), FIELD(statistics),
+                 FIELD(e5m2_weights));
+FROM_NAMED_TUPLE(AttentionTiles, FIELD(q), FIELD(q_columns), FIELD(k), FIELD(k_columns), FIELD(v),
+                 FIELD(v_columns), FIELD(grad), FIELD(grad_columns));
+FROM_NAMED_TUPLE(AttentionGrads, FIELD(dq), FIELD(dk), FIELD(dv), FIELD(parts), FIELD(sums));
 FROM_NAMED_TUPLE(Fp8Reference, FIELD(data), FIELD(scales), FIELD(pitch), FIELD(scales_pitch),
                  FIELD(granularity), FIELD(e5m2), FIELD(transposed));
 
@@ -77,6 +89,10 @@ PYBIND11_MODULE(_kernels, module) {
   struct_fields["MasterPointers"] = py::detail::type_caster<MasterPointers>::names();
   struct_fields["ShardPointers"] = py::detail::type_caster<ShardPointers>::names();
   struct_fields["ChecksumPointers"] = py::detail::type_caster<ChecksumPointers>::names();
+  struct_fields["AttentionInput"] = py::detail::type_caster<AttentionInput>::names();
+  struct_fields["Fp8Attention"] = py::detail::type_caster<Fp8Attention>::names();
+  struct_fields["AttentionTiles"] = py::detail::type_caster<AttentionTiles>::names();
+  struct_fields["AttentionGrads"] = py::detail::type_caster<AttentionGrads>::names();
   module.attr("struct_fields") = struct_fields;
   module.def("cast", &te_backend::cast);
   module.def("cast_stack", &cast_stack);
@@ -113,6 +129,10 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("qk_norm_backward", &qk_norm_backward);
   module.def("join_heads", &join_heads);
   module.def("rotate_in_place", &rotate_in_place);
+  module.def("measure_heads", &measure_heads);
+  module.def("cast_heads", &cast_heads);
+  module.def("fp8_attention_forward", &fp8_attention_forward);
+  module.def("fp8_attention_backward", &fp8_attention_backward);
   module.def("scale_rows", &scale_rows);
   module.def("dot_rows", &dot_rows);
   module.def("softmax_statistics", &softmax_statistics);

@@ -65,7 +65,7 @@ PROMISED = {
     "ActivationOffload.summary": "",
     "Attention": (
         "*, causal=True, dropout=0.0, scale=None, deterministic=False, window=(-1, -1), "
-        "bottom_right=False, group=None, exchange='p2p', subgroups=None, softcap=None"
+        "bottom_right=False, group=None, exchange='p2p', subgroups=None, softcap=None, fp8=False"
     ),
     "Attention.forward": (
         "query, key, value, *, packing=None, padding=None, mask=None, bias=None, sinks=None"

@@ -1,13 +1,16 @@
 """Tells the user how the layers that are built from a config will compute."""
 
 import torch
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from megatron_plugin.config import options
 from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.config.known_fields import unknown_settings
 from megatron_plugin.config.recipe import recipe_name
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
+from te_backend.attention import fp8
+from te_backend.attention.problem import Problem
 from te_backend.ops.extension import runs_hopper_kernels, why_no_extension, why_reference
 from te_backend.ops.gemm import EMULATION
 from te_backend.ops.moe.grouped_gemm import LOOP
@@ -34,6 +37,8 @@ def announce(config: TransformerConfig) -> None:
         precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
         precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
     notice(f"linear layers compute in {precision}")
+    if config.fp8_dot_product_attention:
+        notice(_attention_precision(config, device))
     _announce_options(config)
     if unknown := unknown_settings(config):
         notice(
@@ -43,6 +48,25 @@ def announce(config: TransformerConfig) -> None:
     for part, functions in EDITED.items():
         names = ", ".join(dict.fromkeys(name for name, _ in functions))
         notice(f"Megatron's own code runs for the {part}, since no tested release has its {names}")
+
+
+def _attention_precision(config: TransformerConfig, device: int) -> str:
+    """It asks the kernel about a likely call. A real call that the kernel declines says so too."""
+    if not config.fp8:
+        return "fp8_dot_product_attention has no effect without FP8"
+    widths = [config.kv_channels or 0] * 2
+    if isinstance(config, MLATransformerConfig):
+        widths = [config.qk_head_dim + config.qk_pos_emb_head_dim, config.v_head_dim]
+    q, v = (torch.empty(1, 1, 1, n, device=device if device >= 0 else "cpu") for n in widths)
+    problem = Problem(
+        scale=1.0,
+        dropout=config.attention_dropout,
+        kernels=() if compat.enum_name(config.attention_backend) in ("unfused", "local") else None,
+        softcap=getattr(config, "attn_logit_softcapping", None),
+    )
+    if objection := fp8.objection(q, q, v, problem):
+        return f"fp8_dot_product_attention has no effect on training, as the FP8 kernel {objection}"
+    return "attention computes in FP8, except with a KV cache, or where a later line says otherwise"
 
 
 def _fallbacks(config: TransformerConfig, device: int) -> list[str]:

@@ -41,7 +41,6 @@ OFFLOAD_MODULES = (
 # Settings that only TE's modules or kernels act on, each with the values that ask nothing of them.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "fp4": (None,),
-    "fp8_dot_product_attention": (False,),
     "fp8_multi_head_attention": (False,),
     "cross_entropy_mxfp8_grad": (False,),
     "fp8_quantizer_factory": (None,),

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import te_backend
+from megatron_plugin.modules.config_recipe import ConfigRecipe
 from megatron_plugin.modules.layer_kwargs import parameter_kwargs
 from megatron_plugin.modules.masks import (
     MaskClassifier,
@@ -80,6 +81,7 @@ class TEDotProductAttention(te_backend.Attention):
     cp_group = alias("group")
     attention_type = fixed("attention_type", lambda core: "cross" if core._is_cross else "self")
     bottom_right_diagonal = fixed("bottom_right_diagonal", lambda core: None)
+    fp8 = fixed("fp8", lambda core: core.recipe_source.has_fp8_attention())
     load_balancing_strategy = fixed("load_balancing_strategy", lambda core: None)
     qkv_format = fixed("qkv_format", lambda core: "sbhd")
     return_max_logit = fixed(
@@ -115,6 +117,7 @@ class TEDotProductAttention(te_backend.Attention):
             levels = tuple(found) if found else None
         skipped = cast(int | list[int], config.window_attn_skip_freq)  # It takes None too.
         slides = is_layer_window_attention(config.window_size, skipped, layer_number)
+        self.recipe_source = ConfigRecipe(config)
         super().__init__(
             causal="causal" in attn_mask_type.name,
             dropout=config.attention_dropout if attention_dropout is None else attention_dropout,
@@ -125,6 +128,7 @@ class TEDotProductAttention(te_backend.Attention):
             exchange=cp_comm_type if (group or is_dynamic) and cp_comm_type else "p2p",
             subgroups=levels,
             softcap=getattr(config, "attn_logit_softcapping", None),
+            fp8=self.fp8,
         )
         self.current_max_attn_logits: Tensor | None = None  # Megatron reads and resets it.
         self.config, self.attn_mask_type = config, attn_mask_type
@@ -186,7 +190,7 @@ class TEDotProductAttention(te_backend.Attention):
         """As in Megatron's local attention, a full `attention_mask` takes the place of the causal
         rule. A padding mask, or any mask of the `padding_causal` type, adds to that rule.
 
-        Backward is never in FP8, so `bf16_backward` has nothing to change.
+        Megatron passes `bf16_backward` only under settings that are refused.
         """
         kind = compat.enum_name(attn_mask_type or self.attn_mask_type)
         # With a cache Megatron passes no_mask, which is right only for one new and unpadded token.
@@ -223,6 +227,7 @@ class TEDotProductAttention(te_backend.Attention):
     def attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor, packings: Packings) -> Tensor:
         """For packed requests whose queries are their last tokens."""
         problem = self._problem(q, causal=True, bottom_right=True, mask=None, bias=None)
+        problem = problem._replace(fp8=False)  # It would cast the whole cache in each step.
         return self._attend(q, k, v, problem, self.group, packings, None, self._sinks(q))
 
     def _sinks(self, query: Tensor) -> Tensor | None:

@@ -21,7 +21,7 @@ from te_backend.layers.core import LinearCore
 from te_backend.layers.owner import CoreOwner
 
 # Megatron reads these on every pass too, so setting one later must be refused as well.
-_REFUSED_FIELDS = ("fp4", "fp8_dot_product_attention", "fp8_multi_head_attention")
+_REFUSED_FIELDS = ("fp4", "fp8_multi_head_attention")
 _fp8_fields = operator.attrgetter(
     "fp8",
     "fp8_recipe",
@@ -32,16 +32,18 @@ _fp8_fields = operator.attrgetter(
     "first_last_layers_bf16",
     "num_layers_at_start_in_bf16",
     "num_layers_at_end_in_bf16",
+    "fp8_dot_product_attention",
     *_REFUSED_FIELDS,
 )
 
 
 class ConfigRecipe:
-    """A core's `recipe_source`. It is made while the layer is built."""
+    """The `recipe_source` of a core, or of attention. It is made while the layer is built."""
 
     def __init__(self, config: TransformerConfig) -> None:
         self._config, self._fields, self._options = config, _fp8_fields(config), options.selected()
         self._was_built_in_bf16 = is_building_bf16_layer()
+        self._had_fp8_attention = config.fp8_dot_product_attention
         self._has_fp8_weights = config.fp8_param and not are_fp8_parameters_off()
         self._layer_index: int | None = None
         self._suspended: Recipe | None = None  # The recipe that a framework has turned off for now.
@@ -62,23 +64,31 @@ class ConfigRecipe:
             self._suspended = core.recipe
             core.set_recipe(None)
 
+    def has_fp8_attention(self) -> bool:
+        config = self._config
+        if not (config.fp8_dot_product_attention and config.fp8):
+            return False
+        return not (are_fp8_passes_off() or self._stays_in_bf16())
+
+    def _stays_in_bf16(self) -> bool:
+        if self._layer_index is None:
+            return self._was_built_in_bf16
+        return is_first_last_bf16_layer(self._config, self._layer_index)
+
     def _follow_config(self, core: LinearCore) -> None:
         config = self._config
         check_config(config)
-        stays_in_bf16 = (
-            self._was_built_in_bf16
-            if self._layer_index is None
-            else is_first_last_bf16_layer(config, self._layer_index)
-        )
-        recipe = None if stays_in_bf16 else recipe_in(config, self._options)
-        if recipe != core.recipe:
+        recipe = None if self._stays_in_bf16() else recipe_in(config, self._options)
+        if recipe != core.recipe or config.fp8_dot_product_attention != self._had_fp8_attention:
             before, after = (x and weight_scaling(x) for x in (core.recipe, recipe))
             if obstacle := self._obstacle(recasts_weights=bool(before) and after != before):
                 raise Refusal(
                     f"the config's FP8 settings were changed after the model was built, which "
                     f"te-backend does not support with {obstacle}; set them before building it"
                 )
-            core.set_recipe(recipe)
+            if recipe != core.recipe:
+                core.set_recipe(recipe)
+            self._had_fp8_attention = config.fp8_dot_product_attention
             announce(config)
 
     def follow(self, config: TransformerConfig, layer_index: int | None) -> None:
@@ -107,5 +117,6 @@ def configure_core(core: LinearCore, config: TransformerConfig) -> None:
 
 def follow(module: nn.Module, config: TransformerConfig, layer_index: int | None = None) -> None:
     for owner in module.modules():
-        if isinstance(owner, CoreOwner) and isinstance(owner.core.recipe_source, ConfigRecipe):
-            owner.core.recipe_source.follow(config, layer_index)
+        holder = owner.core if isinstance(owner, CoreOwner) else owner
+        if isinstance(source := getattr(holder, "recipe_source", None), ConfigRecipe):
+            source.follow(config, layer_index)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.attention import cudnn, flash, flash4, tiled
+from te_backend.attention import cudnn, flash, flash4, fp8, tiled
 from te_backend.attention.problem import Attended, Grads, Problem
+from te_backend.ops.log import notice
 
 KERNELS = {  # best first
     "flash4": flash4.KERNEL,
@@ -15,6 +16,7 @@ KERNELS = {  # best first
     "tiled": tiled.KERNEL,
 }
 FALLBACK = "tiled"
+FP8 = "fp8"  # It runs only on request, and so is not among the others.
 
 
 class Choice(NamedTuple):
@@ -23,6 +25,8 @@ class Choice(NamedTuple):
 
 
 def choose(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Choice:
+    if problem.fp8 and _runs_in_fp8(q, k, v, problem):
+        return Choice(FP8)
     objections: list[str] = []
     for name, kernel in KERNELS.items():
         if _may_run(name, problem):
@@ -36,9 +40,18 @@ def choose(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Choice:
 
 def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor | None:
     """The output, if cuDNN is the choice and torch's own binding of it takes the problem."""
+    if problem.fp8 and _runs_in_fp8(q, k, v, problem):
+        return None
     if _may_run("flash4", problem) and not flash4.objection(q, k, v, problem):
         return None
     return cudnn.through_torch(q, k, v, problem) if _may_run("cudnn", problem) else None
+
+
+def _runs_in_fp8(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
+    if objection := fp8.objection(q, k, v, problem):
+        dtype = str(q.dtype).removeprefix("torch.")
+        notice(f"some attention computes in {dtype}, because the FP8 kernel {objection}")
+    return not objection
 
 
 def _may_run(name: str, problem: Problem) -> bool:
@@ -51,7 +64,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
     choice = choose(q, k, v, problem)
     if problem.max_logits is not None:
         tiled.raise_max_logits(q, k, problem, problem.max_logits)
-    output, lse, state = KERNELS[choice.kernel].forward(q, k, v, problem)
+    output, lse, state = KERNELS.get(choice.kernel, fp8.KERNEL).forward(q, k, v, problem)
     if choice.kernel != FALLBACK and (blind := problem.blind_rows(q, k)) is not None:
         output, lse = output.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -torch.inf)
     return Attended(output, lse, (choice, state))
@@ -65,7 +78,7 @@ def attend_backward(
     if blind is not None:
         lse = lse.masked_fill(blind, torch.inf)  # makes every weight zero
     result = Attended(output, lse, state)
-    grads = KERNELS[choice.kernel].backward(grad, q, k, v, result, problem)
+    grads = KERNELS.get(choice.kernel, fp8.KERNEL).backward(grad, q, k, v, result, problem)
     if blind is not None:
         grads[0].masked_fill_(blind[..., None], 0)
     return grads

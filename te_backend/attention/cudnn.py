@@ -136,8 +136,7 @@ def _zeros_like(*tensors: Tensor) -> list[Tensor]:
 def _policy(q: Tensor, k: Tensor, problem: Problem) -> str | None:
     if problem.deterministic:
         return "is not deterministic in linear memory"
-    reads_cache = len(q) == 1 or (problem.bottom_right and problem.is_banded)
-    if not problem.differentiated and len(q) < len(k) and reads_cache:
+    if problem.reads_cache(q, k):
         return "would copy a growing cache in each step"
     return None
 

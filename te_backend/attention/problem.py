@@ -26,6 +26,8 @@ class Problem(NamedTuple):
     kernels: tuple[str, ...] | None = None  # those that may run, beside the fallback
     softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
     max_logits: Tensor | None = None  # FP32 [heads], which forward raises to each one's top score
+    fp8: bool = False  # whether to compute in FP8, where that kernel takes the case
+    is_partial: bool = False  # whether backward may get the output of more keys than these
 
     @property
     def is_banded(self) -> bool:
@@ -34,6 +36,12 @@ class Problem(NamedTuple):
     def is_square(self, q: Tensor, k: Tensor) -> bool:
         """Whether each sequence is known to have as many queries as keys."""
         return self.spans[0] is self.spans[1] if self.spans else len(q) == len(k)
+
+    def reads_cache(self, q: Tensor, k: Tensor) -> bool:
+        """Whether this looks like a step of generation."""
+        if self.differentiated or len(q) >= len(k):
+            return False
+        return len(q) == 1 or (self.bottom_right and self.is_banded)
 
     def key_range(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """For each query, the first key that it sees and the one after the last, `mask` apart."""
@@ -69,7 +77,7 @@ class Problem(NamedTuple):
 class Attended(NamedTuple):
     output: Tensor
     lse: Tensor  # FP32 [sequence, batch, heads]: the log of each softmax's denominator
-    state: Any = None  # what it takes to drop the same weights in backward
+    state: Any = None  # what else backward needs, such as the seed of dropout
 
 
 class Kernel(NamedTuple):

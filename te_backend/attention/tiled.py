@@ -11,33 +11,33 @@ SCORES_AT_ONCE = 2**24
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
-    queries, keys, values = _by_group(k, problem, [q], [k, v])
+    queries, keys, values = by_group(k, problem, [q], [k, v])
     output = queries.new_zeros(*queries.shape[:-1], v.shape[3])
     lse, kept = queries.new_full((*queries.shape[:-1], 1), -torch.inf), []
     with torch.autocast(q.device.type, enabled=False):
-        for rows, cols, scores in _scores(q, k, queries, keys, problem):
+        for rows, cols, scores in score_tiles(q, k, queries, keys, problem):
             lse[..., rows, :] = scores.logsumexp(-1, keepdim=True)
-            weights = _weights(scores, lse[..., rows, :])
+            weights = weights_of(scores, lse[..., rows, :])
             if problem.dropout:
                 kept.append(torch.rand_like(weights) >= problem.dropout)
                 weights *= kept[-1] / (1 - problem.dropout)
             output[..., rows, :] = weights @ values[..., cols, :]
-    return Attended(_by_token(output, q), _by_token(lse, lse).squeeze(3), kept)
+    return Attended(by_token(output, q), by_token(lse, lse).squeeze(3), kept)
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
 ) -> Grads:
     by_query = [q, grad, result.output, result.lse.unsqueeze(3)]
-    queries, grads, output, lse, keys, values = _by_group(k, problem, by_query, [k, v])
+    queries, grads, output, lse, keys, values = by_group(k, problem, by_query, [k, v])
     offsets, kept, bias = (grads * output).sum(-1, keepdim=True), iter(result.state), problem.bias
     dq, dk, dv = (torch.zeros_like(x) for x in (queries, keys, values))
     dbias = None
     if bias is not None and bias.requires_grad:
         dbias = torch.zeros_like(bias, dtype=torch.float32)
     with torch.autocast(q.device.type, enabled=False):
-        for rows, cols, scores in _scores(q, k, queries, keys, problem):
-            weights, own_grads = _weights(scores, lse[..., rows, :]), grads[..., rows, :]
+        for rows, cols, scores in score_tiles(q, k, queries, keys, problem):
+            weights, own_grads = weights_of(scores, lse[..., rows, :]), grads[..., rows, :]
             dropped, dweights = weights, own_grads @ values[..., cols, :].mT
             if problem.dropout:
                 factors = next(kept) / (1 - problem.dropout)
@@ -53,14 +53,14 @@ def backward(
             dk[..., cols, :] += (dscores.mT @ queries[..., rows, :]).sum(2, keepdim=True)
             dq[..., rows, :] = dscores @ keys[..., cols, :]
     dq, dk = dq * problem.scale, dk * problem.scale
-    return _by_token(dq, q), _by_token(dk, k), _by_token(dv, v), dbias
+    return by_token(dq, q), by_token(dk, k), by_token(dv, v), dbias
 
 
 def raise_max_logits(q: Tensor, k: Tensor, problem: Problem, highest: Tensor) -> None:
     """A pass of its own, since the fused kernels keep their scores to themselves."""
-    queries, keys = _by_group(k, problem, [q], [k])
+    queries, keys = by_group(k, problem, [q], [k])
     with torch.autocast(q.device.type, enabled=False):
-        for _, _, scores in _scores(q, k, queries, keys, problem):
+        for _, _, scores in score_tiles(q, k, queries, keys, problem):
             if scores.numel():
                 highest.clamp_(min=scores.amax((0, 3, 4)).flatten())
 
@@ -70,7 +70,7 @@ def _capped(queries: Tensor, keys: Tensor, problem: Problem) -> Tensor:
     return scores.div_(cap).tanh_().mul_(cap) if (cap := problem.softcap) else scores
 
 
-def _scores(
+def score_tiles(
     q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, problem: Problem
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     low, high = problem.key_range(q, k)
@@ -101,7 +101,7 @@ def _reach(problem: Problem, rows: slice, q: Tensor, k: Tensor) -> slice:
     return slice(max(rows.start + shift - left, 0), min(rows.stop + shift + right, len(k)))
 
 
-def _weights(scores: Tensor, lse: Tensor) -> Tensor:
+def weights_of(scores: Tensor, lse: Tensor) -> Tensor:
     return scores.sub_(lse.masked_fill(lse == -torch.inf, 0)).exp_()
 
 
@@ -110,7 +110,7 @@ def _tile(matrix: Tensor, rows: slice, cols: slice) -> Tensor:
     return matrix if matrix.shape[3] == 1 else matrix[..., cols]
 
 
-def _by_group(k: Tensor, problem: Problem, *sides: list[Tensor]) -> Iterator[Tensor]:
+def by_group(k: Tensor, problem: Problem, *sides: list[Tensor]) -> Iterator[Tensor]:
     """As FP32 [batch, group, head, sequence, head_dim], with zeros for padding."""
     for tensors, spans in zip(sides, problem.spans or (None, None), strict=True):
         for x in tensors:
@@ -118,7 +118,7 @@ def _by_group(k: Tensor, problem: Problem, *sides: list[Tensor]) -> Iterator[Ten
             yield x.permute(1, 2, 0, 3).float().contiguous().unflatten(1, (k.shape[2], -1))
 
 
-def _by_token(x: Tensor, like: Tensor) -> Tensor:
+def by_token(x: Tensor, like: Tensor) -> Tensor:
     return x.flatten(1, 2).permute(2, 0, 1, 3).to(like.dtype).contiguous()
 
 

@@ -14,7 +14,7 @@ TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_
 
 def is_traceable(q: Tensor, k: Tensor, problem: Problem) -> bool:
     """torch's fused kernels keep their order only under its own flag."""
-    if not is_plain(q, k, problem._replace(mask=None)):
+    if problem.fp8 or not is_plain(q, k, problem._replace(mask=None)):
         return False
     return not problem.deterministic or (
         torch.are_deterministic_algorithms_enabled()

@@ -465,3 +465,12 @@ def test_bad_lengths_are_refused(lengths, longest, slots):
     packing = Packing(sums(lengths, "cpu"), longest, slots and sums(slots, "cpu"))
     with pytest.raises(ValueError, match="cu_seqlens must rise"):
         Attention()(*qkv(10, batch=1), packing=packing)
+
+
+def test_a_negative_scale_takes_the_tiled_kernel(device):
+    """cuDNN would give NaN."""
+    inputs = [torch.randn(20, 2, 2, 64, device=device).bfloat16() for _ in "qkv"]
+    layer = Attention(scale=-0.1)
+    expected = exact(*(x.double() for x in inputs), scale=-0.1)
+    assert error(layer(*inputs), expected) < ROUNDING[torch.bfloat16]
+    assert layer.kernel == "tiled"

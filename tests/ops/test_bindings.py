@@ -2,6 +2,7 @@
 
 import pytest
 
+from te_backend.attention import fp8_hopper
 from te_backend.ops.accumulate_stats import Fp8Reference
 from te_backend.ops.activation import ActivationCall
 from te_backend.ops.adam import AdamArguments, AdamPointers
@@ -24,6 +25,10 @@ STRUCTS = {
     "ActivationCall": ActivationCall,
     "Adam": AdamArguments,
     "AdamPointers": AdamPointers,
+    "AttentionGrads": fp8_hopper.AttentionGrads,
+    "AttentionInput": fp8_hopper.AttentionInput,
+    "AttentionTiles": fp8_hopper.AttentionTiles,
+    "Fp8Attention": fp8_hopper.Fp8Attention,
     "Fp8Reference": Fp8Reference,
     "GemmData": GemmData,
     "GemmMatrix": GemmMatrix,

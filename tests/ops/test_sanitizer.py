@@ -155,6 +155,21 @@ def masters(size, offset, grad_dtype, device):
     checksums([update.weight])
 
 
+def fp8_attention(device):
+    for tokens, heads, width, packed in (
+        (1, 2, 8, False),
+        (130, 4, 72, True),
+        (4200, 1, 128, False),  # The keys' sums take three runs.
+    ):
+        q, k, v = (
+            torch.randn(tokens, 1, n, width, device=device).bfloat16() for n in (heads, 1, 1)
+        )
+        lengths = torch.tensor([0, 5, 5, 120], device=device)
+        layer, packing = te_backend.Attention(fp8=True), te_backend.Packing(lengths)
+        layer(q.requires_grad_(), k, v, packing=packing if packed else None).sum().backward()
+        assert q.grad.isfinite().all()
+
+
 def leave_out_cublaslt():
     """racecheck finds hazards in cuBLASLt's Hopper kernels, and crashes if told to skip them."""
     reference = gemm._reference
@@ -186,6 +201,7 @@ def small_cases(device):
         for gated in (False, True):
             one_layer(te_backend.TensorwiseScaling(), 133, 24, 136, 8, gated, device)
         experts(te_backend.TensorwiseScaling(), 648, 136, device)
+    fp8_attention(device)
     for router in (Router(3), Router(4, sigmoid=True, groups=7, top_groups=2)):
         logits = torch.randn(5, 35, device=device).bfloat16().requires_grad_()
         route(logits, router, torch.randn(35, device=device))[0].sum().backward()

@@ -23,7 +23,7 @@ from megatron.training.utils import get_blend_and_blend_per_split
 from torch import Tensor
 
 from megatron_plugin.cli.pretrain import batches
-from megatron_plugin.cli.pretrain.job import Job, Loss, is_hybrid
+from megatron_plugin.cli.pretrain.job import Job, Loss, add_flags, is_hybrid
 from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules import specs
 from megatron_plugin.patches.targets import HYBRID
@@ -49,9 +49,9 @@ SPIKE = 10  # A loss that is so many times the largest so far is a spike, as in 
 
 def parse_flags() -> Namespace:
     if hasattr(arguments, "parse_and_validate_args"):
-        return arguments.parse_and_validate_args()
+        return arguments.parse_and_validate_args(extra_args_provider=add_flags)
     # This `pretrain` parses the flags itself, so these are a copy that is only checked.
-    args = arguments.parse_args()
+    args = arguments.parse_args(add_flags)
     if args.use_checkpoint_args:
         load_args_from_checkpoint(args, load_arg="pretrained_checkpoint")
         load_args_from_checkpoint(args)
@@ -73,6 +73,8 @@ def job_from(args: Namespace) -> Job:
         train_valid_test_dataset_provider=_datasets,
         model_type=ModelType.encoder_or_decoder,
     )
+    if not hasattr(arguments, "parse_and_validate_args"):
+        start = partial(start, extra_args_provider=add_flags)
     model = None
     if builds_models:
         kind = "hybrid" if is_hybrid(args) else "gpt"

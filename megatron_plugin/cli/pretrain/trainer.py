@@ -12,11 +12,11 @@ from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 
 from megatron_plugin.cli.pretrain import batches
-from megatron_plugin.cli.pretrain.job import Job
+from megatron_plugin.cli.pretrain.job import Job, add_flags
 
 
 def parse_flags() -> Namespace:
-    return parse_and_validate_args()
+    return parse_and_validate_args(extra_args_provider=add_flags)
 
 
 def job_from(args: Namespace) -> Job:

@@ -85,6 +85,7 @@ def across(
 ) -> tuple[Tensor, Choice]:
     ranks, (of_queries, of_keys) = group.size(), packings or (None, None)
     problem = problem._replace(differentiated=True)  # Or evaluation would take pieces for a cache.
+    problem = problem._replace(is_partial=exchange.endswith("p2p"))
     queries = Zigzag.of(q, ranks, of_queries)
     keys = queries if _is_one(packings, q, k) else Zigzag.of(k, ranks, of_keys)
     if problem.is_banded and keys is not queries:

@@ -26,7 +26,7 @@ class Attention(nn.Module):
 
     Keys and values may have fewer heads than queries; each then serves a group of queries. Values
     may have a head dimension of their own. A query that sees no key gives zeros. After an eager
-    call, `kernel` names what ran: "flash4", "cudnn", "flash" or "tiled".
+    call, `kernel` names what ran: "fp8", "flash4", "cudnn", "flash" or "tiled".
 
     Args:
         causal: Lets position i see keys 0 to i only.
@@ -46,6 +46,8 @@ class Attention(nn.Module):
             heads, and the ring of ranks that have its place in each run.
         softcap: Turns each scaled score into `softcap * tanh(score / softcap)`, before any bias.
             Only the "flash4" and "tiled" kernels have it.
+        fp8: Computes forward and backward in FP8, on Hopper and on the CPU. A case that the FP8
+            kernel does not take keeps the inputs' dtype, and rank 0 says why.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Attention(nn.Module):
         exchange: CpCommType = "p2p",
         subgroups: Subgroups | None = None,
         softcap: float | None = None,
+        fp8: bool = False,
     ) -> None:
         super().__init__()
         if not 0 <= dropout < 1:
@@ -76,7 +79,7 @@ class Attention(nn.Module):
         self.causal, self.dropout, self.scale = causal, dropout, scale
         self.deterministic, self.window, self.bottom_right = deterministic, window, bottom_right
         self.group, self.exchange, self.subgroups = group, exchange, subgroups
-        self.softcap = softcap
+        self.softcap, self.fp8 = softcap, fp8
         self.kernel: str | None = None
         self._kernels: tuple[str, ...] | None = None
 
@@ -112,8 +115,9 @@ class Attention(nn.Module):
         self, q: Tensor, causal: bool, bottom_right: bool, mask: Tensor | None, bias: Tensor | None
     ) -> Problem:
         left, right = (None if side < 0 else side for side in self.window)
+        scale = q.shape[-1] ** -0.5 if self.scale is None else float(self.scale)
         return Problem(
-            scale=q.shape[-1] ** -0.5 if self.scale is None else float(self.scale),
+            scale=scale,
             left=left,
             right=0 if causal else right,
             bottom_right=bottom_right,
@@ -123,8 +127,9 @@ class Attention(nn.Module):
             deterministic=self.deterministic or torch.are_deterministic_algorithms_enabled(),
             # A checkpoint's first pass has gradients off, and must pick its recompute's kernel.
             differentiated=self.training or torch.is_grad_enabled(),
-            kernels=self._kernels,
+            kernels=self._kernels if scale > 0 else (),  # Fused kernels mask before they scale.
             softcap=self.softcap,
+            fp8=self.fp8,
         )
 
     def _attend(

@@ -131,7 +131,7 @@ def test_the_head_follows_a_change_of_the_config():
     assert not torch.equal(losses_of(fused), before)
 
 
-@pytest.mark.parametrize(("name", "value"), [("fp4", "e2m1"), ("fp8_dot_product_attention", True)])
+@pytest.mark.parametrize(("name", "value"), [("fp4", "e2m1"), ("fp8_multi_head_attention", True)])
 def test_a_refused_setting_is_refused_after_the_build_too(name, value):
     model = build()
     setattr(model.config, name, value)
