@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from te_backend.layers.unmodified import STOCK_PACKAGES, is_from
 from te_backend.ops.cast import sum_rows
+from te_backend.ops.extension import device_stream
 
 _capturing_for_ddp = False  # a global, since backward runs on autograd's threads
 # By a parameter's id, since its attributes are saved with it. A group keeps its parameters alive.
@@ -60,14 +61,14 @@ def main_grad_of(parameter: Tensor, accumulate: bool) -> Tensor | None:
 def placeholder_grad(parameter: Tensor) -> Tensor | None:
     """What autograd gets once the true gradient is in `main_grad`.
 
-    To reduce, Megatron's DDP needs a tensor: only then does autograd make its hook wait for our
-    stream. Both kinds of zeros take no memory and no kernel. Sparse ones suit any DDP, but cost the
-    host more.
+    Megatron's DDP needs a tensor to reduce, and only for a tensor does autograd make its hook wait
+    for a side stream. Both kinds of zeros take no memory and no kernel. Sparse ones suit any DDP,
+    but cost the host more.
     """
     if _capturing_for_ddp or not _is_under_ddp(parameter):
         return None
     buckets = _bucket_groups.get(id(parameter))
-    if buckets is not None and not buckets.is_last_microbatch:
+    if buckets is not None and not (buckets.is_last_microbatch or _is_on_side_stream(parameter)):
         return None
     if getattr(parameter, "ddp_skips_zero_tensors", False) and not getattr(
         parameter, "zero_out_wgrad", False
@@ -141,6 +142,10 @@ def _has_foreign_node_hooks(parameter: Tensor) -> bool:
             after = _node_post_hooks[key] = handle.hooks_dict_ref()
     # Stock hooks, DDP's above all, know that a gradient may be a placeholder.
     return bool(before) or not all(is_from(hook, STOCK_PACKAGES) for hook in after.values())
+
+
+def _is_on_side_stream(parameter: Tensor) -> bool:
+    return parameter.is_cuda and device_stream(parameter)[1] != 0
 
 
 def _is_under_ddp(parameter: Tensor) -> bool:
