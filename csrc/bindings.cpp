@@ -113,6 +113,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("activation_backward", &activation_backward);
   module.def("plan_groups", &plan_groups);
   module.def("upload_addresses", &upload_addresses);
+  module.def("stack_vectors", &stack_vectors);
   module.def("router_forward", &router_forward);
   module.def("router_backward", &router_backward);
   module.def("split_floats", &split_floats);

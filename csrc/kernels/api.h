@@ -229,6 +229,9 @@ void activation_backward(DeviceStream stream, Matrix shape, ActivationCall call,
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
 void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report);
 void upload_addresses(DeviceStream stream, const std::vector<Address>& addresses, Address table);
+// Copies one vector of `size` elements for each group into the rows of a matrix.
+void stack_vectors(DeviceStream stream, DType dtype, const std::vector<Address>& vectors, int size,
+                   Address stack);
 
 // All matrices are [tokens, experts]. With `keeps_all`, the weights and their gradient are FP32.
 void router_forward(DeviceStream stream, Matrix shape, Router router, Address logits, Address bias,

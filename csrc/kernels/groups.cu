@@ -1,4 +1,4 @@
-// Turns counts into spans, and puts the addresses of each group's tensors on the device.
+// Turns counts into spans, and gathers the addresses of each group's tensors, or its vectors.
 #include "groups.cuh"
 
 namespace te_backend {
@@ -52,6 +52,17 @@ __global__ void upload_kernel(const __grid_constant__ Addresses addresses, Addre
   table[threadIdx.x] = addresses.at[threadIdx.x];
 }
 
+// A block takes one vector.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    stack_kernel(const __grid_constant__ Addresses vectors, int size, T* stack) {
+  wait_for_earlier_kernels();
+  const T* vector = vectors.at[blockIdx.x].as<T>();
+#pragma unroll 4
+  for (int i = threadIdx.x; i < size; i += kThreads)
+    *element(stack, blockIdx.x, size, i) = vector[i];
+}
+
 }  // namespace
 
 void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, Address report) {
@@ -63,6 +74,16 @@ void plan_groups(DeviceStream stream, Address counts, int rows, Groups groups, A
 void upload_addresses(DeviceStream stream, const std::vector<Address>& addresses, Address table) {
   const DeviceGuard guard(stream.device);
   launch(stream, upload_kernel, 1, addresses.size(), 0, Addresses(addresses), table.as<Address>());
+}
+
+void stack_vectors(DeviceStream stream, DType dtype, const std::vector<Address>& vectors, int size,
+                   Address stack) {
+  const DeviceGuard guard(stream.device);
+  dispatch(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch(stream, stack_kernel<T>, vectors.size(), kThreads, 0, Addresses(vectors), size,
+           stack.as<T>());
+  });
 }
 
 }  // namespace te_backend

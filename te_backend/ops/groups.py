@@ -12,8 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_backend.ops.checks import LONGEST_SIDE
-from te_backend.ops.extension import device_stream, is_capturing, kernels, why_reference
+from te_backend.ops.checks import LONGEST_SIDE, check_float
+from te_backend.ops.extension import (
+    DTYPE_CODES,
+    device_stream,
+    is_capturing,
+    kernels,
+    runs_kernels,
+    why_reference,
+)
 from te_backend.ops.memory import new_matrix, new_vector
 from te_backend.ops.quantized import BLOCK, Fp8Matrix, Granularity, blocks, padded
 
@@ -119,6 +126,22 @@ def addresses_of(name: str, tensors: Sequence[Tensor], partner: Tensor) -> list[
                 f"{first.dtype} on {partner.device}, with shape {tuple(first.shape)}"
             )
     return [tensor.data_ptr() for tensor in tensors]
+
+
+def stack_vectors(vectors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack` of one vector for each group, in one launch however many there are."""
+    first = vectors[0]
+    check_float("a parameter", first)
+    addresses = addresses_of("parameter", vectors, first)
+    if first.dim() != 1 or first.numel() > LONGEST_SIDE:
+        raise ValueError(f"the parameters have shape {tuple(first.shape)}; pass vectors")
+    if not runs_kernels(first):
+        return torch.stack(list(vectors))
+    size = first.numel()
+    stack = new_matrix(first, len(vectors), size, first.dtype)
+    code = DTYPE_CODES[first.dtype]
+    kernels().stack_vectors(device_stream(first), code, addresses, size, stack.data_ptr())
+    return stack
 
 
 def windows(

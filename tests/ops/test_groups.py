@@ -16,7 +16,7 @@ from support.numerics import (
 from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
 from te_backend.ops.cast import cast, cast_stack, sum_groups
-from te_backend.ops.groups import MOST_GROUPS, Groups, raise_if_bad_counts
+from te_backend.ops.groups import MOST_GROUPS, Groups, raise_if_bad_counts, stack_vectors
 from te_backend.ops.moe.biases import RowBiases, add_biases, biases_backward
 from te_backend.ops.moe.grouped_gemm import cut
 from te_backend.ops.moe.permute import permute, unpermute
@@ -138,6 +138,16 @@ def test_permute_and_unpermute(device, tokens, experts, cols):
     grads = [*grads[:2], grads[2][:used]]
     wanted_grads = [*wanted_grads[:2], wanted_grads[2][:used]]
     assert max(map(error, (found, *grads), (wanted, *wanted_grads))) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("count", "size"), [(1, 1), (3, 0), (5, 2881), (1024, 7)])
+def test_vectors_are_stacked(device, count, size, dtype):
+    vectors = torch.randn(count, size + 1, device=device).to(dtype)[:, 1:]
+    poison_free_memory(device)
+    assert torch.equal(stack_vectors(vectors.unbind()), vectors)
+    with pytest.raises(ValueError, match="parameter 1 is"):
+        stack_vectors([vectors[0], vectors[0].double()])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from te_backend.layers.differentiation import DirectFunction, first_order_only
 from te_backend.layers.gradients import main_grads_of, placeholder_grads
-from te_backend.ops.cast import cast_stack
-from te_backend.ops.operand import PLAIN
+from te_backend.ops.groups import stack_vectors
 
 
 class GradientWriter(Protocol):
@@ -69,7 +68,7 @@ class _Stacked(DirectFunction):
         ctx.members, first = members, members[0]
         ctx.set_materialize_grads(False)
         if first.dim() == 1:
-            return cast_stack(members, PLAIN).values
+            return stack_vectors(members)
         shape = (len(members), *first.shape)
         return torch.empty_strided(shape, (0, 0, 0), dtype=first.dtype, device=first.device)
 
