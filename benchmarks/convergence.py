@@ -28,14 +28,12 @@ FP8 = {
     "tensorwise": "--fp8-format hybrid --fp8-recipe tensorwise",
     "blockwise": "--fp8-format e4m3 --fp8-recipe blockwise",
 }
-FP8_ATTENTION = "--fp8-dot-product-attention"
 RUNS = {  # name: (flags, options file); JSON is YAML too
     "BF16": ("", ""),
     "BF16, second seed": ("--seed 4321", ""),
     **{name: (flags, "") for name, flags in FP8.items()},
     **{f"{name}, all opt-ins": (flags, json.dumps(OPT_INS["all"])) for name, flags in FP8.items()},
-    "delayed, FP8 attention": (f"{FP8['delayed']} {FP8_ATTENTION}", ""),
-    "tensorwise, FP8 attention": (f"{FP8['tensorwise']} {FP8_ATTENTION}", ""),
+    "delayed, FP8 attention": (f"{FP8['delayed']} --fp8-dot-product-attention", ""),
 }
 
 

@@ -52,7 +52,9 @@ WORKLOADS = {
         moe_router_dtype="fp32", moe_token_dispatcher_type="alltoall")),
 }  # fmt: skip
 KERNEL_KINDS = {
-    "attention": re.compile("sdpa|flash|fmha|cudnn.*(fprop|bprop|bwd|dot_do_o|convert_dq)", re.I),
+    "attention": re.compile(
+        "attention::|sdpa|flash|fmha|cudnn.*(fprop|bprop|bwd|dot_do_o|convert_dq)", re.I
+    ),
     "gemm": re.compile("nvjet|gemm|cutlass|xmma", re.I),
 }
 

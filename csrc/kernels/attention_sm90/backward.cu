@@ -29,6 +29,7 @@ template <typename P>
 struct QueryGrad : P {
   using P::kRows, P::kStep, P::kWidth;
   static constexpr int heads_each = 1;
+  static constexpr bool kThreadsReadStages = false;
   struct alignas(1024) Resident {
     uint8_t q[kRows * kWidth], grad[kRows * kWidth];
   };
@@ -156,6 +157,7 @@ struct KeyGrad : P {
   static_assert(kRows == kTile, "the size of the scratch sums assumes it");
   // The tensor cores keep only about 14 bits of an FP8 sum, so long sums are cut into runs.
   static constexpr int kRun = 2048 / kStep;
+  static constexpr bool kThreadsReadStages = true;  // for the statistics
   struct alignas(1024) Resident {
     uint8_t k[kRows * kWidth], v[kRows * kWidth];
   };

@@ -15,6 +15,7 @@ struct Forward : P {
   using P::kRows, P::kStep, P::kWidth;
   static_assert(kStep == kTile, "the reference scales the weights of so many keys together");
   static constexpr int heads_each = 1;
+  static constexpr bool kThreadsReadStages = false;
   struct alignas(1024) Resident {
     uint8_t q[kRows * kWidth];
   };

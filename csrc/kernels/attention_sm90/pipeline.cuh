@@ -107,8 +107,8 @@ __device__ void copy_tiles(const Pass& pass, Shared<Pass>& shared) {
     const Work work = next_work(pass);
     const auto copy_stage = [&](int tile, int head) {
       shared.empty[stage.slot].wait(stage.parity ^ 1);
-      if (is_elected())
-        pass.load(shared.stages[stage.slot], work, tile, head, shared.full[stage.slot]);
+      Barrier& full = shared.full[stage.slot];
+      if (is_elected()) pass.load(shared.stages[stage.slot], work, tile, head, full);
       stage.advance();
     };
     if (work.head >= 0) copy_stage(0, 0);  // This need not wait for earlier work to end.
@@ -176,8 +176,7 @@ class Worker {
     }
     // Reading the work again spares registers for what only its end needs.
     const Work done = shared_.works[resident_.slot];
-    __syncwarp();
-    release(shared_.resident_empty[resident_.slot]);
+    arrive(shared_.resident_empty[resident_.slot]);
     add_last(sums, count - 1);
     sums.write(pass_, done, count);
   }
@@ -201,7 +200,7 @@ class Worker {
       shared_.full[next.slot].wait(next.parity);
       wait_for_products<0>();
     }
-    if constexpr (kAddsPrevious) release(shared_.empty[stage_.previous()]), sums.add(part);
+    if constexpr (kAddsPrevious) release_previous(), sums.add(part);
     sums.finish(scores, stage);
     if constexpr (kAddsPrevious) sums.end_step(pass_, index);
     stage_.advance();
@@ -211,13 +210,15 @@ class Worker {
     typename Sums::Part part;
     begin_products(), sums.multiply(part, shared_.stages[stage_.previous()], index);
     commit_products(), wait_for_products<0>();
-    release(shared_.empty[stage_.previous()]), sums.add(part);
+    release_previous(), sums.add(part);
   }
 
-  __device__ static void release(Barrier& barrier) {
-    if (is_elected()) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier.address()) : "memory");
-    }
+  // Each thread answers for its own reads. For those of the tensor cores, one lane is enough.
+  __device__ void release_previous() {
+    if (Pass::kThreadsReadStages || is_elected()) arrive(shared_.empty[stage_.previous()]);
+  }
+  __device__ static void arrive(Barrier& barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier.address()) : "memory");
   }
 
   const Pass& pass_;
@@ -235,9 +236,10 @@ __global__ void __launch_bounds__(Pass::kComputing + kWarpgroup, 1)
   constexpr int kWarps = Pass::kComputing / 32;
   if (threadIdx.x == 0) {
     for (Barrier& barrier : shared.resident_full) barrier.reset(1);
-    for (Barrier& barrier : shared.resident_empty) barrier.reset(kWarps);
+    for (Barrier& barrier : shared.resident_empty) barrier.reset(Pass::kComputing);
     for (Barrier& barrier : shared.full) barrier.reset(1);
-    for (Barrier& barrier : shared.empty) barrier.reset(kWarps);
+    constexpr int kReaders = Pass::kThreadsReadStages ? Pass::kComputing : kWarps;
+    for (Barrier& barrier : shared.empty) barrier.reset(kReaders);
   }
   __syncthreads();
   wait_for_earlier_kernels();
