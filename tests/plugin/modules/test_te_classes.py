@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ from support.models import (
 from support.numerics import error
 from support.ranks import run_ranks
 from support.releases import has_field, require
+
+from te_backend.layers import core
+from te_backend.ops import gemm
 
 pytestmark = [pytest.mark.usefixtures("megatron"), pytest.mark.every_release]
 
@@ -341,3 +345,22 @@ def test_tensor_parallel_attributes_and_the_norms_output():
         expected.square().sum().backward()
         assert error(torch.cat([mine[0], its[0]], -1), expected) < 1e-5
         assert error(torch.cat([mine[1], its[1]]), x.grad) < 1e-4
+
+
+def gemms_that_may_be_tuned():
+    start_megatron(2)
+    found = {}
+    for name in ("TELinear", "TEColumnParallelLinear"):
+        layer = build(
+            name, seeded_config(**FP32, tensor_model_parallel_size=2, deterministic_mode=False)
+        )
+        spy = mock.Mock(wraps=gemm.gemm)
+        with mock.patch.object(gemm, "gemm", spy), mock.patch.object(core, "gemm", spy):
+            layer(tokens(4, 16).requires_grad_())[0].sum().backward()
+        found[name] = [not call.kwargs["deterministic"] for call in spy.call_args_list]
+    return found
+
+
+def test_no_ranks_timings_choose_a_replicated_layers_algorithm():
+    found = run_ranks(2, gemms_that_may_be_tuned)[0]
+    assert found == {"TELinear": [False] * 3, "TEColumnParallelLinear": [True] * 3}
