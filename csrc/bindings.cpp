@@ -34,7 +34,7 @@ FROM_NAMED_TUPLE(GemmMatrix, FIELD(dtype), FIELD(rows), FIELD(cols), FIELD(data)
 FROM_NAMED_TUPLE(ActivationCall, FIELD(function), FIELD(gated), FIELD(gate), FIELD(input),
                  FIELD(input_scales), FIELD(bias), FIELD(weights), FIELD(tile_amax));
 FROM_NAMED_TUPLE(Norm, FIELD(weight), FIELD(bias), FIELD(mean), FIELD(rstd), FIELD(zero_centered));
-FROM_NAMED_TUPLE(RowShares, FIELD(total), FIELD(whole), FIELD(pieces));
+FROM_NAMED_TUPLE(RowShares, FIELD(long_blocks), FIELD(short_blocks));
 FROM_NAMED_TUPLE(Rotation, FIELD(angles), FIELD(width), FIELD(interleaved), FIELD(inverse),
                  FIELD(magnitude));
 FROM_NAMED_TUPLE(HeadNorm, FIELD(weight), FIELD(bias), FIELD(weight_sums), FIELD(bias_sums),

@@ -202,12 +202,10 @@ void norm_forward(DeviceStream stream, Matrix shape, Address input, Address adde
                   Norm norm, float epsilon, OutputPointers pointers);
 void norm_rebuild(DeviceStream stream, Matrix shape, Address input, Norm norm,
                   OutputPointers pointers);
-// The rows are dealt in turns to `total` shares. The first `whole` take a block each, and each of
-// the others is cut into `pieces` blocks, which start wherever an SM comes free.
+// The long blocks start at once. The short ones have half as many rows each, and start wherever an
+// SM comes free.
 struct RowShares {
-  int total, whole, pieces;
-
-  int blocks() const { return whole + (total - whole) * pieces; }
+  int long_blocks, short_blocks;
 };
 
 void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Address input,

@@ -44,9 +44,8 @@ class NormPointers(NamedTuple):
 class RowShares(NamedTuple):
     """The struct of this name in csrc/kernels/api.h."""
 
-    total: int
-    whole: int
-    pieces: int
+    long_blocks: int
+    short_blocks: int
 
 
 def norm_forward(
@@ -103,7 +102,7 @@ def norm_backward(
         grad_input = grad_input if grad_residual is None else grad_input + grad_residual
         return grad_input, sums[0], None if norm.bias is None else sums[1]
     shares = _row_shares(x.get_device(), rows, cols)
-    blocks = shares.whole + (shares.total - shares.whole) * shares.pieces
+    blocks = shares.long_blocks + shares.short_blocks
     grad_input = torch.empty_like(x)
     weight_sums = torch.empty(blocks, cols, dtype=torch.float32, device=x.device)
     bias_sums = None if norm.bias is None else torch.empty_like(weight_sums)
@@ -153,11 +152,12 @@ def _describe(norm: Norm, saved: NormInput) -> NormPointers:
 
 
 def _row_shares(device: int, rows: int, cols: int) -> RowShares:
-    """A share for each block that the GPU has room for. NCCL may hold some SMs, so the last shares
-    come in pieces for whichever SM is free. Each block has sums of its own, so no bit changes."""
+    """NCCL may hold some SMs, so the long blocks leave room for it, and short ones take the last
+    rows. Each block has rows and sums of its own, so no bit depends on where or when it runs."""
     # The backward kernel's registers leave room for 512 threads on a multiprocessor.
-    total = min(rows, _multiprocessors(device) * (1 + (cols <= 4096)))
-    return RowShares(total, whole=total - total // 4, pieces=3)
+    room = min(rows, _multiprocessors(device) * (1 + (cols <= 4096)))
+    long_blocks = room * 13 // 16
+    return RowShares(long_blocks, short_blocks=2 * (room - long_blocks))
 
 
 @functools.cache
