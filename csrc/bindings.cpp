@@ -118,6 +118,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("router_backward", &router_backward);
   module.def("split_floats", &split_floats);
   module.def("route", &route);
+  module.def("reorder_chunks", &reorder_chunks);
   module.def("spread_over_choices", &spread_over_choices);
   module.def("permute", &permute);
   module.def("unpermute", &unpermute);

@@ -242,6 +242,10 @@ void split_floats(DeviceStream stream, Address values, int rows, int cols, Addre
 // Fills the fields of a TokenPermutation, from [tokens, experts] booleans.
 void route(DeviceStream stream, Address chosen, int tokens, int experts, int rows,
            Address token_of_row, Address row_of_choice, Address choice_of_row, Address counts);
+// The same, from the int64 sizes of consecutive chunks and their new order.
+void reorder_chunks(DeviceStream stream, Address sizes, Address order, int chunks, int rows,
+                    Address token_of_row, Address row_of_choice, Address choice_of_row,
+                    Address counts);
 void spread_over_choices(DeviceStream stream, Address per_row, int rows, Address row_of_choice,
                          int64_t choices, Address per_choice);
 

@@ -107,7 +107,9 @@ void unpermute(DeviceStream stream, Matrix shape, Address rows, Address row_of_c
                Address weights, RowBiases biases, Address first_addend, Address second_addend,
                int token_count, Address tokens) {
   const DeviceGuard guard(stream.device);
-  const int threads = std::min<int>(kMostThreads, round_up(ceil_div(shape.cols, kLane), 32));
+  // A token with one row gives a thread a single load, too little beside looking that row up.
+  const int cols_each = experts == 1 ? 4 * kLane : kLane;
+  const int threads = std::min<int>(kMostThreads, round_up(ceil_div(shape.cols, cols_each), 32));
   const bool whole =
       shape.cols % kLane == 0 && aligned(rows, tokens, biases.values, first_addend, second_addend);
   dispatch(shape.dtype, [&](auto zero) {

@@ -249,6 +249,23 @@ def test_chunks_change_places(device):
     assert torch.equal(unpermute(moved, routing), x)
 
 
+@pytest.mark.parametrize(("chunks", "longest", "spare"), [(2500, 5, 0), (3, 3000, 7), (4, 1, 0)])
+def test_many_long_or_empty_chunks_and_spare_rows(device, chunks, longest, spare):
+    sizes, order = torch.randint(longest, (chunks,)), torch.randperm(chunks)
+    rows = int(sizes.sum()) + spare
+    *parts, rest = torch.arange(rows).split([*sizes.tolist(), spare])
+    wanted = torch.cat([*(parts[index] for index in order), rest])
+    routing = TokenPermutation.of_chunks(sizes.to(device), order.to(device), rows)
+    assert routing.token_of_row.tolist() == routing.choice_of_row.tolist() == wanted.tolist()
+    assert routing.row_of_choice[:, 0].tolist() == wanted.argsort().tolist()
+    assert routing.counts.tolist() == sizes[order].tolist()
+
+
+def test_chunks_that_claim_too_many_rows_name_no_missing_token(device):
+    sizes, order = (torch.tensor(v, device=device) for v in ([5, 900, 2], [2, 0, 1]))
+    assert set(TokenPermutation.of_chunks(sizes, order, 9).token_of_row.tolist()) <= set(range(9))
+
+
 @pytest.mark.parametrize(
     ("counts", "message"),
     [

@@ -36,12 +36,7 @@ class TokenPermutation(NamedTuple):
         if not runs_kernels(chosen):
             return _reference(chosen, rows)
         chosen = chosen.contiguous()
-        permutation = cls(
-            new_vector(chosen, rows, torch.int32),
-            new_matrix(chosen, tokens, experts, torch.int32),
-            new_vector(chosen, rows, torch.int64),
-            new_vector(chosen, experts, torch.int64),
-        )
+        permutation = cls._empty(tokens, experts, rows, experts, chosen)
         tables = (table.data_ptr() for table in permutation)
         kernels().route(device_stream(chosen), chosen.data_ptr(), tokens, experts, rows, *tables)
         return permutation
@@ -49,13 +44,28 @@ class TokenPermutation(NamedTuple):
     @classmethod
     def of_chunks(cls, sizes: Tensor, order: Tensor, rows: int) -> "TokenPermutation":
         """Puts consecutive chunks, whose sizes add up to `rows`, into a new order."""
-        counts = sizes[order]
-        ends, new_ends = sizes.cumsum(0), counts.cumsum(0)
-        numbers = torch.arange(rows, device=sizes.device)
-        chunk = torch.searchsorted(new_ends[:-1], numbers, right=True)
-        source = (numbers + (ends[order] - new_ends)[chunk]).clamp_(0, max(rows - 1, 0))
-        target = torch.full_like(numbers, -1).scatter_(0, source, numbers)
-        return cls(source.int(), target.int()[:, None], source, counts)
+        if rows > LONGEST_SIDE:
+            raise ValueError(f"keep the {rows} rows within {LONGEST_SIDE}")
+        sizes, order, chunks = sizes.long().contiguous(), order.long().contiguous(), len(sizes)
+        check_tensor("the chunks' sizes", sizes, (chunks,), sizes)
+        check_tensor("the chunks' order", order, (chunks,), sizes)
+        if not runs_kernels(sizes):
+            return _reference_of_chunks(sizes, order, rows)
+        permutation = cls._empty(rows, 1, rows, chunks, sizes)
+        inputs = sizes.data_ptr(), order.data_ptr(), chunks, rows
+        kernels().reorder_chunks(device_stream(sizes), *inputs, *map(Tensor.data_ptr, permutation))
+        return permutation
+
+    @classmethod
+    def _empty(
+        cls, tokens: int, choices: int, rows: int, groups: int, like: Tensor
+    ) -> "TokenPermutation":
+        return cls(
+            new_vector(like, rows, torch.int32),
+            new_matrix(like, tokens, choices, torch.int32),
+            new_vector(like, rows, torch.int64),
+            new_vector(like, groups, torch.int64),
+        )
 
     def check(self, tokens: int, rows: int, like: Tensor) -> None:
         experts = self.row_of_choice.shape[-1]
@@ -92,3 +102,14 @@ def _reference(chosen: Tensor, rows: int) -> TokenPermutation:
         choice_of_row,
         chosen.sum(0),
     )
+
+
+def _reference_of_chunks(sizes: Tensor, order: Tensor, rows: int) -> TokenPermutation:
+    counts = sizes[order]
+    ends, new_ends = sizes.cumsum(0), counts.cumsum(0)
+    numbers = torch.arange(rows, device=sizes.device)
+    shifts = F.pad(ends[order] - new_ends, (0, 1))  # Rows that are left over stay in place.
+    source = numbers + shifts[torch.searchsorted(new_ends, numbers, right=True)]
+    source.clamp_(0, max(rows - 1, 0))
+    target = torch.full_like(numbers, -1).scatter_(0, source, numbers)
+    return TokenPermutation(source.int(), target.int()[:, None], source, counts)
