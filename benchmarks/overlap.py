@@ -49,6 +49,7 @@ RECIPES = {  # how activations and weights are scaled
     "blockwise": (Granularity.ROW_BLOCK, Granularity.TILE),
 }
 MEMORY_RATE = 3.02e12  # bytes a second; only for the model
+LEAST_HIDDEN, MOST_COST = 0.9, 1.1  # the targets
 RING, PIPELINE, BULK = Schedule(), Schedule("pipeline"), Schedule("bulk")
 
 Work = Callable[[], object]
@@ -122,7 +123,7 @@ class Site:
             run(only_cast, multiply)
             for piece in arrived._assembly.pieces if kept else ():
                 if piece.form != ROWWISE or whole.transposed is None:
-                    arrived._put(piece, 0, piece.target + peers.rank * piece.width)
+                    arrived._put(0, [piece])
 
         run(fill, multiply)
         return Works(partial(run, overlapped, multiply), uncut, partial(run, only_cast, id))
@@ -247,6 +248,16 @@ def hidden(row: dict) -> float:
     return 1 - (row["overlapped"] - row["cut"]) / row["transfers"]
 
 
+def coverable(row: dict) -> float:
+    """The most that `hidden` can be, since no schedule ends before its transfers do."""
+    return min(1, row["cut"] / row["transfers"])
+
+
+def cell(row: dict) -> str:
+    bound = f" of {coverable(row):.0%}" if coverable(row) < 0.995 else ""
+    return f"{hidden(row):.0%}{bound} / {row['cut'] / row['whole']:.2f}"
+
+
 def is_default(row: dict) -> bool:
     optional = row["site"] in ("qkv_dgrad", "fc1_dgrad") and row["schedule"].endswith("sum")
     return not optional and not row["schedule"].startswith("pipeline")
@@ -271,19 +282,32 @@ def tabulate(rows: list[dict]) -> None:
     columns, sites = {}, {}
     for row in rows:
         columns.setdefault((row["tp"], row["recipe"]), []).append(row)
-        cell = f"{hidden(row):.0%} / {row['cut'] / row['whole']:.2f}"
-        sites.setdefault((row["site"], row["schedule"]), []).append(cell)
-    print("The share of the transfers that is hidden / the cut GEMM's time over the whole one's\n")
+        sites.setdefault((row["site"], row["schedule"]), []).append(cell(row))
+    print("The share of the transfers that is hidden, of the share that the GEMM lasts if less")
+    print("/ the cut GEMM's time over the whole one's\n")
     heads = ["Site", "Schedule", *(f"TP={tp} {recipe}" for tp, recipe in columns)]
     print_table(heads, [[*site, *cells] for site, cells in sites.items()])
 
-    print("Per-tensor sites that hide under 90%, or cost over 1.10x\n")
+    lines = []
+    for tp in dict.fromkeys(row["tp"] for row in rows):
+        defaults = [row for row in rows if row["tp"] == tp and is_default(row)]
+        counts = (
+            sum(hidden(row) >= LEAST_HIDDEN for row in defaults),
+            sum(hidden(row) >= LEAST_HIDDEN * coverable(row) for row in defaults),
+            sum(row["cut"] <= MOST_COST * row["whole"] for row in defaults),
+        )
+        lines.append([tp, len(defaults), *counts])
+    heads = [f"Hide {LEAST_HIDDEN:.0%} of {what}" for what in ("all", "what the GEMM can cover")]
+    print_table(["TP", "Default cases", *heads, f"Cost at most {MOST_COST:.2f}x"], lines)
+
+    print("Per-tensor sites that hide less, or cost more\n")
     steps = {"whole": "Whole, µs", "unsignalled": "In pieces", "cut": "With signals"}
     steps |= {"overlapped": "With transfers", "transfers": "Those alone", "host": "On the host"}
     lines = [
         [row["site"], row["schedule"], row["tp"], *(round(row[key]) for key in steps)]
         for row in rows
-        if row["recipe"] == "per-tensor" and (hidden(row) < 0.9 or row["cut"] > 1.1 * row["whole"])
+        if row["recipe"] == "per-tensor"
+        and (hidden(row) < LEAST_HIDDEN or row["cut"] > MOST_COST * row["whole"])
     ]
     print_table(["Site", "Schedule", "TP", *steps.values()], lines)
 

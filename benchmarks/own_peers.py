@@ -17,6 +17,7 @@ from te_backend.parallel.tensor.userbuffers import Region, Userbuffers
 NVLINK_RATE = 360e9  # bytes a second each way; assumed
 PROBE_BYTES = 32 << 20 if clock.ON_GPU else 1 << 20
 ALIGNMENT, LEAST_BYTES = 256, 4
+ROUNDS, COPIES = 7, 8
 
 
 class Puts(enum.Enum):
@@ -29,12 +30,22 @@ class CopyEngine:
     def __init__(self) -> None:
         self._source = torch.zeros(PROBE_BYTES, dtype=torch.uint8, device=clock.DEVICE)
         self._host = torch.zeros(PROBE_BYTES, dtype=torch.uint8, pin_memory=clock.ON_GPU)
-        marks = []
-        for _ in range(9):
-            marks.append(clock.mark())
-            self._copy(PROBE_BYTES)
-        seconds = map(clock.seconds_between, marks[1:], marks[2:])
-        self.rate = PROBE_BYTES / statistics.median(seconds)
+        # A copy also has a fixed cost, and long ones run slower. Either would make this rate too
+        # low, and so the stand-ins too short.
+        short, long = (self._seconds(PROBE_BYTES // parts) for parts in (32, 8))
+        self.rate = (PROBE_BYTES // 8 - PROBE_BYTES // 32) / (
+            long - short if clock.ON_GPU else long
+        )
+
+    def _seconds(self, size: int) -> float:
+        times = []
+        for _ in range(ROUNDS):
+            clock.pause(1e-3)
+            start = clock.mark()
+            for _ in range(COPIES):
+                self._copy(size)
+            times.append(clock.seconds_between(start, clock.mark()) / COPIES)
+        return statistics.median(times)
 
     def stand_in_for(self, size: int) -> None:
         """Keeps a copy engine busy, on the current stream, for as long as NVLink takes."""
@@ -54,17 +65,17 @@ class OwnPeers(Userbuffers):
         self.engine, self.puts, self.signals = engine, Puts.LOCAL, True
         self.sent: list[int] = []  # the bytes of each put to a peer
 
-    def put(
+    def _copy(
         self, region: Region, distance: int, offset: int, source: int, runs: tuple[int, ...]
     ) -> None:
         width, height, *_ = runs
         if distance:
             self.sent.append(width * height)
         if distance == 0 or self.puts is Puts.LOCAL:
-            super().put(region, distance, offset, source, runs)
+            super()._copy(region, distance, offset, source, runs)
         elif self.puts is Puts.PINNED:
             before = self.streams.current()
-            self.streams.switch(self.streams.transfers)
+            self.streams.switch(self.streams.puts)
             self.engine.stand_in_for(width * height)
             self.streams.switch(before)
 

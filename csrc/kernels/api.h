@@ -178,9 +178,9 @@ void transpose_fp8(DeviceStream stream, int rows, int cols, Address input, Addre
 // With groups, there is a row of sums for each tile, and `output` is a table of addresses.
 void sum_rows(DeviceStream stream, Matrix shape, Address partial_sums, Groups groups,
               Address output, bool accumulate);
-// output = own + each of `count` matrices that lie one after another at `others`, summed in FP32.
+// output = own + each of `count` matrices that lie `part_stride` apart at `others`, summed in FP32.
 void sum_parts(DeviceStream stream, Matrix shape, Address own, Address others, int count,
-               Address output, int output_stride);
+               int64_t part_stride, Address output, int output_stride);
 void scale_rows(DeviceStream stream, Matrix shape, Address matrix, Address factors);
 // Each row's dot product in FP32, without the terms where `output` is zero.
 void dot_rows(DeviceStream stream, Matrix shape, Address grad, Address output, Address dots);

@@ -1,5 +1,7 @@
 #include "buffer.h"
 
+#include "mailbox.h"
+
 namespace te_backend::userbuffers {
 
 std::vector<std::string> Bootstrap::together(const std::function<std::string()>& step) const {
@@ -21,14 +23,21 @@ std::vector<std::string> Bootstrap::together(const std::function<std::string()>&
 Buffer::Buffer(const Bootstrap& bootstrap, Allocator& allocator, size_t bytes)
     : bootstrap_(bootstrap), bytes_(bytes) {
   Allocation own;
-  const auto handles = bootstrap.together([&] {
+  const auto texts = bootstrap.together([&] {
     own = allocator.allocate(bytes);
-    return own.handle;
+    return own.handle.text;
   });
+  const auto files = bootstrap.shares_files() ? bootstrap.mailbox->all_gather(own.handle.file)
+                                              : std::vector<File>(bootstrap.size());
   try {
     bootstrap.together([&] {
-      for (const std::string& handle : handles) {
-        memories_.push_back(handle == own.handle ? own.memory : allocator.map(handle, bytes));
+      for (int member = 0; member < bootstrap.size(); ++member) {
+        const Handle handle{texts[member], files[member]};
+        if (bootstrap.shares_files() && !handle.file) {
+          throw std::runtime_error("the memory of " + bootstrap.name(member) + " did not arrive");
+        }
+        const bool is_own = handle.text == own.handle.text && handle.file == own.handle.file;
+        memories_.push_back(is_own ? own.memory : allocator.map(handle, bytes));
       }
       return "";
     });

@@ -9,13 +9,17 @@
 
 namespace te_backend::userbuffers {
 
+class Mailbox;
+
 // All that registering needs of torch.distributed or MPI.
 struct Bootstrap {
   int rank;
   std::vector<int> ranks;  // as the job numbers them, for messages
   std::function<std::vector<std::string>(const std::string&)> all_gather;
   std::function<void()> barrier;
+  std::shared_ptr<Mailbox> mailbox;  // only where memory is shared as files
 
+  bool shares_files() const { return mailbox != nullptr; }
   int size() const { return ranks.size(); }
   std::string name(int member) const { return "rank " + std::to_string(ranks[member]); }
 

@@ -1,22 +1,16 @@
 // The transport between GPUs. Copy engines move the bytes, and the stream's own front end writes
 // and awaits the flags, so neither takes an SM from a GEMM.
-#include <cuda.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstring>
 #include <thread>
 
+#include "cuda_memory.h"
 #include "transport.h"
 
 namespace te_backend::userbuffers {
 namespace {
-
-// A call that may fail must not leave its error for the next launch to find.
-void attempt(cudaError_t status) {
-  if (status != cudaSuccess) cudaGetLastError();
-  check(status);
-}
 
 class Batch {
  public:
@@ -37,25 +31,11 @@ class Batch {
   }
 
   void enqueue(Address stream) {
-    const CUresult status =
-        driver_call()(stream.as<CUstream_st>(), operations_.size(), operations_.data(), 0);
-    if (status != CUDA_SUCCESS) {
-      throw std::runtime_error("cuStreamBatchMemOp failed with " + std::to_string(status));
-    }
+    CALL_DRIVER(cuStreamBatchMemOp, stream.as<CUstream_st>(), operations_.size(),
+                operations_.data(), 0);
   }
 
  private:
-  static decltype(&cuStreamBatchMemOp) driver_call() {
-    static void* const address = [] {
-      void* found = nullptr;
-      attempt(cudaGetDriverEntryPointByVersion("cuStreamBatchMemOp", &found, 12000,
-                                               cudaEnableLegacyStream));
-      if (!found) throw std::runtime_error("the driver has no stream memory operations");
-      return found;
-    }();
-    return reinterpret_cast<decltype(&cuStreamBatchMemOp)>(address);
-  }
-
   std::vector<CUstreamBatchMemOpParams> operations_;
 };
 
@@ -68,9 +48,10 @@ __global__ void spread_kernel(const __grid_constant__ Words targets, const uint3
   __threadfence_system();
 }
 
-class CudaTransport : public Transport, Allocator {
+class CudaTransport : public Transport {
  public:
-  CudaTransport(int device, PeerMonitor& monitor) : device_(device) {
+  CudaTransport(const Bootstrap& bootstrap, PeerMonitor& monitor, int device)
+      : device_(device), allocator_(cuda_allocator(device, bootstrap.shares_files())) {
     const DeviceGuard guard(device);
     attempt(cudaHostRegister(&monitor.awaited(), PeerMonitor::kPageBytes, cudaHostRegisterMapped));
     registration_.reset(&monitor.awaited());
@@ -83,35 +64,15 @@ class CudaTransport : public Transport, Allocator {
     watchdog_.join();
   }
 
-  Allocator& allocator() override { return *this; }
-
-  Allocation allocate(size_t bytes) override {
-    const DeviceGuard guard(device_);
-    uint8_t* start;
-    // Smaller allocations share a block, all of which a peer would map.
-    attempt(cudaMalloc(&start, round_up(bytes, 2 << 20)));
-    const Memory memory(start, cudaFree);
-    attempt(cudaMemset(start, 0, bytes));
-    attempt(cudaStreamSynchronize(nullptr));
-    cudaIpcMemHandle_t handle;
-    attempt(cudaIpcGetMemHandle(&handle, start));
-    return {memory, std::string(handle.reserved, sizeof handle)};
-  }
-
-  Memory map(const std::string& text, size_t) override {
-    const DeviceGuard guard(device_);
-    cudaIpcMemHandle_t handle{};
-    text.copy(handle.reserved, sizeof handle);
-    void* start;
-    attempt(cudaIpcOpenMemHandle(&start, handle, cudaIpcMemLazyEnablePeerAccess));
-    return Memory(static_cast<uint8_t*>(start), cudaIpcCloseMemHandle);
-  }
+  Allocator& allocator() override { return *allocator_; }
 
   void put(Address stream, uint8_t* target, const uint8_t* source, Runs runs) override {
     const DeviceGuard guard(device_);
     constexpr auto kKind = cudaMemcpyDeviceToDevice;
-    attempt(runs.height == 1
-                ? cudaMemcpyAsync(target, source, runs.width, kKind, stream.as<CUstream_st>())
+    const bool has_gaps = runs.source_pitch != runs.width || runs.target_pitch != runs.width;
+    attempt(runs.height == 1 || !has_gaps
+                ? cudaMemcpyAsync(target, source, runs.width * runs.height, kKind,
+                                  stream.as<CUstream_st>())
                 : cudaMemcpy2DAsync(target, runs.target_pitch, source, runs.source_pitch,
                                     runs.width, runs.height, kKind, stream.as<CUstream_st>()));
   }
@@ -164,6 +125,7 @@ class CudaTransport : public Transport, Allocator {
   }
 
   const int device_;
+  const std::unique_ptr<Allocator> allocator_;
   std::unique_ptr<void, cudaError_t (*)(void*)> registration_{nullptr, cudaHostUnregister};
   void* awaited_;
   std::atomic<bool> is_closing_{false};
@@ -172,8 +134,9 @@ class CudaTransport : public Transport, Allocator {
 
 }  // namespace
 
-std::unique_ptr<Transport> cuda_transport(int device, PeerMonitor& monitor) {
-  return std::make_unique<CudaTransport>(device, monitor);
+std::unique_ptr<Transport> cuda_transport(const Bootstrap& bootstrap, PeerMonitor& monitor,
+                                          int device) {
+  return std::make_unique<CudaTransport>(bootstrap, monitor, device);
 }
 
 Address new_stream(int device, bool urgent) {

@@ -1,5 +1,9 @@
 #include "group.h"
 
+#include <algorithm>
+
+#include "mailbox.h"
+
 namespace te_backend::userbuffers {
 
 Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<void()> interruption)
@@ -11,13 +15,16 @@ Group::Group(Bootstrap bootstrap, int device, Seconds timeout, std::function<voi
   for (int member = 1; member < bootstrap_.size(); ++member) {
     if (machines[member] == machines[0]) continue;
     throw Unavailable(bootstrap_.name(0) + " and " + bootstrap_.name(member) +
-                      " are on different nodes, or in containers with a PID or IPC namespace of "
-                      "their own");
+                      " are on different nodes");
+  }
+  const auto containers = bootstrap_.together(container_identity);
+  if (std::count(containers.begin(), containers.end(), containers[0]) < bootstrap_.size()) {
+    bootstrap_.mailbox = std::make_shared<Mailbox>(bootstrap_);
   }
   monitor_ = std::make_unique<PeerMonitor>(bootstrap_, timeout);
   bootstrap_.together([&] {
     transport_ = device < 0 ? host_transport(bootstrap_, *monitor_, std::move(interruption))
-                            : cuda_transport(device, *monitor_);
+                            : cuda_transport(bootstrap_, *monitor_, device);
     return "";
   });
   control_ = &add_buffer(sizeof(Control));
@@ -30,8 +37,8 @@ void Group::try_every_link() {
   bootstrap_.together([&] {
     const uint32_t* token = &own.trial_signals[0];
     for (int distance = 0; distance < bootstrap_.size(); ++distance) {
-      Control& peer = control(member_at(distance));
-      transport_->signal({}, {{&peer.trial_signals[distance], member_at(distance)}}, 1);
+      Control& peer = control(ahead(distance));
+      transport_->signal({}, {{&peer.trial_signals[distance], ahead(distance)}}, 1);
       transport_->put({}, reinterpret_cast<uint8_t*>(&peer.trial_puts[distance]),
                       reinterpret_cast<const uint8_t*>(token), {4, 1, 4, 4});
     }
@@ -43,8 +50,7 @@ void Group::try_every_link() {
     transport_->read(&seen, &own, sizeof seen);
     for (int distance = 1; distance < bootstrap_.size(); ++distance) {
       if (seen.trial_signals[distance] & seen.trial_puts[distance] & seen.words[distance]) continue;
-      throw std::runtime_error("a trial write from " +
-                               bootstrap_.name(member_at(bootstrap_.size() - distance)) +
+      throw std::runtime_error("a trial write from " + bootstrap_.name(behind(distance)) +
                                " was lost");
     }
     return "";
@@ -63,13 +69,13 @@ void Group::put(Address stream, const Buffer& buffer, int distance, size_t offse
     throw std::out_of_range("a put does not fit the registered buffer");
   }
   monitor_->throw_if_failed();
-  transport_->put(stream, buffer.of(member_at(distance)) + offset, source.as<uint8_t>(), runs);
+  transport_->put(stream, buffer.of(ahead(distance)) + offset, source.as<uint8_t>(), runs);
 }
 
 void Group::spread(Address stream, Address source) {
   std::vector<Flag> targets;
   for (int distance = 0; distance < bootstrap_.size(); ++distance) {
-    targets.push_back({&control(member_at(distance)).words[distance], member_at(distance)});
+    targets.push_back({&control(ahead(distance)).words[distance], ahead(distance)});
   }
   transport_->spread(stream, targets, source.as<uint32_t>());
 }
@@ -83,7 +89,7 @@ void Group::signal(Address stream, Phase phase, const std::vector<int>& distance
   monitor_->throw_if_failed();
   std::vector<Flag> flags;
   for (const int distance : distances) {
-    const int peer = member_at(distance);
+    const int peer = ahead(distance);
     flags.push_back({&control(peer).flags[static_cast<int>(phase)][distance], peer});
   }
   transport_->signal(stream, flags, ticket);
@@ -94,15 +100,16 @@ void Group::wait(Address stream, Phase phase, const std::vector<int>& distances,
   monitor_->throw_if_failed();
   std::vector<Flag> flags;
   for (const int distance : distances) {
-    const int peer = member_at(bootstrap_.size() - distance);
+    const int peer = behind(distance);
     flags.push_back({&control(bootstrap_.rank).flags[static_cast<int>(phase)][distance], peer});
   }
   transport_->wait(stream, flags, ticket, clear);
 }
 
-int Group::member_at(int distance) const {
-  if (distance < 0 || distance >= bootstrap_.size()) throw std::out_of_range("no such peer");
-  return (bootstrap_.rank + distance) % bootstrap_.size();
+int Group::member_at(int distance, int direction) const {
+  const int rank = bootstrap_.rank, size = bootstrap_.size();
+  if (distance < 0 || distance >= size) throw std::out_of_range("no such peer");
+  return size & (size - 1) ? (rank + size + direction * distance) % size : rank ^ distance;
 }
 
 }  // namespace te_backend::userbuffers

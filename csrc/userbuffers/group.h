@@ -1,7 +1,8 @@
 // The ranks of one process group, joined by a transport. docs/overlap.md has the protocol.
 //
 // Peers are named by their distance around the ring: what a rank sends to `distance` ahead of it,
-// the receiver awaits from `distance` behind.
+// the receiver awaits from `distance` behind. Where the size is a power of two, the distance is the
+// XOR of two ranks' numbers; te_backend/parallel/tensor/ring.py says why.
 #pragma once
 
 #include <list>
@@ -11,7 +12,7 @@
 namespace te_backend::userbuffers {
 
 // Each phase has its own flags.
-enum class Phase { kReady, kArrived, kShared };
+enum class Phase { kReady, kArrived, kRestArrived, kShared };
 
 class Group {
  public:
@@ -33,15 +34,17 @@ class Group {
 
  private:
   struct Control {
-    uint32_t flags[3][kMostRanks], words[kMostRanks];
+    uint32_t flags[4][kMostRanks], words[kMostRanks];
     uint32_t trial_signals[kMostRanks], trial_puts[kMostRanks];
   };
 
   void try_every_link();
-  int member_at(int distance) const;
+  int member_at(int distance, int direction) const;
+  int ahead(int distance) const { return member_at(distance, 1); }
+  int behind(int distance) const { return member_at(distance, -1); }
   Control& control(int member) const { return *reinterpret_cast<Control*>(control_->of(member)); }
 
-  const Bootstrap bootstrap_;
+  Bootstrap bootstrap_;
   std::unique_ptr<PeerMonitor> monitor_;
   std::unique_ptr<Transport> transport_;
   std::list<Buffer> buffers_;

@@ -16,7 +16,7 @@ class HostTransport : public Transport {
                 std::function<void()> interruption)
       : bootstrap_(bootstrap), monitor_(monitor), interruption_(std::move(interruption)) {}
 
-  Allocator& allocator() override { return host_allocator(); }
+  Allocator& allocator() override { return host_allocator(bootstrap_.shares_files()); }
 
   void put(Address, uint8_t* target, const uint8_t* source, Runs runs) override {
     for (size_t row = 0; row < runs.height; ++row) {

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <fstream>
 
+#include "mailbox.h"
+
 namespace te_backend::userbuffers {
 namespace {
 
@@ -17,7 +19,9 @@ constexpr Seconds kAfterExit{2};
 }  // namespace
 
 PeerMonitor::PeerMonitor(const Bootstrap& bootstrap, Seconds timeout)
-    : bootstrap_(bootstrap), timeout_(timeout), pages_(bootstrap, host_allocator(), kPageBytes) {
+    : bootstrap_(bootstrap),
+      timeout_(timeout),
+      pages_(bootstrap, host_allocator(bootstrap.shares_files()), kPageBytes) {
   page(bootstrap.rank).pid = getpid();
   bootstrap.barrier();
 }
@@ -87,6 +91,8 @@ void PeerMonitor::throw_if_failed() const {
 
 // As `ps` shows it: T is stopped. Z stands for a process that is gone, too.
 char PeerMonitor::process_state(int member) const {
+  // A process number means nothing in another PID namespace.
+  if (bootstrap_.shares_files()) return bootstrap_.mailbox->is_closed(member) ? 'Z' : '?';
   const int pid = page(member).pid;
   std::string line;
   std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), line);

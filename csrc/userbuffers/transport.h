@@ -40,7 +40,8 @@ class Transport {
 std::unique_ptr<Transport> host_transport(const Bootstrap& bootstrap, PeerMonitor& monitor,
                                           std::function<void()> interruption);
 // Only enqueues. A thread of its own watches `monitor`.
-std::unique_ptr<Transport> cuda_transport(int device, PeerMonitor& monitor);
+std::unique_ptr<Transport> cuda_transport(const Bootstrap& bootstrap, PeerMonitor& monitor,
+                                          int device);
 
 // A stream that nobody else has, as those in torch's pool may.
 Address new_stream(int device, bool urgent);

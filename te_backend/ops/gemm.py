@@ -26,6 +26,7 @@ from te_backend.ops.quantized import (
     Fp8Rows,
     Granularity,
     fp8_rows,
+    layout_of,
 )
 
 Matrix = Tensor | Fp8Matrix | Fp8Rows
@@ -83,6 +84,25 @@ def row_count(matrix: Matrix) -> int:
 def rows_of(matrix: Matrix, start: int, stop: int) -> Matrix:
     assert not isinstance(matrix, Fp8Rows)
     return matrix[start:stop] if isinstance(matrix, Tensor) else fp8_rows(matrix, start, stop)
+
+
+def row_pieces(matrix: Matrix, pieces: list[slice]) -> list[Matrix]:
+    """`rows_of` for each piece. Block scales are copied once for all pieces of one length."""
+    if not isinstance(matrix, Fp8Matrix) or matrix.layout.granularity is not Granularity.ROW_BLOCK:
+        return [rows_of(matrix, piece.start, piece.stop) for piece in pieces]
+    whole = matrix.layout
+    regrouped: dict[int, Tensor] = {}
+
+    def cut(start: int, length: int) -> Matrix:
+        if length % 16 or start % length or whole.rows % length:
+            return fp8_rows(matrix, start, start + length)
+        if length not in regrouped:
+            scales = matrix.scale_inv.unflatten(1, (-1, length))
+            regrouped[length] = scales.transpose(0, 1).contiguous()
+        layout = layout_of(length, whole.cols, whole.dtype, whole.granularity)
+        return Fp8Rows(matrix, start, layout, regrouped[length][start // length])
+
+    return [cut(piece.start, piece.stop - piece.start) for piece in pieces]
 
 
 def gemm(

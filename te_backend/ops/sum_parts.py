@@ -9,9 +9,10 @@ from te_backend.ops.extension import DTYPE_CODES, device_stream, kernels, runs_k
 
 def sum_parts(own: Tensor, others: Tensor, output: Tensor) -> None:
     """Writes `own + others[0] + others[1] + ...`, added in that order in FP32 and rounded once.
-    `output` may be some columns of a wider matrix."""
+    `others` may be some rows of taller matrices, and `output` some columns of a wider one."""
     rows, cols = check_matrix("this rank's part", own)
-    check_tensor("the other ranks' parts", others, (len(others), rows, cols), own)
+    if len(others):
+        check_tensor("another rank's part", others[0], (rows, cols), own)
     check_beside("the sum", output, own)
     if output.shape != own.shape or (cols > 1 and output.stride(1) != 1):
         raise ValueError(f"the sum must be {rows} rows of {cols} adjacent elements")
@@ -21,7 +22,6 @@ def sum_parts(own: Tensor, others: Tensor, output: Tensor) -> None:
             total += part
         output.copy_(total)
         return
-    addresses = own.data_ptr(), others.data_ptr(), len(others), output.data_ptr()
-    kernels().sum_parts(
-        device_stream(own), (DTYPE_CODES[own.dtype], rows, cols), *addresses, output.stride(0)
-    )
+    parts = own.data_ptr(), others.data_ptr(), len(others), others.stride(0)
+    shape = DTYPE_CODES[own.dtype], rows, cols
+    kernels().sum_parts(device_stream(own), shape, *parts, output.data_ptr(), output.stride(0))

@@ -36,6 +36,14 @@ def test_the_share_hidden_is_of_the_transfers_time(capsys):
     site = dict(tp=8, recipe="per-tensor", site="fc2_dgrad", schedule="ring_exchange gather")
     times = dict(whole=400, unsignalled=410, cut=420, overlapped=470, transfers=200, host=300)
     load("overlap").tabulate([{**site, **times, "bytes": 72_000_000}])
-    _, shares, _, steps, _, model = table(capsys.readouterr().out)
+    _, shares, _, _, _, steps, _, model = table(capsys.readouterr().out)
     assert shares[2:] == ["75% / 1.05"] and steps[3:] == [*map(str, times.values())]
     assert model[2:] == ["400", "200", "600", "470", "1.28x"]
+
+
+def test_a_short_gemm_is_also_judged_by_what_it_can_cover(capsys):
+    site = dict(tp=8, recipe="bf16", site="proj_fprop", schedule="ring_exchange sum", bytes=1)
+    times = dict(whole=100, unsignalled=120, cut=120, overlapped=309, transfers=300, host=300)
+    load("overlap").tabulate([site | times])
+    _, shares, _, counts, *_ = table(capsys.readouterr().out)
+    assert shares[2:] == ["37% of 40% / 1.20"] and counts == ["8", "1", "0", "1", "0"]

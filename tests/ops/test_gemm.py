@@ -5,7 +5,7 @@ from support.numerics import DTYPES, ROUNDING, error
 
 from te_backend.ops import gemm as gemms
 from te_backend.ops.cast import cast
-from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm, rows_of
+from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm, row_pieces, rows_of
 from te_backend.ops.gemm_plan import TUNING, Plan
 from te_backend.ops.one_group_plan import OWN_KERNEL
 from te_backend.ops.operand import Request, Scaling
@@ -134,6 +134,14 @@ def test_rows_of_both_operands_into_part_of_an_output(device, pair, start, stop)
         )
         assert error(output[start:stop], exact[start:stop, first:last]) < FP8_SUM
         assert output[:start].isnan().all() and output[stop:].isnan().all()
+
+
+def test_pieces_of_any_length_keep_their_own_block_scales(device):
+    a, b = fp8(varied(192, 272, device), BLOCKS), fp8(varied(400, 272, device), TILES)
+    exact = a.dequantize().double() @ b.dequantize().double().t()
+    pieces = [slice(*ends) for ends in ((96, 192), (32, 64), (0, 32), (16, 48), (24, 48), (0, 80))]
+    for piece, rows in zip(pieces, row_pieces(a, pieces), strict=True):
+        assert error(gemm(rows, b, torch.float32), exact[piece]) < FP8_SUM
 
 
 @pytest.fixture

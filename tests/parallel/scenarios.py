@@ -38,7 +38,13 @@ from te_backend import Linear, begin_step
 from te_backend.layers.dense.comm_autotuning import AutotuningComm
 from te_backend.layers.owner import announce_step
 from te_backend.parallel.tensor import userbuffers_comm
-from te_backend.parallel.tensor.userbuffers import SEQUENCE_BITS, BufferSlot, unavailable
+from te_backend.parallel.tensor.pace import Pace
+from te_backend.parallel.tensor.userbuffers import (
+    REST_ARRIVED,
+    SEQUENCE_BITS,
+    BufferSlot,
+    unavailable,
+)
 from te_backend.parallel.tensor.userbuffers_comm import (
     UserbuffersComm,
     UserbuffersKey,
@@ -152,17 +158,45 @@ def ten_thousand_exchanges_lose_nothing(key):
     received = torch.zeros_like(sent)
     with random_delays(chance=0.01, longest=0.001):
         for own, copy in zip(sent[:, userbuffers.rank], received, strict=True):
-            streams.transfers.wait_stream(streams.current())
-            userbuffers.open()
+            userbuffers.open(streams.current().record_event(), 1)
             for distance in range(size):
                 userbuffers.put(
                     region, distance, 256 * userbuffers.rank, own.data_ptr(), (256, 1, 256, 256)
                 )
-            userbuffers.hand_over(userbuffers.peers)
-            streams.current().wait_stream(streams.transfers)
+            arrival = userbuffers.hand_over(streams.puts.record_event(), userbuffers.peers)
+            streams.current().wait_event(arrival)
             copy.copy_(slots)
     assert torch.equal(received, sent)
     assert rounds > 2 * 2**SEQUENCE_BITS, "the sequence numbers did not wrap around"
+
+
+@scenario
+def a_flag_that_is_seldom_used_keeps_no_old_ticket(key):
+    userbuffers = userbuffers_for(key, DEVICE)
+    region, streams = userbuffers.reserve(BufferSlot.GATHER, 4), userbuffers.streams
+    for value in torch.arange(1, 3, dtype=torch.int32, device=DEVICE):
+        with mock.patch.object(userbuffers, "_next_ticket", return_value=(7, False)):
+            userbuffers.open(streams.current().record_event(), 1)
+        userbuffers.hand_over(streams.puts.record_event(), userbuffers.peers)
+        time.sleep(0.2 * (userbuffers.rank == 1))
+        userbuffers.put(region, 1, 0, value.data_ptr(), (4, 1, 4, 4))
+        arrival = userbuffers.hand_over(streams.puts.record_event(), [1], REST_ARRIVED)
+        streams.current().wait_event(arrival)
+        assert region.memory[:4].view(torch.int32) == value
+        userbuffers.open(streams.current().record_event(), 1)  # with another ticket
+        userbuffers.hand_over(streams.puts.record_event(), userbuffers.peers)
+
+
+@scenario
+def every_cut_of_the_ring_gives_the_same_results(key):
+    """At the tests' sizes, the model of the pace would always choose alike."""
+    size = key.group.size()
+    for precision in ("bf16", "tensorwise", "blockwise"):
+        model, plain = (make_model(key.group, precision, each, width=384) for each in (key, None))
+        expected = step(plain, 128 * size)
+        for pace in (Pace(100, 1, 0), Pace(100, 100, 0)):
+            with mock.patch.object(Pace, "of", return_value=pace), no_plain_collectives():
+                assert_close(step(model, 128 * size), expected, precision)
 
 
 @scenario
@@ -228,7 +262,7 @@ def all_fall_back_where_writes_are_lost(key):
 @scenario
 def all_fall_back_across_nodes(key):
     def claim_another_node(gather, value):
-        return gather(value + b"x" if isinstance(value, bytes) and b"pid:" in value else value)
+        return gather(value + b"x" if isinstance(value, bytes) and b"boot:" in value else value)
 
     logged = with_a_faulty_last_rank(key._replace(timeout_seconds=63), claim_another_node)
     assert dist.get_rank() or f"rank {dist.get_world_size() - 1} are on different nodes" in logged

@@ -17,6 +17,8 @@ TRANSFERS = (
     "odd_shapes_and_frozen_weights",
     "delays_change_no_bit",
     "ten_thousand_exchanges_lose_nothing",
+    "a_flag_that_is_seldom_used_keeps_no_old_ticket",
+    "every_cut_of_the_ring_gives_the_same_results",
 )
 THOSE_THAT_CONNECT = [name for name in EVERY_SCENARIO if name not in TRANSFERS]
 
@@ -43,12 +45,17 @@ def test_every_scenario(launcher, ranks, bootstrap, names):
     assert "computed from missing data: " not in re.sub(r"print\(.*", "", log)
 
 
-def test_each_rank_may_be_in_a_rootless_container_of_its_own():
+@pytest.mark.parametrize(
+    "namespaces",
+    [pytest.param("", marks=pytest.mark.gpu), "--ipc --pid --fork --kill-child --mount-proc"],
+    ids=["default", "containall"],
+)
+def test_each_rank_may_be_in_a_rootless_container_of_its_own(namespaces):
     """These are the namespaces that Apptainer makes when srun starts it once for each rank."""
-    container = ["unshare", "--user", "--map-current-user", "--mount"]
+    container = ["unshare", "--user", "--map-current-user", "--mount", *namespaces.split()]
     if not shutil.which("unshare") or subprocess.run([*container, "true"]).returncode:
         pytest.skip("needs user namespaces")
-    name = "ranks_need_not_be_consecutive"  # It fails if a plain collective runs.
+    name = "all_fall_back_where_a_buffer_does_not_fit"  # It ends with an overlapped step.
     log = python(PROGRAM, "nccl", name, ranks=2, wrapper=container, check=False)
     assert list(digests(log)) == [name] and "PeerError: rank 1 has stalled" in log, log[-6000:]
 

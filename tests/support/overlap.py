@@ -123,7 +123,9 @@ def random_delays(chance, longest):
             if dice.random() < chance:
                 seconds = dice.random() * longest
                 if DEVICE.type == "cuda" and dice.random() < 0.7:
-                    stream = self.streams.transfers if isinstance(self, Userbuffers) else None
+                    stream = None
+                    if isinstance(self, Userbuffers):
+                        stream = dice.choice((self.streams.puts, self.streams.flags))
                     with torch.cuda.stream(stream):
                         torch.cuda._sleep(int(seconds * 2e9))
                 else:

@@ -5,21 +5,31 @@ streams share one hardware queue. For that queue's sake, a GEMM is always launch
 transfers that are to run beside it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from te_backend.ops.gemm import BoundGemm, Matrix, row_count, rows_of
+from te_backend.ops.gemm import BoundGemm, Matrix, row_count, row_pieces
 from te_backend.ops.operand import Operand, Request, Scaling
 from te_backend.ops.quantized import BLOCK, blocks
 from te_backend.ops.sum_parts import sum_parts
 from te_backend.parallel.collectives import Pending
+from te_backend.parallel.tensor.pace import Pace, run_lengths
+from te_backend.parallel.tensor.ring import Piece, ahead, gather_pieces, sum_pieces
 from te_backend.parallel.tensor.schedule import Schedule
 from te_backend.parallel.tensor.shards import ROWWISE, ShardPiece, assembly_of, bytes_of, cast_shard
 from te_backend.parallel.tensor.streams import Lanes
-from te_backend.parallel.tensor.userbuffers import BufferSlot, Region, Userbuffers
+from te_backend.parallel.tensor.userbuffers import (
+    ARRIVED,
+    REST_ARRIVED,
+    BufferSlot,
+    Region,
+    Userbuffers,
+)
+
+Sent = list[tuple[Any, Sequence[int]]]  # events, each with the peers whose puts it follows
 
 
 class OverlappedAllGather:
@@ -35,95 +45,153 @@ class OverlappedAllGather:
         self._own = cast_shard(shard, request, userbuffers.largest)
         self._whole = self._assembly.view(self._region.memory, self._own)
         self._ready = userbuffers.streams.current().record_event()
-        self._has_arrived = False
+        self._has_begun = False
+        self._arrival: Any = None  # the event that `wait` has yet to wait for
         self._own_pieces = self._assembly.pieces  # those not yet copied into the whole
 
     def matmul(self, product: BoundGemm) -> Tensor:
         """Comes before `wait`, which may then give only the forms that a weight gradient reads."""
-        userbuffers, rows, whole = self._userbuffers, self._rows, self._whole.matrix()
-        output = product.new_output(rows * userbuffers.size)
-        with Lanes(userbuffers.streams) as lanes:
-            own = output[userbuffers.rank * rows : (userbuffers.rank + 1) * rows]
-            lanes.run(partial(product.of, self._own.matrix(), own))
+        userbuffers, rows, assembly = self._userbuffers, self._rows, self._assembly
+        rank, size, streams = userbuffers.rank, userbuffers.size, userbuffers.streams
+        pace = Pace.of(product, rows, assembly.first_bytes)
+        lengths = run_lengths(size, pace, self._schedule.aggregate)
+        own, *pieces = gather_pieces(rank, size, lengths)
+        output = product.new_output(rows * size)
+
+        def send(piece: Piece) -> Any:
+            for distance in piece.distances:
+                theirs = gather_pieces(ahead(rank, size, distance), size, lengths)
+                among = next(each.ranks for each in theirs if rank in each.ranks)
+                self._put(distance, assembly.first_pieces(among))
+            return streams.puts.record_event()
+
+        def multiply(piece: Piece) -> None:
+            product.of(assembly.rows_of(self._whole, piece.ranks), output[piece.tokens(rows)])
+
+        # cuBLASLt fits its tiles to a piece, and two such pieces slow each other. Block scales fix
+        # the tiles' size, so their pieces leave SMs for the next to fill.
+        with Lanes(streams, alternate=assembly.has_row_scales) as lanes:
+            lanes.run(partial(product.of, self._own.matrix(), output[own.tokens(rows)]))
             self._open()
-            for distances, tokens in _ring(userbuffers, self._schedule, rows):
-                for distance in distances:  # a shard from so far ahead goes as far back
-                    self._send(userbuffers.size - distance)
-                    userbuffers.hand_over([userbuffers.size - distance])
-                arrival = userbuffers.streams.transfers.record_event()
-                lanes.run(partial(_multiply, product, whole, output, tokens), arrival)
-        self._has_arrived = True
-        if self._whole.transposed is not None:  # Nobody will read the rows again.
-            self._whole = self._whole._replace(rowwise=None)
+            sent = [send(piece) for piece in pieces]
+            rest = self._put_to_all(assembly.rest) if assembly.rest else []
+            for piece, event in zip(pieces, sent, strict=True):
+                lanes.run(partial(multiply, piece), userbuffers.hand_over(event, piece.distances))
+        if self._whole.transposed is not None or assembly.has_row_scales:
+            self._whole = self._whole._replace(rowwise=None)  # Nobody will read the rows again.
             self._own_pieces = [piece for piece in self._own_pieces if piece.form != ROWWISE]
+        if rest:
+            self._finish(rest, REST_ARRIVED)
         return output
 
     def wait(self) -> Operand:
-        userbuffers, streams = self._userbuffers, self._userbuffers.streams
-        if not self._has_arrived:
-            streams.transfers.wait_event(self._ready)
+        if not self._has_begun:
             self._open()
-            for distance in userbuffers.peers:
-                self._send(distance)
-            userbuffers.hand_over(userbuffers.peers)
-        for piece in self._own_pieces:
-            self._put(piece, 0, piece.target + userbuffers.rank * piece.width)
-        if not self._has_arrived:
-            streams.current().wait_stream(streams.transfers)
-        self._has_arrived, self._own_pieces = True, []
+            self._finish(self._put_to_all(self._assembly.pieces), ARRIVED)
+        self._put_own()
+        if self._arrival is not None:
+            self._userbuffers.streams.current().wait_event(self._arrival)
+            self._arrival = None
         return self._whole
 
     def scaling(self) -> Scaling | None:
         return self._own.scaling
 
     def _open(self) -> None:
-        self._userbuffers.open(BufferSlot.GATHER, self._assembly.size, *self._assembly.shape)
+        assembly, self._has_begun = self._assembly, True
+        self._userbuffers.open(self._ready, 1, BufferSlot.GATHER, assembly.size, *assembly.shape)
+        self._put(1, assembly.common, is_common=True)
 
-    def _send(self, distance: int) -> None:
-        if distance == self._userbuffers.size - 1:  # the first step of the ring
-            for piece in self._assembly.common:
-                self._put(piece, distance, piece.target)
-        for piece in self._assembly.pieces:
-            self._put(piece, distance, piece.target + self._userbuffers.rank * piece.width)
+    def _put_to_all(self, pieces: Sequence[ShardPiece]) -> Sent:
+        sent: Sent = []
+        for distances in _last_apart(self._userbuffers.peers):
+            for distance in distances:
+                self._put(distance, pieces)
+            sent.append((self._userbuffers.streams.puts.record_event(), distances))
+        return sent
 
-    def _put(self, piece: ShardPiece, distance: int, target: int) -> None:
-        source = bytes_of(self._own, piece).data_ptr() + piece.source
-        runs = piece.width, piece.height, piece.source_pitch, piece.target_pitch
-        self._userbuffers.put(self._region, distance, target, source, runs)
+    def _finish(self, sent: Sent, phase: int) -> None:
+        self._put_own()  # On one hardware queue it could not pass the waits.
+        for event, distances in sent:
+            self._arrival = self._userbuffers.hand_over(event, distances, phase)
+
+    def _put_own(self) -> None:
+        self._put(0, self._own_pieces)
+        self._own_pieces = []
+
+    def _put(self, distance: int, pieces: Sequence[ShardPiece], is_common: bool = False) -> None:
+        for piece in pieces:
+            source = bytes_of(self._own, piece).data_ptr() + piece.source
+            runs = piece.width, piece.height, piece.source_pitch, piece.target_pitch
+            target = piece.target + (0 if is_common else self._userbuffers.rank * piece.width)
+            self._userbuffers.put(self._region, distance, target, source, runs)
 
 
 class ReduceScatter:
-    """The reduce-scatter of one matrix. The rows from each peer land in a slot of their own."""
+    """The reduce-scatter of one matrix. The rows from each peer land in a slot of their own.
+
+    With `in_halves`, the last peer's rows go in two halves, and the sum of the first half hides
+    the transfer of the second.
+    """
 
     def __init__(
-        self, userbuffers: Userbuffers, region: Region, offset: int, partial_sum: Tensor
+        self,
+        userbuffers: Userbuffers,
+        region: Region,
+        offset: int,
+        partial_sum: Tensor,
+        in_halves: bool = False,
     ) -> None:
         self._userbuffers, self._region, self._offset = userbuffers, region, offset
-        self.partial_sum = partial_sum
+        self.partial_sum, self.order = partial_sum, userbuffers.peers[::-1]
         self._slot = partial_sum.nbytes // userbuffers.size
+        self._rows = len(partial_sum) // userbuffers.size
+        self._first_rows = -(-self._rows // 2) if in_halves else self._rows
+        self._sent: Sent = []
 
-    def open(self) -> None:
-        self._userbuffers.open(BufferSlot.SUM, self._slot, *self.partial_sum.shape)
+    def open(self, after: Any) -> None:
+        signature = BufferSlot.SUM, self._slot, *self.partial_sum.shape, self._first_rows
+        self._userbuffers.open(after, self.order[0], *signature)
 
-    def send(self, distances: Sequence[int]) -> None:
-        self.put(distances)
-        self._userbuffers.hand_over(distances)
-
-    def put(self, distances: Sequence[int]) -> None:
-        userbuffers, slot = self._userbuffers, self._slot
+    def send(self, distances: Sequence[int], computed: Any) -> None:
+        """The calls go through `order`."""
+        puts = self._userbuffers.streams.puts
+        puts.wait_event(computed)
         for distance in distances:
-            source = (
-                self.partial_sum.data_ptr()
-                + (userbuffers.rank + distance) % userbuffers.size * slot
-            )
-            target = self._offset + (distance - 1) * slot
-            userbuffers.put(self._region, distance, target, source, (slot, 1, slot, slot))
+            self._put(distance, 0, self._first_rows if distance == self.order[-1] else self._rows)
+            for group in _last_apart(self.order):
+                if distance == group[-1]:
+                    self._sent.append((puts.record_event(), group))
 
-    def add_up(self, output: Tensor) -> None:
+    def hand_over(self) -> Any:
+        """Returns the event of the rows' arrival."""
+        return [self._userbuffers.hand_over(*each) for each in self._sent][-1]
+
+    def finish(self, output: Tensor) -> None:
+        userbuffers, streams, first = self._userbuffers, self._userbuffers.streams, self._first_rows
+        if first < self._rows:
+            self._put(self.order[-1], first, self._rows)
+        streams.current().wait_event(self.hand_over())
+        self.add_up(output, slice(first))
+        if first < self._rows:
+            sent = streams.puts.record_event()
+            streams.current().wait_event(userbuffers.hand_over(sent, self.order[-1:], REST_ARRIVED))
+            self.add_up(output, slice(first, None))
+
+    def add_up(self, output: Tensor, part: slice = slice(None)) -> None:
         userbuffers, (rows, cols) = self._userbuffers, output.shape
         received = self._region.memory[self._offset :][: self._slot * len(userbuffers.peers)]
+        others = received.view(output.dtype).view(-1, rows, cols)
         own = self.partial_sum[userbuffers.rank * rows : (userbuffers.rank + 1) * rows]
-        sum_parts(own, received.view(output.dtype).view(-1, rows, cols), output)
+        sum_parts(own[part], others[:, part], output[part])
+
+    def _put(self, distance: int, start: int, stop: int) -> None:
+        userbuffers, slot = self._userbuffers, self._slot
+        skipped, size = (count * (slot // self._rows) for count in (start, stop - start))
+        peer = ahead(userbuffers.rank, userbuffers.size, distance)
+        source = self.partial_sum.data_ptr() + peer * slot + skipped
+        target = self._offset + (distance - 1) * slot + skipped
+        userbuffers.put(self._region, distance, target, source, (size, 1, size, size))
 
 
 def gemm_reduce_scatter(
@@ -132,58 +200,60 @@ def gemm_reduce_scatter(
     """This rank's tokens of the sum of every rank's `product.of(a)`."""
     output = product.new_output(row_count(a) // userbuffers.size)
     region = userbuffers.reserve(BufferSlot.SUM, output.nbytes * len(userbuffers.peers))
-    if schedule.method == "bulk":
-        return _reduce_scatter_in_bulk(userbuffers, region, product.of(a), output)
     if schedule.method == "pipeline":
         _reduce_scatter_in_pipeline(userbuffers, region, a, product, output, schedule.num_splits)
-    else:
-        _reduce_scatter_around_ring(userbuffers, region, a, product, output, schedule)
+        return Pending(output)
+    pace, partial_sum = (
+        Pace.of(product, len(output), output.nbytes),
+        product.new_output(row_count(a)),
+    )
+    scatter = ReduceScatter(userbuffers, region, 0, partial_sum, pace.transfers_end_last)
+    if schedule.method == "bulk":
+        product.of(a, partial_sum)
+        return _reduce_scatter_in_bulk(userbuffers, scatter, output)
+    lengths = run_lengths(userbuffers.size, pace, schedule.aggregate)
+    _reduce_scatter_around_ring(userbuffers, scatter, a, product, lengths)
+    scatter.finish(output)
     return Pending(output)
 
 
 def _reduce_scatter_in_bulk(
-    userbuffers: Userbuffers, region: Region, partial_sum: Tensor, output: Tensor
+    userbuffers: Userbuffers, scatter: ReduceScatter, output: Tensor
 ) -> Pending:
-    scatter, streams = ReduceScatter(userbuffers, region, 0, partial_sum), userbuffers.streams
-    ready = streams.current().record_event()
+    ready = userbuffers.streams.current().record_event()
 
     def finish() -> None:
-        streams.transfers.wait_event(ready)
-        scatter.open()
-        scatter.send(userbuffers.peers)
-        streams.current().wait_stream(streams.transfers)
-        scatter.add_up(output)
+        scatter.open(ready)
+        scatter.send(scatter.order, ready)
+        scatter.finish(output)
 
     return Pending(output, finish)
 
 
 def _reduce_scatter_around_ring(
     userbuffers: Userbuffers,
-    region: Region,
+    scatter: ReduceScatter,
     a: Matrix,
     product: BoundGemm,
-    output: Tensor,
-    schedule: Schedule,
+    lengths: tuple[int, ...],
 ) -> None:
-    """This rank's own tokens come last, and hide the last transfer."""
-    rows = len(output)
-    scatter = ReduceScatter(userbuffers, region, 0, product.new_output(rows * userbuffers.size))
-    multiply = partial(_multiply, product, a, scatter.partial_sum)
+    pieces = sum_pieces(userbuffers.rank, userbuffers.size, lengths)
+    tokens = [piece.tokens(row_count(a) // userbuffers.size) for piece in pieces]
 
-    def send(distances: range, computed: Any) -> None:
-        if distances[0] == 1:
-            scatter.open()
-        userbuffers.streams.transfers.wait_event(computed)
-        scatter.send(distances)
+    def send(piece: Piece, computed: Any) -> None:
+        if piece is pieces[0]:
+            scatter.open(lanes.start)
+        scatter.send(piece.distances, computed)
 
     steps = [
-        (partial(multiply, tokens), partial(send, distances))
-        for distances, tokens in _ring(userbuffers, schedule, rows)
+        (
+            partial(product.of, rows, scatter.partial_sum[where]),
+            partial(send, piece) if piece.distances else None,
+        )
+        for piece, rows, where in zip(pieces, row_pieces(a, tokens), tokens, strict=True)
     ]
-    own = slice(userbuffers.rank * rows, (userbuffers.rank + 1) * rows)
     with Lanes(userbuffers.streams) as lanes:
-        _stagger(lanes, [*steps, (partial(multiply, own), None)])
-    scatter.add_up(output)
+        _stagger(lanes, steps)
 
 
 def _reduce_scatter_in_pipeline(
@@ -201,10 +271,9 @@ def _reduce_scatter_in_pipeline(
     arrivals: list[Any] = []
 
     def send(scatter: ReduceScatter, computed: Any) -> None:
-        scatter.open()
-        userbuffers.streams.transfers.wait_event(computed)
-        scatter.send(userbuffers.peers)
-        arrivals.append(userbuffers.streams.transfers.record_event())
+        scatter.open(lanes.start)
+        scatter.send(scatter.order, computed)
+        arrivals.append(scatter.hand_over())
 
     steps, scatters = [], []
     for start in range(0, output.shape[1], width):
@@ -237,18 +306,6 @@ def _stagger(
         send_previous()
 
 
-def _ring(userbuffers: Userbuffers, schedule: Schedule, rows: int) -> Iterator[tuple[range, slice]]:
-    """The peers by distance, in the runs that one GEMM takes, each with its tokens."""
-    length = schedule.ranks_per_gemm(userbuffers.size, rows)
-    wrap = (
-        userbuffers.size - userbuffers.rank
-    )  # the distance to rank 0, where the tokens start again
-    for first, last in ((1, wrap), (wrap, userbuffers.size)):
-        for start in range(first, last, length):
-            distances = range(start, min(start + length, last))
-            member = (userbuffers.rank + start) % userbuffers.size
-            yield distances, slice(member * rows, (member + len(distances)) * rows)
-
-
-def _multiply(product: BoundGemm, a: Matrix, output: Tensor, tokens: slice) -> None:
-    product.of(rows_of(a, tokens.start, tokens.stop), output[tokens])
+def _last_apart(distances: Sequence[int]) -> list[Sequence[int]]:
+    """Each signal takes microseconds, so all but one of them go while the last put is under way."""
+    return [group for group in (distances[:-1], distances[-1:]) if group]

@@ -4,31 +4,23 @@ from typing import Literal, NamedTuple
 
 Method = Literal["ring_exchange", "pipeline", "bulk"]
 
-EFFICIENT_TOKENS = 2048  # a GEMM of fewer reads its weights too often, and fills the GPU badly
-
 
 class Schedule(NamedTuple):
     """The schedule of one all-gather or one reduce-scatter.
 
     Attributes:
-        method: "ring_exchange" cuts the GEMM by tokens, one piece for each rank. "pipeline", which
-            is for reduce-scatters only, cuts it by output features. "bulk" leaves the GEMMs whole,
-            and moves everything beside one that does not need it, which only a column layer's
-            backward has.
+        method: "ring_exchange" cuts the GEMM by tokens, where one rank's end and the next one's
+            begin. "pipeline", which is for reduce-scatters only, cuts it by output features. "bulk"
+            leaves the GEMMs whole, and moves everything beside one that does not need it, which
+            only a column layer's backward has.
         num_splits: How many pieces "pipeline" makes.
-        aggregate: Makes "ring_exchange" take two ranks' tokens in one GEMM, or just one's. None
-            leaves it to the number of tokens.
+        aggregate: Makes "ring_exchange" take two peers' tokens in one GEMM, or just one's. None
+            leaves it to the shapes.
     """
 
     method: Method = "ring_exchange"
     num_splits: int = 4
     aggregate: bool | None = None
-
-    def ranks_per_gemm(self, ranks: int, tokens_per_rank: int) -> int:
-        if self.aggregate is not None:
-            return 1 + self.aggregate
-        # No GEMM takes more than a quarter of the ring, or too little would be left to overlap.
-        return max(1, min(EFFICIENT_TOKENS // tokens_per_rank, ranks // 4))
 
 
 class Schedules(NamedTuple):

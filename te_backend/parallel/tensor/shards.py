@@ -11,8 +11,17 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.cast import cast, measure_amax
+from te_backend.ops.gemm import Matrix, rows_of
 from te_backend.ops.operand import PLAIN, Operand, Request, Scaling
-from te_backend.ops.quantized import BLOCK, Fp8Layout, Fp8Matrix, Granularity, layout_of, padded
+from te_backend.ops.quantized import (
+    BLOCK,
+    Fp8Layout,
+    Fp8Matrix,
+    Fp8Rows,
+    Granularity,
+    layout_of,
+    padded,
+)
 
 ALIGNMENT = 256
 VALUES, ROWWISE, TRANSPOSED = range(3)  # the forms, by their places in an Operand
@@ -37,7 +46,7 @@ class Assembly:
         self, rows: int, cols: int, dtype: torch.dtype, request: Request, ranks: int
     ) -> None:
         self.shape, self.dtype = (rows * ranks, cols), dtype
-        self.size = 0
+        self.size, self._rows = 0, rows
         self.pieces: list[ShardPiece] = []
         self.common: list[ShardPiece] = []  # the same on every rank, so that one copy will do
         self._forms: dict[int, tuple[int, int, Fp8Layout | None]] = {}
@@ -55,6 +64,30 @@ class Assembly:
                 self._add_fp8(
                     TRANSPOSED, layout_of(cols, rows, *kind), layout_of(cols, rows * ranks, *kind)
                 )
+        form = ROWWISE if ROWWISE in self._forms else VALUES
+        self.rest = [piece for piece in self.pieces if piece.form != form]  # no product reads them
+        self._first = [piece for piece in self.pieces if piece.form == form]
+        self.has_row_scales = len(self._first) > 1
+        self.first_bytes = sum(piece.width * piece.height for piece in self._first)
+
+    def first_pieces(self, ranks: range) -> list[ShardPiece]:
+        """What a GEMM reads of a rank among `ranks`. cuBLASLt has no stride for block scales, so
+        those of `ranks` land as a matrix of their own, where `rows_of` looks for them."""
+        if not self.has_row_scales:
+            return self._first
+        data, scales = self._first
+        target = scales.target + ranks.start * scales.width * (scales.height - 1)
+        return [data, scales._replace(target=target, target_pitch=len(ranks) * scales.width)]
+
+    def rows_of(self, whole: Operand, ranks: range) -> Matrix:
+        """The tokens of `ranks`, once their `first_pieces` have landed."""
+        start, stop = ranks.start * self._rows, ranks.stop * self._rows
+        matrix = whole.matrix()
+        if isinstance(matrix, Tensor) or not self.has_row_scales:
+            return rows_of(matrix, start, stop)
+        layout = layout_of(stop - start, self.shape[1], matrix.layout.dtype, Granularity.ROW_BLOCK)
+        scales = matrix.scale_inv.view(self.shape[0], -1)[start:stop]
+        return Fp8Rows(matrix, start, layout, scales.view(layout.scales_shape))
 
     def view(self, memory: Tensor, shard: Operand) -> Operand:
         """The whole operand in `memory`. It zeroes the padding, which no piece covers."""

@@ -9,11 +9,13 @@ from te_backend.ops.extension import kernels, warn_of_fallback, why_gemms_take_t
 
 
 class Streams:
-    """`transfers` carries all of a group's puts, signals and waits, in the host's order."""
+    """`puts` carries all of a group's puts, and `flags` its signals and waits, in the host's order.
+    On one stream, the copy engine would stand idle during every signal and wait."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
-        self.transfers, self.side = self._new(urgent=True), self._new(urgent=False)
+        self.puts, self.flags = self._new(urgent=True), self._new(urgent=True)
+        self.side = self._new(urgent=False)
         obstacle = why_gemms_take_turns(device.index if device.type == "cuda" else -1)
         if obstacle:
             warn_of_fallback(f"an overlapped GEMM's pieces run on one stream, because {obstacle}")
@@ -39,22 +41,21 @@ def handle_of(stream: Any) -> int:
 
 class Lanes:
     """Runs a GEMM's pieces on two streams in turn, so that each fills the SMs that the one before
-    it leaves idle. On leaving, the caller's stream waits for all of them, and for the transfers."""
+    it leaves idle. On leaving, the caller's stream waits for all of them."""
 
-    def __init__(self, streams: Streams) -> None:
-        self._streams, self._count = streams, 0
-        self._others = (streams.side, streams.transfers)
+    def __init__(self, streams: Streams, alternate: bool = True) -> None:
+        self._streams, self._count, self._main = streams, 0, streams.current()
+        self._sides = (streams.side,) if alternate and streams.lanes > 1 else ()
 
     def __enter__(self) -> Self:
-        self._main = self._streams.current()
-        start = self._main.record_event()
-        for stream in self._others:
-            stream.wait_event(start)
+        self.start = self._main.record_event()
+        for stream in self._sides:
+            stream.wait_event(self.start)
         return self
 
     def run(self, work: Callable[[], object], after: Any = None) -> Any:
         """Runs `work` once the event `after` has come, and returns its stream."""
-        lane = self._streams.side if self._count % self._streams.lanes else self._main
+        lane = self._sides[0] if self._sides and self._count % 2 else self._main
         self._count += 1
         if after is not None:
             lane.wait_event(after)
@@ -64,5 +65,5 @@ class Lanes:
 
     def __exit__(self, *_: object) -> None:
         self._streams.switch(self._main)
-        for stream in self._others:
+        for stream in self._sides:
             self._main.wait_stream(stream)

@@ -1,6 +1,7 @@
 """One group's userbuffers: memory that grows on demand, and the steps of an exchange.
 
-Every exchange is `open`, then any puts, with one `hand_over` for each peer after its last put.
+Every exchange is `open`, then any puts, with one `hand_over` for each peer after its last put. What
+is needed only later may follow, with a second `hand_over` in the phase REST_ARRIVED.
 docs/overlap.md says why that is safe.
 """
 
@@ -16,9 +17,10 @@ from torch import Tensor
 
 from te_backend.ops.extension import is_capturing, kernels, why_no_extension
 from te_backend.parallel.tensor.bootstrap import Bootstrap
+from te_backend.parallel.tensor.ring import reverse
 from te_backend.parallel.tensor.streams import Streams, handle_of
 
-READY, ARRIVED, SHARED = range(3)  # the extension's phases
+READY, ARRIVED, REST_ARRIVED, SHARED = range(4)  # the extension's phases
 SEQUENCE_BITS, SIGNATURE_BITS = 12, 20
 GROWTH = 1.25  # so that slowly rising lengths do not register anew at every step
 
@@ -55,12 +57,13 @@ class Userbuffers:
             timeout_seconds,
         )
         self.streams = Streams(device)
-        self._stream = handle_of(self.streams.transfers)
         self._words = _bytes_at(self._group.words, 4 * self.size, device).view(torch.float32)
         self._regions: dict[BufferSlot, Region] = {}
         self._refused: tuple[float, str] = (float("inf"), "")  # the least size, and why
         self._sequences = {READY: 0, SHARED: 0}
         self._ticket = (0, False)
+        # A distance, and an event for which the first put to any other must wait.
+        self._unready: tuple[int, Any] | None = None
 
     def reserve(self, slot: BufferSlot, size: int) -> Region:
         """A region of at least `size` bytes. Raises `Unavailable` on all ranks or on none."""
@@ -74,22 +77,44 @@ class Userbuffers:
         region.is_in_a_graph |= capturing
         return region
 
-    def open(self, *signature: int) -> None:
-        """Waits until every peer is done with its region, and is about to do what this rank is."""
+    def open(self, after: Any, first: int, *signature: int) -> None:
+        """Once the event `after` has come, tells all peers that this rank's region is free. A put
+        waits until its peer has said the same, and is about to do what this rank is. The first put
+        goes `first` ahead, and need not wait for the other peers."""
+        puts, flags = self.streams.puts, self.streams.flags
         self._ticket = self._next_ticket(READY, signature)
-        self._meet(self._stream, READY, self.peers, *self._ticket)
+        flags.wait_event(after)
+        back = reverse(self.size, first)
+        self._meet(handle_of(flags), READY, [back], *self._ticket)
+        puts.wait_stream(flags)
+        if others := [distance for distance in self.peers if distance != back]:
+            self._meet(handle_of(flags), READY, others, *self._ticket)
+            self._unready = first, flags.record_event()
 
     def put(
         self, region: Region, distance: int, offset: int, source: int, runs: tuple[int, ...]
     ) -> None:
         """`runs` is a width, a height, and the source's and the target's pitch."""
-        # A copy within one GPU is a kernel. Among the transfers, it would hold them up for an SM.
-        stream = self._stream if distance else handle_of(self.streams.current())
-        self._group.put(stream, region.buffer, distance, offset, source, runs)
+        if self._unready and distance not in (0, self._unready[0]):
+            self.streams.puts.wait_event(self._unready[1])
+            self._unready = None
+        self._copy(region, distance, offset, source, runs)
 
-    def hand_over(self, distances: Sequence[int]) -> None:
-        """Tells the ranks so far ahead that all is sent, and awaits the same from those behind."""
-        self._meet(self._stream, ARRIVED, distances, *self._ticket)
+    def _copy(
+        self, region: Region, distance: int, offset: int, source: int, runs: tuple[int, ...]
+    ) -> None:
+        # A copy within one GPU is a kernel. Among the puts, it would hold them up for an SM.
+        stream = self.streams.puts if distance else self.streams.current()
+        self._group.put(handle_of(stream), region.buffer, distance, offset, source, runs)
+
+    def hand_over(self, sent: Any, distances: Sequence[int], phase: int = ARRIVED) -> Any:
+        """Once the event `sent` has come, tells the ranks so far ahead, and awaits the same from
+        those behind. Returns the event of their data's arrival."""
+        flags, (ticket, clear) = self.streams.flags, self._ticket
+        flags.wait_event(sent)
+        # Most exchanges have no rest, so its flag could keep a ticket until that came round again.
+        self._meet(handle_of(flags), phase, distances, ticket, clear or phase == REST_ARRIVED)
+        return flags.record_event()
 
     def largest(self, amax: Tensor) -> Tensor:
         """The maximum over all ranks. An exchange must follow before the next call, since only
@@ -116,11 +141,10 @@ class Userbuffers:
 
     def _grow(self, slot: BufferSlot, size: int) -> Region:
         # An empty exchange drains the old region, and names a rank that would not come.
-        self.streams.transfers.wait_stream(self.streams.current())
-        self.open(slot, -size)
-        self.hand_over(self.peers)
+        self.open(self.streams.current().record_event(), 1, slot, -size)
+        self.hand_over(self.streams.puts.record_event(), self.peers)
         if self.device.type == "cuda":
-            self.streams.transfers.synchronize()
+            self.streams.flags.synchronize()
         old = self._regions.pop(slot, None)
         if old and not old.is_in_a_graph:
             old.buffer.release()
