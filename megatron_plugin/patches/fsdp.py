@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
+from megatron.core.transformer.module import Float16Module
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
@@ -160,6 +161,19 @@ def _load_base(original: Original, *args: object, **kwargs: object) -> object:
     return result
 
 
+def _load_state_dict(
+    original: Original, adapter: Any, state_dict: dict[str, object], *args: object, **kwargs: object
+) -> object:
+    """Megatron adds a prefix that suits only its wrapper of 16-bit models. Weights do not suffer,
+    since they were loaded in place."""
+    if not isinstance(adapter.module.module, Float16Module):
+        state_dict = {
+            key.removeprefix("module.") if saved_state.version_of(key) else key: value
+            for key, value in state_dict.items()
+        }
+    return original(adapter, state_dict, *args, **kwargs)
+
+
 def _local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -202,6 +216,11 @@ FEATURES = (
         "use_megatron_fsdp",
         [
             *_adapter_patches(_megatrons_adapter()),
+            Patch(
+                f"{_megatrons_adapter()}.load_state_dict",
+                wrap(_load_state_dict),
+                "an FP32 model would resume without its amax histories",
+            ),
             *(
                 Patch(
                     f"{model}.__init__",

@@ -44,6 +44,12 @@ def test_megatrons_trains_as_ddp_does_and_resumes_exactly(tmp_path):
     assert whole == pytest.approx(ddp_steps(JOB), rel=2e-3)
 
 
+def test_megatrons_holds_fp32_parameters_in_fp8(tmp_path):
+    flags = f"{JOB} {MEGATRONS} --fp8-param-gather --no-gradient-reduce-div-fusion"
+    whole = steps_that_resume_exactly(flags, tmp_path)
+    assert whole == pytest.approx(steps(f"{JOB} --no-gradient-accumulation-fusion"), rel=2e-3)
+
+
 def test_torchs_trains_as_ddp_does_and_resumes_exactly(tmp_path):
     larger = "--micro-batch-size 8 --global-batch-size 32"  # More tokens average rounding out.
     whole = steps_that_resume_exactly(f"{TORCHS} --bf16 {larger}", tmp_path)
