@@ -1,6 +1,9 @@
 """Mamba, gated delta net and DSA layers: Megatron's mixers between our projections and norms."""
 
+import importlib.util
+
 import pytest
+import torch
 from support import checkpoints, mixers
 from support.attention import share
 from support.models import (
@@ -8,6 +11,7 @@ from support.models import (
     FP32,
     LLAMA,
     MLA,
+    Trainer,
     load,
     make_model,
     save,
@@ -15,7 +19,7 @@ from support.models import (
     train,
 )
 from support.numerics import error
-from support.plain import assert_trains_as_plain_torch
+from support.plain import assert_trains_as_plain_torch, in_plain_torch
 from support.ranks import run_ranks
 from support.releases import has_field
 from support.sequences import SLOTS, packed_losses
@@ -66,6 +70,41 @@ def test_its_projections_are_in_fp8_and_it_resumes_exactly(megatron, tmp_path, n
     histories = checkpoints.histories(checkpoints.check_resume(tmp_path, fields, **ddp))
     own = [x for key, x in histories.items() if any(w in key for w in ("in_proj", "out_", "index"))]
     assert len(own) >= 2 and all(history.max() > 0 for history in own)
+
+
+# Sizes that the packages' kernels take.
+ON_PACKAGES = {
+    "mamba_ssm": dict(mamba_state_dim=64, mamba_head_dim=32, mamba_num_groups=2, pattern="M-"),
+    "fla": dict(DELTA, linear_key_head_dim=64, linear_value_head_dim=64, pattern="G-"),
+}
+
+
+@pytest.fixture
+def in_order():
+    """With Megatron's `deterministic_mode` instead, the delta rule would leave its package."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("package", ON_PACKAGES)
+def test_it_trains_in_fp8_and_resumes_on_its_own_package(megatron, in_order, tmp_path, package):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"needs a GPU and the package {package}")
+    fields = dict(LLAMA, **ON_PACKAGES[package], hidden_size=256, deterministic_mode=False)
+    plain = Trainer(in_plain_torch(make_model(**fields)))
+    wanted = plain.gradients(), *plain.main_grads().values()
+    for precision, bound in (({}, 0.03), (FP8["delayed"], 0.3), (FP8["blockwise"], 0.3)):
+        ours = Trainer(make_model(**fields, **precision))
+        found = ours.gradients(), *ours.main_grads().values()
+        # A head's decay has one number, whose gradient cancels too much to be judged in FP8.
+        pairs = zip(found, wanted, strict=True)
+        errors = [error(own, other) for own, other in pairs if own.numel() > 32 or not precision]
+        assert errors[0] < 0.01 and max(errors) < bound, errors
+        assert not precision or max(errors) > 0.02  # FP8 has left its rounding.
+    histories = checkpoints.histories(checkpoints.check_resume(tmp_path, fields | FP8["delayed"]))
+    assert sum("_proj" in key and bool(x.max() > 0) for key, x in histories.items()) == 2
 
 
 def test_layers_that_a_model_keeps_out_of_fp8_stay_out(megatron):
