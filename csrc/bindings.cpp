@@ -146,6 +146,7 @@ PYBIND11_MODULE(_kernels, module) {
       .def(py::init<int, GemmOperand, GemmOperand, int64_t, DType, bool, bool, GemmData, size_t>())
       .def_property_readonly("algorithms", &Gemm::algorithms)
       .def("splits_like_first", &Gemm::splits_like_first)
+      .def("follow", &Gemm::follow)
       .def("run", &Gemm::run);
   bind_userbuffers(module.def_submodule("userbuffers"));
 }

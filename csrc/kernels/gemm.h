@@ -38,6 +38,8 @@ class Gemm {
   size_t algorithms() const { return algorithms_.size(); }
   // Whether it cuts the sum where algorithm 0 does.
   bool splits_like_first(size_t algorithm) const;
+  // Keeps only the first algorithm of `other`, which differs from this in its rows alone.
+  void follow(const Gemm& other) { algorithms_ = {other.algorithms_[0]}; }
   // output = alpha * product + beta * output, where both factors are FP32.
   void run(DeviceStream stream, size_t algorithm, GemmData data, Address alpha, Address beta,
            Address workspace);

@@ -11,6 +11,7 @@ from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from te_backend.attention import fp8
 from te_backend.attention.problem import Problem
+from te_backend.ops import batch_invariance
 from te_backend.ops.extension import runs_hopper_kernels, why_no_extension, why_reference
 from te_backend.ops.gemm import EMULATION
 from te_backend.ops.moe.grouped_gemm import LOOP
@@ -36,10 +37,13 @@ def announce(config: TransformerConfig) -> None:
         recipe = recipe_name(config)
         precision = f"FP8 ({recipe} scaling, {config.fp8}) with {dtype} parameters"
         precision += ", whose linear weights are held in FP8" if config.fp8_param else ""
+    precision += ", unless quant_recipe overrides that" if config.quant_recipe else ""
     notice(f"linear layers compute in {precision}")
     if config.fp8_dot_product_attention:
         notice(_attention_precision(config, device))
     _announce_options(config)
+    if config.batch_invariant_mode:
+        _announce_batch_invariance(config)
     if unknown := unknown_settings(config):
         notice(
             f"this Megatron has settings that te-backend does not know, so its layers run unfused "
@@ -75,6 +79,16 @@ def _fallbacks(config: TransformerConfig, device: int) -> list[str]:
     in_fp32 = config.params_dtype == torch.float32 and not config.fp8
     loops = config.num_moe_experts and config.moe_grouped_gemm and (in_fp32 or not is_hopper)
     return [text for text, applies in ((EMULATION, emulates), (LOOP, loops)) if applies]
+
+
+def _announce_batch_invariance(config: TransformerConfig) -> None:
+    if not batch_invariance.enabled:  # Megatron's trainer has done so by now.
+        notice("batch_invariant_mode takes effect with Megatron's enable_batch_invariant_mode()")
+    if config.fp8 and recipe_name(config) == "delayed":
+        notice(
+            "delayed scaling is batch-invariant only once it has an amax history, since it "
+            "measures the batch until then; blockwise scaling always is"
+        )
 
 
 def _announce_options(config: TransformerConfig) -> None:

@@ -12,7 +12,7 @@ import torch
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig, attention
 
-from megatron_plugin.config import options
+from megatron_plugin.config import module_recipes, options
 from megatron_plugin.config.recipe import recipe_in, recipe_name
 from megatron_plugin.runtime import compat, patching
 from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
@@ -32,6 +32,10 @@ CAN_SPLIT_MOE_LAYERS = bool(
         "core.transformer.transformer_layer:MoETransformerLayer._get_token_dispatcher_attrs"
     )
 )
+_CHECKS_GRAPHED_OFFLOAD = compat.source_has(
+    "core.transformer.transformer_config:TransformerConfig.__post_init__",
+    "local_partial_moe_offload",
+)
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 OFFLOAD_MODULES = (
     *("attn_norm", "qkv_linear", "core_attn", "attn_proj"),
@@ -45,17 +49,15 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "cross_entropy_mxfp8_grad": (False,),
     "fp8_quantizer_factory": (None,),
     "fp8_recipe_attrs": (None, {}),
-    "quant_recipe": (None,),
     "use_kitchen": (False,),
     "symmetric_ar_type": (None,),
     "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
     "cuda_graph_impl": ("none", "local", "full_iteration"),
-    "batch_invariant_mode": (False,),
     "rmsnorm_impl": ("te",),
     "attention_cp_layout": ("zigzag",),
     "hybrid_context_parallel": (False,),
-    "flash_attention_version": (None, 2, 4),
+    "batch_invariant_peer_tp_size": (None,),
     "cache_mla_latents": (False,),
     "use_fused_mla_q_uproj": (False,),
     "use_fused_mla_kv_rope_quant": (False,),
@@ -145,6 +147,11 @@ def flag_problems(args: Namespace) -> Iterator[str]:
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
             "turns off; leave one of the two out"
         )
+    if needs_document_masks(args) and given("batch_invariant_mode"):
+        yield unsupported(
+            "--batch-invariant-mode with --reset-attention-mask; use "
+            "--dataloader-inter-document-masking for the second"
+        )
     if args.moe_use_upcycling and _upcycling_is_broken():
         yield (
             f"--moe-use-upcycling fails in the trainer of megatron-core {compat.VERSION}, with or "
@@ -171,6 +178,8 @@ def cure(args: Namespace) -> None:
     for name in (*REFUSED_FLAGS, *REFUSED_OPTIMIZER_FIELDS):
         if getattr(args, name, None) is True:
             setattr(args, name, False)
+    if getattr(args, "flash_attention_version", None) == 3 and not args.batch_invariant_mode:
+        args.flash_attention_version = None
     if args.fp8_recipe not in RECIPES:
         args.fp8_recipe = NEAREST_RECIPE
 
@@ -221,12 +230,17 @@ def config_problems(config: TransformerConfig) -> Iterator[str]:
             recipe_in(config, options.selected())
         except ValueError as error:
             yield str(error)
+    yield from module_recipes.problems(config)
     yield from patching.problems(config)
 
 
 def model_problems(config: TransformerConfig) -> Iterator[str]:
     """Of a language model's config. Another one, such as a vision encoder's, may differ."""
     chosen = options.selected()
+    if config.flash_decode and not (attention.flash_attn_with_kvcache or plans_for_gpu.get()):
+        yield unsupported(
+            "flash_decode without the flash-attn package (install it, or turn this off)"
+        )
     if has_fp8_head(config) and not config.fp8:
         name = "fp8_output_head" if chosen.fp8_output_head else "fp8_output_proj"
         yield f"{name} needs an FP8 recipe; set fp8, or turn it off"
@@ -261,12 +275,14 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield f"fp8_recipe={recipe_name(config)!r} (choose one of {', '.join(RECIPES)}{nearest})"
     if config.cuda_graph_impl != "none" and not (torch.cuda.is_available() or plans_for_gpu.get()):
         yield "CUDA graphs without a GPU (set cuda_graph_impl to 'none')"
-    if config.flash_decode and not (attention.flash_attn_with_kvcache or plans_for_gpu.get()):
-        yield "flash_decode without the flash-attn package (install it, or turn this off)"
     for name in _dropped_by_flash_decode(config) if config.flash_decode else ():
         yield f"flash_decode with {name}, which Megatron would ignore (turn flash_decode off)"
-    wants_flash4 = getattr(config, "flash_attention_version", None) == 4
-    if wants_flash4 and not (flash4.is_installed() or plans_for_gpu.get()):
+    version = getattr(config, "flash_attention_version", None)
+    if config.batch_invariant_mode:  # Megatron insists on 3 or 4, and one kernel runs for both.
+        yield from _unsupported_batch_invariance(config)
+    elif version not in (None, 2, 4):
+        yield f"flash_attention_version={version!r} (set it to None or 2 or 4)"
+    elif version == 4 and not (flash4.is_installed() or plans_for_gpu.get()):
         yield "flash_attention_version=4 without its package (install te-backend[flash4])"
     kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
     if config.context_parallel_size > 1 and not {*kinds} <= {None, *EXCHANGES}:
@@ -302,6 +318,22 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield from _unsupported_fp8_params(config)
     if config.tp_comm_overlap:
         yield from _unsupported_overlap(config)
+
+
+def _unsupported_batch_invariance(config: TransformerConfig) -> Iterator[str]:
+    if config.fp8 and recipe_name(config) == "tensorwise":
+        yield (
+            "batch_invariant_mode with fp8_recipe='tensorwise', whose scales come from the whole "
+            "batch (choose 'blockwise')"
+        )
+    obstacles = {
+        "tp_comm_overlap": config.tp_comm_overlap,
+        "flash_decode": config.flash_decode,
+        "fp8_dot_product_attention": config.fp8_dot_product_attention,
+        "moe_permute_fusion": config.num_moe_experts and config.moe_permute_fusion,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        yield f"batch_invariant_mode with {obstacle} (turn one off)"
 
 
 def _ends_with_experts(config: TransformerConfig) -> bool:
@@ -342,7 +374,9 @@ def _unsupported_offload(config: TransformerConfig) -> Iterator[str]:
         yield f"cpu_offloading_num_layers={layers} (set it to 0 to {config.num_layers - 1})"
     if config.cpu_offloading and config.cpu_offloading_weights:
         yield "cpu_offloading_weights=True (set it to False)"
-    if compat.cuda_graph_impl(config) == "local":  # They keep activations at fixed addresses.
+    # Graphs keep activations at fixed addresses. A newer Megatron allows just the eager experts.
+    is_megatrons = fine and _CHECKS_GRAPHED_OFFLOAD and not options.selected().offload_auto
+    if compat.cuda_graph_impl(config) == "local" and not is_megatrons:
         yield "offload with cuda_graph_impl='local' (use 'full_iteration')"
     if not fine:
         return

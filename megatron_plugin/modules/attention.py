@@ -40,6 +40,7 @@ from te_backend.attention.choice import Choice
 from te_backend.attention.problem import Problem
 from te_backend.layers.attention.layouts import CpCommType, Paddings
 from te_backend.layers.attention.module import EXCHANGES, Packings
+from te_backend.ops import batch_invariance
 from te_backend.parallel.collectives import group_size
 from te_backend.parallel.context.zigzag import Zigzag
 
@@ -212,6 +213,11 @@ class TEDotProductAttention(te_backend.Attention):
             found = self._classify(mask, query, key, has_extras)
             causal = found != MaskKind.ARBITRARY or not may_replace
             mask = None if found == MaskKind.CAUSAL else mask
+            if mask is not None and batch_invariance.enabled:
+                raise ValueError(
+                    "under batch_invariant_mode a causal layer takes no other mask, since one "
+                    "row's would choose the kernel for all; pack the sequences, or pass None"
+                )
         if mask is not None:
             mask = self._own_rows(mask, query)
         problem = self._problem(query, causal, not top_left, mask, attention_bias)

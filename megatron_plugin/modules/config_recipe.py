@@ -2,11 +2,13 @@
 
 import operator
 
+from megatron.core.extensions.transformer_engine import TEQuantizationParams
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from megatron_plugin.config import options
+from megatron_plugin.config.module_recipes import overridden
 from megatron_plugin.config.recipe import (
     are_fp8_parameters_off,
     are_fp8_passes_off,
@@ -46,6 +48,7 @@ class ConfigRecipe:
         self._had_fp8_attention = config.fp8_dot_product_attention
         self._has_fp8_weights = config.fp8_param and not are_fp8_parameters_off()
         self._layer_index: int | None = None
+        self.own: TEQuantizationParams | None = None  # What `quant_recipe` has for this module.
         self._suspended: Recipe | None = None  # The recipe that a framework has turned off for now.
 
     def __call__(self, core: LinearCore) -> None:
@@ -79,6 +82,7 @@ class ConfigRecipe:
         config = self._config
         check_config(config)
         recipe = None if self._stays_in_bf16() else recipe_in(config, self._options)
+        recipe = overridden(recipe, self.own, self._options)
         if recipe != core.recipe or config.fp8_dot_product_attention != self._had_fp8_attention:
             before, after = (x and weight_scaling(x) for x in (core.recipe, recipe))
             if obstacle := self._obstacle(recasts_weights=bool(before) and after != before):
@@ -97,6 +101,12 @@ class ConfigRecipe:
             self._config = config
         if layer_index is not None:
             self._layer_index = layer_index
+
+    def override(self, core: LinearCore, own: TEQuantizationParams | None) -> None:
+        if own is not None or self.own is not None:
+            self.own = own
+            recipe = None if self._stays_in_bf16() else recipe_in(self._config, self._options)
+            core.set_recipe(overridden(recipe, own, self._options))
 
     def _obstacle(self, recasts_weights: bool) -> str | None:
         config, chosen = self._config, self._options

@@ -94,6 +94,7 @@ def choose_dispatcher(layer: MoELayer) -> None:
         and config.moe_token_dispatcher_type in ("alltoall", "allgather")
         and stock.ep_size == stock.tp_size == 1
         and not config.moe_pad_expert_input_to_capacity
+        and not getattr(config, "moe_ep_invariant_combine", False)  # It fixes the sum's order.
     ):
         layer.token_dispatcher = vars(layer)["_local_dispatcher"] = LocalDispatcher(stock)
 

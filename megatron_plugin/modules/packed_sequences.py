@@ -18,12 +18,12 @@ LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_k
 
 
 @torch.compiler.disable
-def snapshot_of(params: PackedSeqParams) -> PackedSeqParams:
+def snapshot_of(params: PackedSeqParams, copies_lengths: bool = True) -> PackedSeqParams:
     """A copy of a `PackedSeqParams` for one forward pass and its recompute. No refill can reach
     its tensors, so the layers may share what they derive from them."""
     params, copies = copy.copy(params), dict[int, Tensor]()
     for name, sums in [(name, getattr(params, name)) for name in LENGTHS]:
-        if isinstance(sums, Tensor):
+        if copies_lengths and isinstance(sums, Tensor):
             if id(sums) not in copies:
                 copies[id(sums)] = own = snapshot(sums)
                 vars(own)["_packings"] = {is_capturing(sums.device): {}}

@@ -5,13 +5,16 @@ Setting one is honoured or refused, and never ignored.
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
+from megatron.core.extensions.transformer_engine import TEQuantizationParams
+from megatron.core.quantization.quant_config import QuantizationConfig
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from megatron_plugin.modules.config_recipe import ConfigRecipe
 from megatron_plugin.runtime.refusal import Refusal, unsupported
 from te_backend.layers.core import LinearCore
 
@@ -73,6 +76,7 @@ class LinearAttributes:
     fp8 = fixed("fp8", lambda layer: layer.core.recipe is not None)
     params_dtype = fixed("params_dtype", lambda layer: next(layer.parameters()).dtype)
     symmetric_ar_type = fixed("symmetric_ar_type", lambda layer: None)
+    te_quant_params = fixed("te_quant_params", lambda layer: layer.core.recipe_source.own)
     tp_group = fixed("tp_group", lambda layer: layer._tp_group)
 
     @property
@@ -105,6 +109,12 @@ class LinearAttributes:
 
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         self.tp_group = tp_group
+
+    def finish_init(self, quantization_config: QuantizationConfig | None) -> None:
+        """A model calls it with the entry of `quant_recipe` that matches this module's name."""
+        entry = quantization_config
+        own = None if entry is None else TEQuantizationParams.parse_from_config(entry)
+        cast(ConfigRecipe, self.core.recipe_source).override(self.core, own)
 
     def backward_dw(self) -> None:
         """Computes the weight gradients that `delay_wgrad_compute` has held back."""

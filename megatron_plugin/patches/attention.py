@@ -79,7 +79,9 @@ def _with_snapshots(original: Original) -> Original:
     def forward(block: nn.Module, *args: object, **kwargs: object) -> object:
         def own(name: str, value: object) -> object:
             if name == "packed_seq_params" and value is not None:
-                return packed_sequences.snapshot_of(cast(PackedSeqParams, value))
+                return packed_sequences.snapshot_of(
+                    cast(PackedSeqParams, value), copies_lengths=not _graphs_copy_lengths(block)
+                )
             if name == "attention_mask" and isinstance(value, Tensor):
                 return _snapshot_mask(block, value)
             return value
@@ -90,9 +92,18 @@ def _with_snapshots(original: Original) -> Original:
     return forward
 
 
+def _graphs_copy_lengths(block: nn.Module) -> bool:
+    """Megatron's graph of attention reads its own copy of them, and marks the caller's tensor."""
+    config = cast(TransformerConfig, block.config)
+    if config.cuda_graph_impl != "local" or config.recompute_granularity or not block.training:
+        return False
+    modules = compat.cuda_graph_modules(config)
+    return compat.cuda_graph_impl(config) == "local" and (not modules or "attn" in modules)
+
+
 @torch.compiler.disable
 def _snapshot_mask(block: nn.Module, mask: Tensor) -> Tensor:
-    layer = next(attention_layers(block), None)
+    layer = next(attention_layers(block), None) if isinstance(block, nn.Module) else None
     return mask if layer is None else layer.snapshot_mask(mask)
 
 

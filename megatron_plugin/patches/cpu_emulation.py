@@ -250,6 +250,17 @@ def _pad_routing_map(routing_map: torch.Tensor, pad_multiple: int) -> torch.Tens
     return moe_utils.pad_routing_map(routing_map.clone(), pad_multiple)  # This one works in place.
 
 
+def _ordered_fold(parts: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
+    total = functools.reduce(torch.add, parts.to(torch.promote_types(parts.dtype, torch.float32)))
+    return total.to(parts.dtype) if output is None else output.copy_(total)
+
+
+def _vocab_sum(x: torch.Tensor, group: object, num_shards: int) -> object:
+    shards = x.reshape(-1, num_shards, x.shape[-1] // num_shards)
+    parts = shards.sum(2, dtype=torch.float64).t().float().contiguous()
+    return compat.find(f"{_ORDERED}:ordered_all_reduce_shards")(parts, group).view(x.shape[:-1])
+
+
 def _build_loader(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     loader = original(*args, **kwargs)
     if isinstance(loader, torch.utils.data.DataLoader):
@@ -259,6 +270,7 @@ def _build_loader(original: Callable[..., object], *args: object, **kwargs: obje
 
 
 _CLIP = "core.optimizer.clip_grads:clip_grad_by_total_norm_fp32"
+_ORDERED = "core.ops.collectives.ordered_reduce"
 _TYPE_NAMES = "it sorts parameters by names such as 'torch.cuda.FloatTensor'"
 
 FEATURE = Feature(
@@ -276,6 +288,13 @@ FEATURE = Feature(
             "it is a Triton kernel",
             everywhere=True,
             if_missing=IfMissing.SKIP,
+        ),
+        *(
+            Patch(target, replace_with(value), "it is a Triton kernel", True, IfMissing.SKIP)
+            for target, value in {
+                f"{_ORDERED}:ordered_fold": _ordered_fold,
+                "core.ops.loss.vocab_sum:batch_invariant_vocab_sum": _vocab_sum,
+            }.items()
         ),
         Patch(
             "core.distributed.param_and_grad_buffer:dist_all_gather_func",

@@ -76,6 +76,8 @@ def _fp8_layers(runner: cuda_graphs._CudaGraphRunner) -> list[Linear | GroupedLi
 def _replay(
     original: Original, runner: cuda_graphs._CudaGraphRunner, *args: object, **kwargs: object
 ) -> object:
+    if not vars(runner).get("fp8_layers"):
+        return original(runner, *args, **kwargs)
     trains = is_training_pass(getattr(runner.base_module, "training", False))
     outdated: list[AmaxHistory] = []  # of inputs, whose step has ended
     for layer in _fp8_layers(runner):

@@ -13,6 +13,7 @@ from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from megatron_plugin.runtime.refusal import Refusal
 from te_backend import Packing
+from te_backend.ops import batch_invariance
 
 NAME = "generation"
 # FlashAttention-4 alone does not count: not all of its betas take the calls that Megatron makes.
@@ -34,6 +35,8 @@ def _suits_flash_attn(core: object, q: Tensor) -> bool:
     """Some releases of Megatron pass it no window, sinks, soft cap or scale, and say nothing."""
     if not isinstance(core, TEDotProductAttention):
         return True
+    if batch_invariance.enabled:  # Generation must then run the kernel that training runs.
+        return False
     is_plain = core.window == (-1, -1) and core.scale is core.softcap is None
     return is_plain and core.softmax_type == "vanilla" and q.dtype != torch.float32
 

@@ -28,6 +28,7 @@ from megatron_plugin.runtime.patching import (
     replace_with,
     wrap,
 )
+from te_backend.offload.forward_pass import ForwardPass
 from te_backend.offload.pool import PoolFull
 
 if TYPE_CHECKING:
@@ -117,6 +118,25 @@ def _naming_the_limit() -> Iterator[None]:
         raise
 
 
+def _without_our_hooks(original: Original, manager: object, module: torch.nn.Module) -> None:
+    """They mark where a layer and its experts begin, and both of those are called eagerly."""
+    hooks = module._forward_pre_hooks
+    if not hooks:
+        return
+    vars(module)["_forward_pre_hooks"] = {
+        key: hook for key, hook in hooks.items() if not _is_our_hook(hook)
+    }
+    try:
+        original(manager, module)
+    finally:
+        vars(module)["_forward_pre_hooks"] = hooks
+
+
+def _is_our_hook(hook: object) -> bool:
+    owner = getattr(hook.func, "__self__", None) if isinstance(hook, partial) else None
+    return isinstance(owner, BlockOffload | ForwardPass)
+
+
 def _no_offload_context(
     *args: object, **kwargs: object
 ) -> tuple[contextlib.nullcontext[None], None]:
@@ -161,6 +181,12 @@ FEATURE = Feature(
             "core.transformer.transformer_block:get_cpu_offload_context",
             replace_with(_no_offload_context),
             _OURS,
+        ),
+        Patch(
+            "core.transformer.cuda_graphs:CudaGraphManager.call_ddp_preforward_hook",
+            wrap(_without_our_hooks),
+            "it allows only DDP's hooks on a layer that has graphs",
+            if_missing=IfMissing.SKIP,
         ),
         Patch(f"{_INTERFACE}.__init__", wrap(_interface_init), _OURS),
         *(

@@ -18,6 +18,7 @@ from megatron_plugin.runtime.patching import (
     Patch,
     wrap,
 )
+from te_backend.ops import batch_invariance
 from te_backend.ops.checks import FLOATS
 from te_backend.ops.matmul import matmul
 
@@ -48,6 +49,8 @@ def _is_at_risk(x: Tensor, matrix: Tensor) -> bool:
     is_plain = {type(x), type(matrix)} <= {Tensor, torch.nn.Parameter}
     if not (is_plain and x.dtype in FLOATS and matrix.dim() == 2):
         return False
+    if batch_invariance.enabled:  # One GEMM must then serve all lengths.
+        return True
     if not _uses_cublas(x):
         # On some CPUs torch sums 16-bit values in another order than the fused head does.
         return x.dtype != torch.float32

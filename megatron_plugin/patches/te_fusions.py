@@ -18,9 +18,16 @@ FIELDS = (
 def _config_post_init(original: Original, config: TransformerConfig) -> None:
     original(config)
     for name in FIELDS if uses_backend(config) else ():
-        if getattr(config, name, False):
+        if vars(config).get(name):
             setattr(config, name, False)
             notice(f"{name} is turned off: it only chooses one of TE's fusions")
+
+
+def _off_under_the_backend(default: bool) -> property:
+    def get(config: TransformerConfig) -> bool:
+        return vars(config).get(FIELDS[0], default) and not uses_backend(config)
+
+    return property(get, lambda config, value: vars(config).update({FIELDS[0]: value}))
 
 
 FEATURE = Feature(
@@ -30,7 +37,12 @@ FEATURE = Feature(
             "core.transformer.transformer_config:TransformerConfig.__post_init__",
             wrap(_config_post_init),
             "Megatron would build other modules, which call TE's kernels",
-        )
+        ),
+        Patch(
+            f"core.transformer.transformer_config:TransformerConfig.{FIELDS[0]}",
+            _off_under_the_backend,
+            "attention reads it in each pass, so it may be set after the build",
+        ),
     ],
     is_configured=lambda config: any(getattr(config, name, False) for name in FIELDS),
 )

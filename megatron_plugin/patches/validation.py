@@ -17,6 +17,8 @@ from megatron_plugin.runtime.refusal import refuse, together
 def _config_post_init(original: Original, config: TransformerConfig) -> None:
     if not validation.uses_backend(config):
         return original(config)
+    if config.fp8 is True:  # Megatron's layers take it for a switch. This is TE's default format.
+        config.fp8 = "hybrid"
     validation.check_config(config)  # This comes first, or Megatron would ask for TE by name.
     with _lifted_refusals(config):
         return original(config)
@@ -32,7 +34,7 @@ def _lifted_refusals(config: TransformerConfig) -> Iterator[None]:
     if hasattr(config, "fp8_output_proj"):
         hidden["fp8_output_proj"] = False
     if config.fp8 and config.fp8_recipe == "delayed":
-        hidden["fp8_recipe"] = "tensorwise"
+        hidden["fp8_recipe"] = "blockwise" if config.batch_invariant_mode else "tensorwise"
     real = {name: getattr(config, name) for name in hidden}
     vars(config).update(hidden)
     try:

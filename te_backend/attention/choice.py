@@ -7,6 +7,7 @@ from torch import Tensor
 
 from te_backend.attention import cudnn, flash, flash4, fp8, tiled
 from te_backend.attention.problem import Attended, Grads, Problem
+from te_backend.ops import batch_invariance
 from te_backend.ops.log import notice
 
 KERNELS = {  # best first
@@ -55,6 +56,8 @@ def _runs_in_fp8(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
 
 
 def _may_run(name: str, problem: Problem) -> bool:
+    if batch_invariance.enabled:  # It alone serves training, packed sequences and decoding.
+        return name in ("flash", FALLBACK)
     is_allowed = problem.kernels is None or name in (*problem.kernels, FALLBACK)
     return is_allowed and (name != "flash4" or flash4.is_installed())
 
@@ -62,7 +65,7 @@ def _may_run(name: str, problem: Problem) -> bool:
 def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
     """The result's state is the choice, and the kernel's own."""
     choice = choose(q, k, v, problem)
-    if problem.max_logits is not None:
+    if problem.max_logits is not None and choice.kernel != "cudnn":
         tiled.raise_max_logits(q, k, problem, problem.max_logits)
     output, lse, state = KERNELS.get(choice.kernel, fp8.KERNEL).forward(q, k, v, problem)
     if choice.kernel != FALLBACK and (blind := problem.blind_rows(q, k)) is not None:
@@ -77,8 +80,12 @@ def attend_backward(
     blind = None if choice.kernel == FALLBACK else problem.blind_rows(q, k)
     if blind is not None:
         lse = lse.masked_fill(blind, torch.inf)  # makes every weight zero
-    result = Attended(output, lse, state)
-    grads = KERNELS.get(choice.kernel, fp8.KERNEL).backward(grad, q, k, v, result, problem)
+    kernel = KERNELS.get(choice.kernel, fp8.KERNEL)
+    # Only forward has to be batch-invariant, and cuDNN's backward is the faster.
+    may_change = batch_invariance.enabled and choice.kernel == "flash" and not problem.dropout
+    if may_change and not cudnn.objection(q, k, v, problem):
+        kernel, state = cudnn.KERNEL, None
+    grads = kernel.backward(grad, q, k, v, Attended(output, lse, state), problem)
     if blind is not None:
         grads[0].masked_fill_(blind[..., None], 0)
     return grads

@@ -65,8 +65,10 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return reason
     if fault := known_fault(q, v, packed=bool(problem.spans)):
         return fault
-    if problem.softcap:
-        return "takes no soft cap"
+    if problem.softcap and not (
+        problem.spans is problem.mask is problem.bias is None and has_exact_plan(q, k)
+    ):
+        return "takes a soft cap only for fixed lengths, without packing, mask or bias"
     if problem.spans and (problem.mask is not None or problem.bias is not None):
         return "takes no mask or bias for packed sequences"
     if problem.spans and (q.shape[3] % 16 or v.shape[3] % 16):
@@ -95,7 +97,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
         lse = q.new_empty(batch, heads, length, dtype=torch.float32).permute(2, 0, 1)
     random = torch.randint(2**62, (1,), device=q.device) if problem.dropout else None
     tensors = _inputs(q, k, v, problem, staging, layout, random) | {"output": output, "lse": lse}
+    if problem.max_logits is not None:
+        tensors["top"] = torch.full_like(lse.zero_(), -torch.inf)
     _run(layout, tensors, _spans(q, k, problem, staging), backward=False)
+    if problem.max_logits is not None:
+        problem.max_logits.clamp_(min=staging.undo(tensors["top"], q).amax((0, 1)))
+        lse.log_().add_(tensors["top"])
     if not staging.keeps(q):  # A view would hold on to the padding until backward.
         output = compact(staging.undo(output, q))
     return Attended(output, staging.undo(lse, q), random)
@@ -233,6 +240,8 @@ def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem, staging: Staging)
         dropout=problem.dropout,
         bias=bias,
         bias_grad=problem.bias is not None and problem.bias.requires_grad,
+        softcap=problem.softcap,
+        has_top=problem.max_logits is not None,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from te_backend.attention.cudnn_softcap import SoftCap
 from te_backend.ops import cuda_releases
 from te_backend.ops.extension import device_stream, is_capturing
 from te_backend.ops.log import notice
@@ -55,6 +56,9 @@ class Layout(NamedTuple):
     dropout: float
     bias: tuple[int, ...] | None
     bias_grad: bool
+    softcap: float | None = None
+    # Forward writes each query's top score, and in `lse` the sum of exp(score - top).
+    has_top: bool = False
 
 
 class Graph:
@@ -64,6 +68,7 @@ class Graph:
         cudnn = frontend()
         self._layout, self._uids = layout, dict[str | Offsets, int]()
         self.offsets: dict[Offsets, Any] = {}
+        self._scalars: dict[str, Tensor] = {}  # on the host
         self._graph = graph = cudnn.pygraph(
             io_data_type=_data_type(layout.dtype),
             intermediate_data_type=cudnn.data_type.FLOAT,
@@ -79,6 +84,7 @@ class Graph:
         q, device = tensors["q"], self._layout.device
         handle = _handle(device)
         workspace = q.new_empty(self._workspace_bytes, dtype=torch.uint8)
+        tensors = tensors | self._scalars if self._scalars else tensors
         addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
         if is_capturing(q.device):
             _captured.add(self)
@@ -87,12 +93,17 @@ class Graph:
             self._graph.execute(addresses, workspace.data_ptr(), handle)
 
     def _add_forward(self) -> None:
-        output, lse = self._graph.sdpa(*self._qkv(), generate_stats=True, **self._settings())
+        settings = self._settings(backward=False)
+        has_top = self._layout.has_top
+        for key, name in (("score_max", "top"), ("score_sum_exp", "lse")) if has_top else ():
+            settings[key] = self._input(name, self._lse_form(), torch.float32)
+        output, lse = self._graph.sdpa(*self._qkv(), generate_stats=not has_top, **settings)
         self._describe(output.set_output(True), "output", self._output_form())
-        self._describe(lse.set_output(True), "lse", self._lse_form(), torch.float32)
+        if not has_top:
+            self._describe(lse.set_output(True), "lse", self._lse_form(), torch.float32)
 
     def _add_backward(self) -> None:
-        layout, settings = self._layout, self._settings()
+        layout, settings = self._layout, self._settings(backward=True)
         if layout.tokens:
             settings["max_total_seq_len_q"], settings["max_total_seq_len_kv"] = layout.tokens
         if layout.bias and layout.bias_grad:
@@ -109,7 +120,7 @@ class Graph:
     def _qkv(self) -> list[Any]:
         return [self._input(*named) for named in zip("qkv", self._layout.inputs, strict=True)]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, *, backward: bool) -> dict[str, Any]:
         layout, alignments = self._layout, frontend().diagonal_alignment
         left, right, bottom_right = layout.band
         settings = {
@@ -118,6 +129,8 @@ class Graph:
             "diagonal_band_right_bound": right,
             "diagonal_alignment": alignments.BOTTOM_RIGHT if bottom_right else alignments.TOP_LEFT,
         }
+        if layout.softcap:
+            settings = self._capped(layout.softcap, backward)
         if layout.has_lengths:
             shape = (layout.inputs[0].shape[0], 1, 1, 1)
             settings["use_padding_mask"] = True
@@ -129,6 +142,19 @@ class Graph:
             random = (self._plain(name, (1, 1, 1, 1), torch.int64) for name in ("seed", "offset"))
             settings["dropout"] = (layout.dropout, *random)
         return settings
+
+    def _capped(self, cap: float, backward: bool) -> dict[str, Any]:
+        (left, right, bottom_right), (q, k, _) = self._layout.band, self._layout.inputs
+        own = k.shape[2] - q.shape[2] if bottom_right else 0
+        first, last = None if left is None else own - left, None if right is None else own + right
+        scores = SoftCap(frontend().data_type, self._scalar, cap, first, last)
+        settings = {"attn_scale": self._layout.scale / cap, "score_mod": scores.forward}
+        return settings | {"score_mod_bprop": scores.backward} if backward else settings
+
+    def _scalar(self, name: str, value: float, dtype: torch.dtype) -> Any:
+        self._scalars[name] = torch.tensor(value, dtype=dtype, device="cpu")
+        ones, uid = [1] * 4, self._uid(name)
+        return self._graph.tensor(ones, ones, _data_type(dtype), is_pass_by_value=True, uid=uid)
 
     def _output_form(self) -> Form:
         q, _, v = self._layout.inputs

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from te_backend.attention.buckets import whole_sequences
 from te_backend.attention.packing import Spans
 from te_backend.attention.problem import (
     Attended,
@@ -17,6 +18,7 @@ from te_backend.attention.problem import (
     needs_tensor_cores,
     readable,
 )
+from te_backend.ops import batch_invariance
 from te_backend.ops.quantized import padded
 
 LARGE_CHIPS = ((8, 0), (9, 0), (10, 0), (10, 3))
@@ -38,6 +40,8 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
+    if batch_invariance.enabled and not (problem.spans or problem.dropout):
+        return _forward_as_packed(q, k, v, problem)
     inputs = (_to_kernel(x, _head_dim(q, v), problem) for x in (q, k, v))
     output, lse, *state, _ = torch.ops.aten._flash_attention_forward(
         *inputs,
@@ -52,6 +56,17 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
     if spans:
         lse = lse.masked_fill(spans.locate()[2].view(-1, 1, 1), -torch.inf)
     return Attended(_from_kernel(output, v, spans), lse, state)
+
+
+def _forward_as_packed(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
+    """The kernel splits the keys of a small batch among SMs, but never those of packed sequences.
+    So the batch passes as one such sequence, with more heads."""
+    by_head = q.shape[1:3]
+    q, k, v = (x.flatten(1, 2)[:, None] for x in (q, k, v))
+    output, lse, state = forward(
+        q, k, v, problem._replace(spans=(whole_sequences(q), whole_sequences(k)))
+    )
+    return Attended(output[:, 0].unflatten(1, by_head), lse[:, 0].unflatten(1, by_head), state)
 
 
 def backward(

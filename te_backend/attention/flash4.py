@@ -48,6 +48,8 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         return "runs on Hopper only"
     if not (problem.softcap or _is_faster(q, k, v, problem)):
         return "gains nothing at this size"
+    if problem.max_logits is not None and not problem.softcap:
+        return "gives no largest logits"
     if problem.spans or problem.dropout or problem.mask is not None or problem.bias is not None:
         return "takes no packed sequences, dropout, mask or bias"
     if problem.is_banded and len(q) != len(k) and not (problem.bottom_right and len(q) < len(k)):

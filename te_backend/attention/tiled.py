@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from te_backend.attention.problem import Attended, Grads, Kernel, Problem
+from te_backend.ops import batch_invariance
 
 SCORES_AT_ONCE = 2**24
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
-    queries, keys, values = by_group(k, problem, [q], [k, v])
+    # The order of a sum in FP64 all but never shows in the result.
+    dtype = torch.float64 if batch_invariance.enabled else torch.float32
+    queries, keys, values = (x.to(dtype) for x in by_group(k, problem, [q], [k, v]))
     output = queries.new_zeros(*queries.shape[:-1], v.shape[3])
     lse, kept = queries.new_full((*queries.shape[:-1], 1), -torch.inf), []
     with torch.autocast(q.device.type, enabled=False):
@@ -22,7 +25,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
                 kept.append(torch.rand_like(weights) >= problem.dropout)
                 weights *= kept[-1] / (1 - problem.dropout)
             output[..., rows, :] = weights @ values[..., cols, :]
-    return Attended(by_token(output, q), by_token(lse, lse).squeeze(3), kept)
+    return Attended(by_token(output, q), by_token(lse, lse).squeeze(3).float(), kept)
 
 
 def backward(
@@ -57,7 +60,7 @@ def backward(
 
 
 def raise_max_logits(q: Tensor, k: Tensor, problem: Problem, highest: Tensor) -> None:
-    """A pass of its own, since the fused kernels keep their scores to themselves."""
+    """A pass of its own, for the kernels that keep their scores to themselves."""
     queries, keys = by_group(k, problem, [q], [k])
     with torch.autocast(q.device.type, enabled=False):
         for _, _, scores in score_tiles(q, k, queries, keys, problem):

@@ -8,13 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from te_backend.attention.cudnn import is_plain
 from te_backend.attention.problem import Problem
+from te_backend.ops import batch_invariance
 
 TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
 def is_traceable(q: Tensor, k: Tensor, problem: Problem) -> bool:
     """torch's fused kernels keep their order only under its own flag."""
-    if problem.fp8 or not is_plain(q, k, problem._replace(mask=None)):
+    if problem.fp8 or batch_invariance.enabled or not is_plain(q, k, problem._replace(mask=None)):
         return False
     return not problem.deterministic or (
         torch.are_deterministic_algorithms_enabled()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from te_backend.ops import batch_invariance
 from te_backend.ops.checks import FLOATS, check_beside, check_tensor
 from te_backend.ops.extension import (
     DTYPE_CODES,
@@ -16,6 +17,7 @@ from te_backend.ops.extension import (
     why_reference,
 )
 from te_backend.ops.gemm_plan import GemmData, Plan
+from te_backend.ops.invariant_plan import FEATURE_MULTIPLE, InvariantPlan, lacks_features
 from te_backend.ops.memory import new_matrix
 from te_backend.ops.one_group_plan import OneGroupPlan
 from te_backend.ops.quantized import (
@@ -164,6 +166,9 @@ def gemm(
         if not (m and n and a_layout.cols and _takes_plans(data.get_device())):
             return _finish(_reference(a, b), bias, out, accumulate)
         a, b = _dequantized(a), _dequantized(b)
+        if batch_invariance.enabled and lacks_features(n):
+            wider = torch.nn.functional.pad(b, (0, 0, 0, -n % FEATURE_MULTIPLE)).contiguous()
+            return _finish(gemm(a, wider, torch.float32)[:, :n], bias, out, accumulate)
         return gemm(
             a, b, dtype, bias=bias, out=out, accumulate=accumulate, deterministic=deterministic
         )
@@ -194,6 +199,8 @@ def _plan(
     _check(a, b, dtype)
     if not (a.rows and b.rows and a.cols and _has_kernel(device, a)):
         return None, False
+    if batch_invariance.enabled and isinstance(a, PlainLayout) and lacks_features(b.rows):
+        return None, False
     if isinstance(a, Fp8Layout) and isinstance(b, Fp8Layout) and _cublas_lacks(a):
         if not OneGroupPlan.takes(a, b):
             raise ValueError(
@@ -213,7 +220,11 @@ def _plan(
     else:
         k, direct = a.cols, direct and dtype in (a.dtype, torch.float32)
     output = DTYPE_CODES[dtype if direct else torch.float32]
-    return Plan(first, second, k, output, fast=fast, accumulate=accumulate and direct), direct
+    kind = InvariantPlan if batch_invariance.enabled and first[3] and k > 1 else Plan
+    return kind(first, second, k, output, fast=fast, accumulate=accumulate and direct), direct
+
+
+batch_invariance.on_change.append(_plan.cache_clear)
 
 
 def _check(a: Layout, b: Layout, dtype: torch.dtype) -> None:
@@ -256,7 +267,8 @@ def _cublas_lacks(a: Fp8Layout) -> bool:
 
 def _dequantized(matrix: Matrix) -> Tensor:
     """Block scales are powers of two, so BF16 holds those values exactly."""
-    assert not isinstance(matrix, Tensor)
+    if isinstance(matrix, Tensor):
+        return matrix
     values = matrix.dequantize()
     return values if matrix.layout.granularity is Granularity.TENSOR else values.bfloat16()
 
@@ -283,6 +295,9 @@ def _readable(matrix: Tensor) -> tuple[Tensor, PlainLayout]:
 
 def _reference(a: Matrix, b: Matrix) -> Tensor:
     """The product in FP32."""
+    if batch_invariance.enabled:  # The order of a sum in FP64 all but never shows in FP32.
+        left, right = (x if isinstance(x, Tensor) else x.dequantize() for x in (a, b))
+        return (left.double() @ right.double().t()).float()
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_cuda and a.dtype != torch.float32:
         return torch.mm(a, b.t(), out_dtype=torch.float32)
     left, right = (x.float() if isinstance(x, Tensor) else x.dequantize() for x in (a, b))

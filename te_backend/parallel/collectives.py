@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.distributed_c10d import _coalescing_manager
+
+from te_backend.ops import batch_invariance
 
 
 class Pending(NamedTuple):
@@ -54,12 +57,28 @@ def gather_together(
 
 def sum_partial(partial: Tensor, group: dist.ProcessGroup, scatter: bool) -> Pending:
     """Starts to add up every rank's matrix. With `scatter`, each rank gets its own rows."""
+    if batch_invariance.enabled and group.size() > 2:
+        return Pending(_sum_in_rank_order(partial, group, scatter))
     if not scatter:
         return Pending(partial, dist.all_reduce(partial, group=group, async_op=True).wait)
     shard = partial.new_empty(partial.shape[0] // group.size(), partial.shape[1])
     return Pending(
         shard, dist.reduce_scatter_tensor(shard, partial, group=group, async_op=True).wait
     )
+
+
+def _sum_in_rank_order(partial: Tensor, group: dist.ProcessGroup, scatter: bool) -> Tensor:
+    """In FP32. NCCL's order depends on where a row lies in the message."""
+    rows, ranks = len(partial), group.size()
+    sent = F.pad(partial, (0, 0, 0, -rows % ranks)) if rows % ranks else partial
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    first, *others = received.tensor_split(ranks)
+    total = first.float()
+    for part in others:
+        total += part
+    shard = total.to(partial.dtype)
+    return shard if scatter else gather_rows(shard, group)[:rows]
 
 
 def largest_amax(amax: Tensor, group: dist.ProcessGroup) -> Pending:

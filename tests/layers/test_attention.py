@@ -96,6 +96,40 @@ def test_windows_and_alignments(kernel, band):
     assert_ran(layer, kernel, () if is_packed else DECLINED.get(band, ()))
 
 
+@pytest.mark.parametrize("band", BANDS)
+def test_a_soft_cap_with_windows_and_alignments(kernel, band):
+    queries, keys, settings = BANDS[band]
+    layer = layer_on(kernel, softcap=1.5, **settings)
+    inputs = qkv(queries, keys, **where(kernel))
+    assert_close(layer, functools.partial(exact, softcap=1.5, **settings), inputs)
+    assert_ran(layer, kernel, ["flash"] if buckets.EXACT_SHAPES else ["cudnn"])
+
+
+@pytest.mark.parametrize("layout", ["plain", "window", "mask", "packed", "capped"])
+def test_the_largest_logit_is_among_those_that_queries_see(kernel, layout):
+    q, k, v = qkv(150, batch=1 if layout == "packed" else 2, **where(kernel))
+    window, cap = (20 if layout == "window" else -1, 0), 3.0 if layout == "capped" else None
+    layer, rows = layer_on(kernel, window=window, softcap=cap), torch.arange(150, device=q.device)
+    seen = (rows[:, None] >= rows) & (rows[:, None] - rows <= (20 if layout == "window" else 150))
+    mask = packing = None
+    if layout == "mask":
+        mask = (torch.rand(150, 150, device=q.device) < 0.5).fill_diagonal_(False)
+        seen &= ~mask
+    if layout == "packed":
+        packing, _ = packed([40, 70], [64, 86], q.device)
+        owner = torch.where(rows < 40, 0, torch.where((rows >= 64) & (rows < 134), 1, -1))
+        seen &= (owner[:, None] == owner) & (owner >= 0)
+        q[owner < 0] = 100
+    highest = torch.zeros(4, device=q.device)
+    problem = layer._problem(q, True, False, mask, None)._replace(max_logits=highest)
+    layer._attend(q, k, v, problem, None, packing, None, None)
+    scores = torch.einsum("sbhd,tbhd->hbst", q.double(), k.double().repeat_interleave(2, 2)) / 8
+    scores = cap * (scores / cap).tanh() if cap else scores
+    assert error(highest, scores.masked_fill(~seen, 0).amax((1, 2, 3))) < (1e-3 if cap else 1e-5)
+    if layout in ("plain", "window", "packed"):
+        assert_ran(layer, kernel)
+
+
 @pytest.mark.parametrize(("width", "value_width"), [(192, 128), (256, 256), (72, 40), (320, 64)])
 def test_every_width_has_a_kernel(kernel, width, value_width):
     layer, inputs = (

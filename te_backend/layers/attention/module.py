@@ -45,7 +45,7 @@ class Attention(nn.Module):
         subgroups: The run of consecutive ranks of `group` with which this one trades tokens for
             heads, and the ring of ranks that have its place in each run.
         softcap: Turns each scaled score into `softcap * tanh(score / softcap)`, before any bias.
-            Only the "flash4" and "tiled" kernels have it.
+            The "flash" kernel lacks it.
         fp8: Computes forward and backward in FP8, on Hopper and on the CPU. A case that the FP8
             kernel does not take keeps the inputs' dtype, and rank 0 says why.
     """

@@ -1,5 +1,6 @@
 """Cross entropy over a vocabulary that is split over ranks, alone or with the output layer."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from te_backend.layers.core import LinearCall, LinearCore
 from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import main_grad_of
 from te_backend.layers.shapes import as_rows, check_input
+from te_backend.ops import batch_invariance
 from te_backend.ops.cast import cast
 from te_backend.ops.cross_entropy import cross_entropy_backward, softmax_statistics
 from te_backend.ops.operand import EMPTY, PLAIN
@@ -61,6 +63,8 @@ def _loss(
     if group is not None and group.size() > 1:
         shards = gather_rows(statistics[None], group)
         logsumexp, picked = shards[:, 0].logsumexp(0), shards[:, 1].amax(0)
+        if batch_invariance.enabled:  # torch orders a reduction by the tensor's shape.
+            logsumexp = functools.reduce(torch.logaddexp, shards[:, 0])
     return (logsumexp - picked).view(labels.shape).masked_fill(labels < 0, 0), logsumexp
 
 

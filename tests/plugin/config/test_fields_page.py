@@ -18,7 +18,6 @@ MOSTLY_HONOURED = {
     "cuda_graph_impl",
     "dsa_indexer_weights_proj_output_dtype",
     "experimental_attention_variant",
-    "flash_attention_version",
     "gdn_kernel_backend",
 }
 

@@ -93,7 +93,9 @@ def test_flash_decode_needs_only_its_package(megatron, monkeypatch):
 
     monkeypatch.setattr(attention, "flash_attn_with_kvcache", None)
     with pytest.raises(ValueError, match="flash_decode without the flash-attn package"):
-        make_config(flash_decode=True)
+        make_model(flash_decode=True)
+    with pytest.raises(AssertionError, match="cannot be used with no_rope"):
+        make_config(flash_decode=True, no_rope_freq=2)
     monkeypatch.setattr(attention, "flash_attn_with_kvcache", print)
     assert make_config(flash_decode=True).flash_decode
     with pytest.raises(ValueError, match="flash_decode with window_size"):

@@ -162,6 +162,56 @@ def test_they_change_no_bit_and_resume_exactly(tmp_path):
     run_ranks(2, on_two_ranks, tmp_path)
 
 
+def with_offloaded_experts():
+    start()
+    offload = dict(
+        fine_grained_activation_offloading=True,
+        offload_modules=["expert_fc1", "moe_act"],
+        min_offloaded_tensor_size=128,
+    )
+    fields = dict(EXPERTS, **FP8["delayed"], num_layers=3)
+    expected = outcome(Trainer(make_model(**fields)), steps=4)
+    enter_capture_stream()
+    trainer = Trainer(make_model(**fields, **offload, **graphs_of(["attn", *ROUTER])))
+    outcome(trainer)
+    trainer.model.decoder.activation_offload.summary()
+    found = outcome(trainer, steps=4)
+    assert all(torch.equal(*pair) for pair in zip(found, expected, strict=True))
+    assert len(captured(trainer.model)) == 6
+    assert trainer.model.decoder.activation_offload.summary().bytes_moved
+    with pytest.raises(AssertionError, match="Unsupported offload_modules"):
+        make_model(**fields, **offload | dict(offload_modules=["core_attn"]), **graphs_of(["attn"]))
+
+
+def test_experts_are_offloaded_between_the_graphs():
+    run_ranks(1, with_offloaded_experts)
+
+
+def with_refilled_lengths():
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    start()
+    bounds = torch.zeros(4, dtype=torch.int32, device=DEVICE)
+    packing = PackedSeqParams("thd", bounds, bounds, None, None, 64, 64)
+
+    def forward(model, tokens):
+        cut = int(tokens[0, 0]) % 30 + 1
+        bounds.copy_(torch.tensor([0, cut, 40, 64]))
+        inputs, labels = (x.reshape(1, -1) for x in (tokens[:, :-1], tokens[:, 1:]))
+        return model(inputs, None, None, labels=labels, packed_seq_params=packing)
+
+    expected = outcome(Trainer(make_model(**LLAMA), forward=forward))
+    enter_capture_stream()
+    trainer = Trainer(make_model(**LLAMA, **graphs_of([])), forward=forward)
+    assert all(torch.equal(*pair) for pair in zip(outcome(trainer), expected, strict=True))
+    assert len(captured(trainer.model)) == 2 and bounds.cg_buffer_metadata.is_cudagraph_input
+
+
+@pytest.mark.gpu
+def test_a_layers_graph_takes_the_callers_packed_lengths_anew_in_each_replay():
+    run_ranks(1, with_refilled_lengths)
+
+
 def with_dropout():
     start()
     for precision in ({}, *FP8.values()):

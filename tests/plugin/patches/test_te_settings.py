@@ -44,6 +44,14 @@ def test_a_flag_that_chooses_a_fusion_changes_no_bit(name, fields):
 
 
 @pytest.mark.every_release
+def test_the_fusion_of_rope_may_be_asked_for_after_the_build():
+    late, plain = (make_model(**LLAMA, recompute_granularity="selective") for _ in range(2))
+    late.config.fused_single_qkv_rope = True
+    assert_same_training(Trainer(late), Trainer(plain), steps=1)
+    assert make_config(transformer_impl="local", fused_single_qkv_rope=True).fused_single_qkv_rope
+
+
+@pytest.mark.every_release
 @pytest.mark.parametrize("function", [F.gelu, F.relu])
 def test_tes_activations_have_the_gate_and_the_tanh_form(function):
     def by_hand(x):
@@ -88,6 +96,10 @@ def test_tes_graphs_are_megatrons_own(fields):
         contextvars.Context().run(settings, **x) for x in (fields, dict(cuda_graph_impl="local"))
     )
     assert found == expected
+
+
+def test_fp8_as_a_mere_switch_is_the_hybrid_format():
+    assert make_model(fp8=True).decoder.layers[0].mlp.linear_fc1.core.recipe.format == "hybrid"
 
 
 def test_tes_rng_tracker_is_megatrons_which_recompute_can_rewind():
