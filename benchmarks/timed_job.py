@@ -101,13 +101,16 @@ class RandomText:
         self._weights = torch.ones(shape, device=clock.DEVICE)
         self.model = None
 
-    def __call__(self, _: object, model: torch.nn.Module) -> tuple:
+    def __call__(
+        self, _: object, model: torch.nn.Module, return_schedule_plan: bool = False
+    ) -> tuple:
         self.model, (batch, length) = model, self._weights.shape
         tokens = torch.randint(
             self._vocabulary, (batch, length + 1), generator=self._generator, device=clock.DEVICE
         )
         inputs, labels = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
-        output = model(inputs, self._positions, None, labels=labels, loss_mask=self._weights)
+        run = model.build_schedule_plan if return_schedule_plan else model
+        output = run(inputs, self._positions, None, labels=labels, loss_mask=self._weights)
         return output, partial(self._loss_function, self._weights, model=model)
 
 
