@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from te_backend.attention.packing import Spans
 from te_backend.attention.problem import Attended, Grads, Problem, readable
 from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels
 
@@ -143,6 +144,8 @@ def backward(
 def ranges_of(q: Tensor, k: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
     """For each query the keys that it sees, and for each key the queries that see it, as int32
     [tokens, 2]. An empty range lies where the last one ended, so that no bound decreases."""
+    if problem.spans and problem.is_square(q, k):
+        return _ranges_within(problem.spans[0], problem.left, problem.right)
     low, high = problem.key_range(q, k)
     is_empty = low >= high
     high = high.masked_fill(is_empty, 0).cummax(0).values
@@ -150,6 +153,23 @@ def ranges_of(q: Tensor, k: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
     keys = torch.arange(len(k), device=k.device)
     seen_by = [torch.searchsorted(bound, keys, right=True) for bound in (high, low)]
     return torch.stack([low, high], 1).int(), torch.stack(seen_by, 1).int()
+
+
+def _ranges_within(spans: Spans, left: int | None, right: int | None) -> tuple[Tensor, Tensor]:
+    """The same for self-attention, in a third of the launches: each token's band, cut to its span.
+
+    Padding gets the start of the next span and the end of the last. `clamp` then gives that end.
+    """
+    tokens, starts, ends = spans.tokens, spans.starts, spans.starts + spans.lengths
+    before, after = (tokens if side is None else min(side, tokens) for side in (left, right))
+    places = torch.arange(-tokens, 2 * tokens + 1, device=spans.device)
+    offsets = 0, -before, after + 1, -after, before + 1
+    rows, *bands = (places.narrow(0, tokens + offset, tokens) for offset in offsets)
+    first = torch.cat([starts, ends[-1:]])[torch.searchsorted(ends, rows, right=True)]
+    end = torch.cat([starts[:1], ends])[torch.searchsorted(starts, rows, right=True)]
+    ranges = torch.stack(bands).clamp_(first, end).view(2, 2, tokens).mT
+    of_queries, of_keys = ranges.to(torch.int32, memory_format=torch.contiguous_format)
+    return of_queries, of_keys
 
 
 def _describe(
