@@ -38,7 +38,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, problem: Problem
 ) -> Grads:
-    longest = problem.spans[1].longest if problem.spans else len(k)
+    longest = problem.all_keys or (problem.spans[1].longest if problem.spans else len(k))
     run = (fp8_hopper if q.is_cuda else fp8_reference).backward
     return run(grad, q, k, v, result, problem, e5m2_weights=longest > MOST_KEYS_FOR_E4M3)
 

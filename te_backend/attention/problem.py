@@ -27,7 +27,12 @@ class Problem(NamedTuple):
     softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
     max_logits: Tensor | None = None  # FP32 [heads], which forward raises to each one's top score
     fp8: bool = False  # whether to compute in FP8, where that kernel takes the case
-    is_partial: bool = False  # whether backward may get the output of more keys than these
+    # If backward may get the output of more keys than these, the most that one softmax has.
+    all_keys: int | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.all_keys is not None
 
     @property
     def is_banded(self) -> bool:

@@ -139,20 +139,25 @@ def test_padding(device):
 
 
 @pytest.mark.parametrize("bottom_right", [False, True])
-@pytest.mark.parametrize("band", [(None, None), (None, 0), (2, 0), (1, 3)], ids=str)
-def test_the_kernels_ranges_say_who_sees_whom_and_never_decrease(band, bottom_right):
-    queries = Spans(torch.tensor([1, 9, 9, 14, 20]), torch.tensor([7, 0, 3, 4, 2]), 7, 24)
-    keys = Spans(torch.tensor([0, 3, 6, 15, 15]), torch.tensor([2, 3, 8, 0, 2]), 8, 19)
-    problem, q, k = Problem(1, *band, bottom_right, (queries, keys)), *map(torch.empty, (24, 19))
+@pytest.mark.parametrize("band", [(None, None), (None, 0), (2, 0), (1, 3), (99, 0)], ids=str)
+@pytest.mark.parametrize("is_cross", [False, True])
+def test_the_kernels_ranges_say_who_sees_whom_and_never_decrease(band, bottom_right, is_cross):
+    queries = Spans(torch.tensor([1, 9, 9, 12, 20]), torch.tensor([7, 0, 3, 4, 2]), 7, 24)
+    others = Spans(torch.tensor([0, 3, 6, 15, 15]), torch.tensor([2, 3, 8, 0, 2]), 8, 19)
+    keys = others if is_cross else queries
+    problem = Problem(1, *band, bottom_right, (queries, keys))
+    q, k = torch.empty(queries.tokens), torch.empty(keys.tokens)
 
     def as_mask(low, high, others):
         return (torch.arange(others) >= low[:, None]) & (torch.arange(others) < high[:, None])
 
     of_queries, of_keys = ranges_of(q, k, problem)
-    sees = as_mask(*problem.key_range(q, k), 19)
-    assert torch.equal(as_mask(*of_queries.T, 19), sees)
-    assert torch.equal(as_mask(*of_keys.T, 24), sees.T)
-    assert all((ranges.diff(dim=0) >= 0).all() for ranges in (of_queries, of_keys))
+    sees = as_mask(*problem.key_range(q, k), len(k))
+    assert torch.equal(as_mask(*of_queries.T, len(k)), sees)
+    assert torch.equal(as_mask(*of_keys.T, len(q)), sees.T)
+    for ranges, most in ((of_queries, len(k)), (of_keys, len(q))):
+        assert (ranges.diff(dim=0) >= 0).all() and ranges.min() >= 0 and ranges.max() <= most
+        assert ranges.dtype == torch.int32 and ranges.is_contiguous()
 
 
 @pytest.mark.parametrize("exponents", [(40, -40, 0, 0), (0, 0, 70, -70), (0, 0, 0, -80)], ids=str)
@@ -257,6 +262,24 @@ def across_ranks():
             attend = functools.partial(layer, packing=packing if is_packed else None)
             assert_within(BOUNDS, results(attend, inputs, grad), expected)
             assert layer.kernel == "fp8"
+    weights_below_e4m3_across_ranks()
+
+
+def weights_below_e4m3_across_ranks():
+    """All ranks' keys count towards E5M2. One key takes nearly all the attention here, which makes
+    the other weights as small as a very long sequence would."""
+    rank, ranks, tokens = dist.get_rank(), dist.get_world_size(), 64
+    (q, k, v), grad = draw(DEVICE, queries=tokens, batch=1, widths=(16, 16))
+    q, k = torch.ones_like(q), torch.zeros_like(k)
+    k[0] = 3.5
+    expected = in_fp64(functools.partial(exact, causal=False), [q, k, v], grad)[3]
+    expected, *inputs, grad = (share(x, [tokens], ranks, rank) for x in (expected, q, k, v, grad))
+    fp8.MOST_KEYS_FOR_E4M3 = tokens - 1
+    for packing in (None, packed([tokens], [tokens], DEVICE)[0]):
+        for exchange in ("p2p", "all_gather", "a2a"):
+            layer = Attention(fp8=True, causal=False, group=dist.group.WORLD, exchange=exchange)
+            dv = results(functools.partial(layer, packing=packing), inputs, grad)[3]
+            assert error(dv[1:], expected[1:]) < 0.15, exchange
 
 
 def test_context_parallelism():

@@ -85,9 +85,10 @@ def across(
 ) -> tuple[Tensor, Choice]:
     ranks, (of_queries, of_keys) = group.size(), packings or (None, None)
     problem = problem._replace(differentiated=True)  # Or evaluation would take pieces for a cache.
-    problem = problem._replace(is_partial=exchange.endswith("p2p"))
     queries = Zigzag.of(q, ranks, of_queries)
     keys = queries if _is_one(packings, q, k) else Zigzag.of(k, ranks, of_keys)
+    if exchange.endswith("p2p"):
+        problem = problem._replace(all_keys=keys.spans.longest if keys.spans else len(k) * ranks)
     if problem.is_banded and keys is not queries:
         raise ValueError("across ranks, a causal mask or a window needs the queries' own keys")
     if problem.mask is not None and problem.is_banded:  # The band goes by the true positions.

@@ -102,6 +102,19 @@ def test_recompute_changes_no_bit(fields):
     assert_same_training(Trainer(make_model(**WITH)), Trainer(make_model(**WITH, **fields)), 2)
 
 
+def test_a_pass_with_fp8_turned_off_is_recomputed_without_it():
+    from megatron_plugin.config.recipe import without_fp8_passes
+
+    grads = []
+    for fields in ({}, dict(recompute_granularity="selective")):
+        model = make_model(**WITH, **fields)
+        with without_fp8_passes():
+            loss = token_losses(model, batch(0)).sum()
+        loss.backward()
+        grads.append(model.embedding.word_embeddings.weight.grad)
+    assert torch.equal(*grads)
+
+
 def test_scores_equal_the_training_pass():
     trainer = Trainer(make_model(**WITH), microbatches=1)
     trainer.step()
