@@ -56,6 +56,7 @@ def test_it_adds_no_more_error_than_the_linear_layers_have(fields, logged):
     assert without != with_it < 2**0.5 * without
 
 
+@pytest.mark.every_release
 def test_it_follows_the_linear_layers():
     from megatron_plugin.config.recipe import without_fp8_passes
 
