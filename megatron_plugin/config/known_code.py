@@ -62,6 +62,9 @@ PARTS = {
             only_classes=("RouterGatingLinearFunction",),
         )
     ],
+    "auxiliary loss": [
+        Skipped("transformer/moe/moe_utils.py", ("switch_load_balancing_loss_func",))
+    ],
     "dispatcher": [
         Skipped("transformer/moe/moe_layer.py", ("routed_experts_compute",)),
         Skipped(

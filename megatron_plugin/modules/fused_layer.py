@@ -78,11 +78,12 @@ def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple
             x = linear_dropout_add(last, x, residual, dropout, last.skip_bias_add)
             return _second_half(layer, x, dropout, kwargs), None
         branch, bias = last(x)
-    if bias is None and _has_plain_adds(layer, mlp := cast(MLP, layer.mlp)):
-        return fused_mlp.fused(mlp, residual, branch), None
-    if _has_plain_moe(layer, kwargs) and _is_plain_sum(layer, residual, branch, bias):
-        branch = branch if bias is None else branch + bias
-        return fused_moe.forward(layer, residual, branch, kwargs), None
+    if _is_plain_sum(layer, residual, branch, bias):
+        if bias is None and _can_join_dense_mlp(layer, mlp := cast(MLP, layer.mlp)):
+            return fused_mlp.fused(mlp, residual, branch), None
+        if fused_moe.can_fuse(layer, kwargs) and _calls_mlp_plainly(layer):
+            branch = branch if bias is None else branch + bias
+            return fused_moe.forward(layer, residual, branch, kwargs), None
     add = layer.self_attn_bda(layer.training, layer.config.bias_dropout_fusion)
     x = add((branch, bias), residual, layer.hidden_dropout)
     return _second_half(layer, x, dropout, kwargs), None
@@ -190,32 +191,26 @@ def _fused_dropout(layer: TransformerLayer) -> float:
     return layer.hidden_dropout if is_ours else 0.0
 
 
-def _has_plain_adds(layer: TransformerLayer, mlp: MLP) -> bool:
+def _can_join_dense_mlp(layer: TransformerLayer, mlp: MLP) -> bool:
     """Whether both residual adds can join the MLP's block."""
     return (
-        not (layer.is_moe_layer or (layer.training and layer.hidden_dropout))
+        not layer.is_moe_layer
         and _can_fuse_mlp(layer, mlp)
         and not fused_mlp.layers_of(mlp)[1].te_return_bias
-    )
-
-
-def _has_plain_moe(layer: TransformerLayer, kwargs: dict[str, Any]) -> bool:
-    fused = "fused_train" if layer.training else "fused_inference"
-    add = f"bias_dropout_add_{fused if layer.config.bias_dropout_fusion else 'unfused'}"
-    return (
-        not (layer.training and layer.hidden_dropout)
-        and fused_moe.can_fuse(layer, kwargs)
-        and _calls_mlp_plainly(layer)
-        and is_stock(fused_bias_dropout, add)
     )
 
 
 def _is_plain_sum(
     layer: TransformerLayer, residual: Tensor, branch: Tensor, bias: Tensor | None
 ) -> bool:
-    """Whether Megatron would add them in turn. Its compiled function rounds only once."""
-    return (branch.shape, branch.dtype) == (residual.shape, residual.dtype) and (
-        bias is None or (bias.dtype == branch.dtype and not layer.config.bias_dropout_fusion)
+    """Whether Megatron would just add them in turn. Its compiled function rounds only once."""
+    is_compiled = layer.config.bias_dropout_fusion
+    fused = "bias_dropout_add_fused_train" if layer.training else "bias_dropout_add_fused_inference"
+    return (
+        not (layer.training and layer.hidden_dropout)
+        and (branch.shape, branch.dtype) == (residual.shape, residual.dtype)
+        and (bias is None or (bias.dtype == branch.dtype and not is_compiled))
+        and is_stock(fused_bias_dropout, fused if is_compiled else "bias_dropout_add_unfused")
     )
 
 

@@ -72,6 +72,7 @@ def _is_plain_and_local(moe: MoELayer) -> bool:
     return (
         type(moe.token_dispatcher) is moe_dispatcher.LocalDispatcher
         and not is_patched(moe.token_dispatcher)
+        and moe_dispatcher.block_can_permute(cast(TEGroupedMLP, moe.experts))
         and not (moe.shared_expert_overlap or moe.moe_layer_recompute)
         and moe.fwd_execution_map == _STEPS
         and "_inference_token_dispatcher" not in vars(moe)

@@ -19,7 +19,7 @@ from megatron_plugin.modules.fusion import (
     is_unmodified,
     is_watched,
 )
-from te_backend.layers.moe.grouped_linear import add_in_turn, groups_of
+from te_backend.layers.moe.grouped_linear import groups_of
 from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
 from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Groups
@@ -54,7 +54,8 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
     def compute(
         self, experts: TEGroupedMLP, tokens: Tensor, probs: Tensor, addends: Sequence[Tensor] = ()
     ) -> Tensor:
-        """Any `addends` are added to the result in turn, which then has their shape."""
+        """Any `addends` are added to the result in turn, which then has their shape. They are only
+        for experts whose `block_can_permute`."""
         config, (_, count) = self.config, self.routing_map.shape
         rows = tokens.shape[0] * config.moe_router_topk
         factor = config.moe_expert_capacity_factor
@@ -64,11 +65,11 @@ class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
             rows = int(self.routing_map.sum())  # Nobody expects spare rows.
         permutation = TokenPermutation.of_choices(self.routing_map, rows)
         counts, weights = permutation.counts, row_weights(probs, permutation)
-        if _block_can_permute(experts):
+        if addends or block_can_permute(experts):
             groups, weights = Groups(counts, rows, tokens), weights.float()
             return grouped_experts.fused(experts, tokens, groups, weights, permutation, addends)
         output, _ = experts(permute_tokens(tokens, permutation), counts, weights)
-        return add_in_turn(unpermute_rows(output, permutation), addends)
+        return unpermute_rows(output, permutation)
 
     def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> NoReturn:
         raise RuntimeError("the local dispatcher permutes inside `routed_experts_compute`")
@@ -107,7 +108,7 @@ def choose_for_pass(layer: MoELayer) -> None:
         vars(layer)["token_dispatcher"] = chosen
 
 
-def _block_can_permute(experts: TEGroupedMLP) -> bool:
+def block_can_permute(experts: TEGroupedMLP) -> bool:
     return (
         is_unmodified(experts, TEGroupedMLP)
         and experts.config.moe_permute_fusion
@@ -121,7 +122,7 @@ def block_can_read_arrivals(layer: MoELayer) -> bool:
     config = layer.config
     return (
         grouped_experts.are_ours(layer.experts)
-        and _block_can_permute(cast(TEGroupedMLP, layer.experts))
+        and block_can_permute(cast(TEGroupedMLP, layer.experts))
         and "dispatcher" not in EDITED
         and not (is_patched(layer.token_dispatcher) or has_unknown_settings(config))
         and not config.overlap_moe_expert_parallel_comm  # Its schedule frees those rows.

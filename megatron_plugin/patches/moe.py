@@ -130,6 +130,8 @@ def _layer_forward(original: Original, layer: MoELayer, *args: object, **kwargs:
 def _routed_experts_compute(
     original: Original, layer: MoELayer, hidden_states: Tensor, probs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
+    if torch.compiler.is_dynamo_compiling() and experts.are_ours(layer.experts):
+        return _compute_uncompiled(original, layer, hidden_states, probs)
     if isinstance(layer.token_dispatcher, moe_dispatcher.LocalDispatcher):
         grouped = cast(TEGroupedMLP, layer.experts)
         return layer.token_dispatcher.compute(grouped, hidden_states, probs), None
@@ -138,6 +140,10 @@ def _routed_experts_compute(
     if len(hidden_states) and deepep.can_fold_permutation(layer):
         return deepep.compute(layer, hidden_states), None
     return original(layer, hidden_states, probs)
+
+
+# Grouped layers break the compiler's graph anyway, and it cannot trace the choice of their path.
+_compute_uncompiled = torch.compiler.disable(_routed_experts_compute)
 
 
 def _indices_to_multihot(

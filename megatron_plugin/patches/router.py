@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from megatron_plugin.config.known_code import EDITED
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from te_backend.layers.moe.routing import route
+from te_backend.layers.unmodified import STOCK_PACKAGES, is_from
 from te_backend.ops.checks import FLOATS
 from te_backend.ops.moe.router import MOST_EXPERTS, Normalize, Router
 
@@ -78,18 +80,35 @@ def _aux_loss(
     num_experts: int,
     moe_aux_loss_coeff: float,
     fused: bool = False,
-    *args: object,
+    padding_mask: Tensor | None = None,
     **kwargs: object,
 ) -> Tensor:
-    others = (*args, *(value for name, value in kwargs.items() if name != "deterministic"))
-    is_plain = probs.dtype == torch.float32 and all(other is None for other in others)
-    if fused and is_plain and isinstance(total_num_tokens, int) and total_num_tokens > 0:
+    if (
+        fused
+        and padding_mask is None
+        and kwargs.keys() <= {"deterministic"}
+        and isinstance(total_num_tokens, int)
+        and total_num_tokens > 0
+        # Counts times a Python number have torch's default dtype, which may be 16 bits wide.
+        and probs.dtype == torch.get_default_dtype() == torch.float32
+        and "auxiliary loss" not in EDITED
+        and not torch.compiler.is_compiling()
+        and is_from(original, STOCK_PACKAGES)
+    ):
         # In this order it takes four kernels, forward and backward, where Megatron's takes seven.
         factor = num_experts * moe_aux_loss_coeff / (topk * total_num_tokens**2)
         return (probs * (tokens_per_expert * factor)).sum()
-    inputs = probs, tokens_per_expert, total_num_tokens, topk, num_experts, moe_aux_loss_coeff
-    fused = False
-    return original(*inputs, fused, *args, **kwargs)
+    return original(
+        probs=probs,
+        tokens_per_expert=tokens_per_expert,
+        total_num_tokens=total_num_tokens,
+        topk=topk,
+        num_experts=num_experts,
+        moe_aux_loss_coeff=moe_aux_loss_coeff,
+        fused=False,
+        padding_mask=padding_mask,
+        **kwargs,
+    )
 
 
 _ROUTER = "core.transformer.moe.router"

@@ -53,10 +53,11 @@ def is_unmodified(
     return not hooks or all(map(is_harmless, hooks.values()))
 
 
-@torch.compiler.assume_constant_result
 def is_patched(module: object, packages: Packages) -> bool:
     """Whether a method that `forward` might call comes from outside `packages`, be it set on the
     module, on its class or on a base class."""
+    if torch.compiler.is_dynamo_compiling():
+        return _is_patched_uncompiled(module, packages)
     key, state = (type(module), packages), module.__dict__
     survey = _surveys.get(key)
     if survey is None or [*map(dict_version, survey.namespaces)] != survey.versions:
@@ -66,6 +67,10 @@ def is_patched(module: object, packages: Packages) -> bool:
     if state.keys().isdisjoint(survey.methods):
         return False
     return not all(is_from(state[name], packages) for name in survey.methods.intersection(state))
+
+
+# The compiler can neither trace that question nor take a module for a constant.
+_is_patched_uncompiled = torch.compiler.disable(is_patched)
 
 
 def is_from(function: Any, packages: Packages) -> bool:

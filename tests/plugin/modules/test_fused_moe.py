@@ -97,6 +97,9 @@ CHANGES = {
     "layer-hook": hook_doubles,
     "router-hook": lambda moe: hook_doubles(moe.router),
     "experts-hook": lambda moe: hook_doubles(moe.experts),
+    "experts-in-fp32": lambda moe: moe.experts.register_forward_hook(
+        lambda _, args, result: (1.7 * result[0].float(), None)
+    ),
     "shared-hook": lambda moe: hook_doubles(moe.shared_experts),
     "shared-broadcast": lambda moe: moe.shared_experts.register_forward_hook(
         lambda _, args, result: result[:1]
@@ -123,3 +126,38 @@ def test_a_patched_residual_add_is_called(monkeypatch):
     add = mock.Mock(wraps=fused_bias_dropout.bias_dropout_add_unfused)
     monkeypatch.setattr(fused_bias_dropout, "bias_dropout_add_unfused", add)
     assert fusions(model) == (0, [0, 0]) and add.call_count == 4
+
+
+DENSE = {"grouped-query": LLAMA, "latent": MLA}
+BRANCHES = {"fp32": lambda x: 1.7 * x.float(), "broadcast": lambda x: x.mean(0, keepdim=True)}
+
+
+@pytest.mark.parametrize("attention", DENSE)
+@pytest.mark.parametrize("change", BRANCHES)
+def test_a_hook_may_give_attentions_output_another_dtype_or_shape(attention, change):
+    fused, single = make_model(**DENSE[attention]), make_model(**DENSE[attention])
+    for layer in single.decoder.layers:
+        layer.cross_attention.register_forward_hook(lambda *_: None)
+    for model in (fused, single):
+        model.decoder.layers[0].self_attention.linear_proj.register_forward_hook(
+            lambda _, args, result: (BRANCHES[change](result[0]), None)
+        )
+    assert torch.equal(token_losses(fused, batch(0)), token_losses(single, batch(0)))
+
+
+@pytest.mark.parametrize("attention", DENSE)
+def test_a_patched_residual_add_is_called_around_a_dense_mlp(attention, monkeypatch):
+    from megatron.core.fusions import fused_bias_dropout
+
+    model = make_model(**DENSE[attention], bias_dropout_fusion=False)
+    add = mock.Mock(wraps=fused_bias_dropout.bias_dropout_add_unfused)
+    monkeypatch.setattr(fused_bias_dropout, "bias_dropout_add_unfused", add)
+    token_losses(model, batch(0))
+    assert add.call_count == 4
+
+
+def test_a_compiled_layer_gives_the_same_losses():
+    model = make_model(**MOE | MLA | dict(num_layers=1, moe_router_fusion=False))
+    wanted = token_losses(model, batch(0))
+    model.decoder.layers[0].compile(backend="eager")
+    assert torch.equal(token_losses(model, batch(0)), wanted)

@@ -1,5 +1,6 @@
 """`moe_router_fusion`, against Megatron's own unfused router."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -78,3 +79,52 @@ def test_fp32_logits_need_no_fp32_tokens_in_backward(megatron, has_bias):
     assert split.call_count == 1
     for found, wanted in zip(inputs, exact, strict=True):
         assert error(found.grad, wanted.grad.bfloat16()) < 5e-4
+
+
+def balancing_loss(function):
+    """What `function` gives, and the exact value."""
+    probs = torch.rand(4096, 64, dtype=torch.float32, device=DEVICE)
+    counts = torch.randint(500, 525, (64,), device=DEVICE)
+    sizes = dict(total_num_tokens=4096, topk=8, num_experts=64, moe_aux_loss_coeff=1e-3)
+    exact = (probs.double().sum(0) * counts).sum() * 64 * 1e-3 / (8 * 4096**2)
+    return function(probs=probs, tokens_per_expert=counts, **sizes, fused=True), exact
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("default", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_auxiliary_loss_ignores_torchs_default_dtype(megatron, default):
+    from megatron.core.transformer.moe import router
+
+    torch.set_default_dtype(default)
+    try:
+        loss, exact = balancing_loss(router.switch_load_balancing_loss_func)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert error(loss, exact) < 1e-6
+
+
+def test_an_auxiliary_loss_that_was_patched_first_is_called(megatron):
+    from megatron.core.transformer.moe import moe_utils
+
+    from megatron_plugin.patches import router
+
+    def doubled(**arguments):
+        return 2 * moe_utils.switch_load_balancing_loss_func(**arguments)
+
+    loss, exact = balancing_loss(partial(router._aux_loss, doubled))
+    assert error(loss, 2 * exact) < 1e-6
+
+
+def test_an_auxiliary_loss_that_was_edited_is_called(megatron, monkeypatch):
+    from megatron.core.transformer.moe import moe_utils, router
+
+    from megatron_plugin.config.known_code import EDITED
+
+    def edited(probs, tokens_per_expert, **arguments):
+        return probs.sum()
+
+    original = moe_utils.switch_load_balancing_loss_func
+    monkeypatch.setattr(original, "__code__", edited.__code__)
+    monkeypatch.setitem(EDITED, "auxiliary loss", [])
+    loss, _ = balancing_loss(router.switch_load_balancing_loss_func)
+    assert loss.item() == pytest.approx(4096 * 64 / 2, rel=0.02)
