@@ -178,3 +178,29 @@ def test_another_cuda_runtime_on_the_loaders_path_does_no_harm(tmp_path):
     env = os.environ | {"LD_LIBRARY_PATH": paths}
     env.pop("CUDNN_FRONTEND_CUDART_LIB_NAME", None)
     subprocess.run([sys.executable, "-c", WINDOW], env=env, check=True)
+
+
+@pytest.mark.gpu
+def test_packed_sequences_ignore_what_the_workspace_held(monkeypatch):
+    """Three sequences leave five of the shared plan's eight empty."""
+    new_empty = torch.Tensor.new_empty
+    sums = torch.tensor([0, 3891, 4758, 6398], device="cuda", dtype=torch.int32)
+    q, k, v, grad = (torch.randn(6398, 1, h, 128, device="cuda").bfloat16() for h in (16, 4, 4, 16))
+
+    def results(fill):
+        def used_before(like, *size, **settings):
+            memory = new_empty(like, *size, **settings)
+            if memory.dtype == torch.uint8 and memory.dim() == 1:
+                fill(memory[: len(memory) // 2 * 2].view(torch.bfloat16))
+            return memory
+
+        monkeypatch.setattr(torch.Tensor, "new_empty", used_before)
+        layer, leaves = Attention(), [x.detach().requires_grad_() for x in (q, k, v)]
+        output = layer(*leaves, packing=Packing(sums, 3891))
+        assert layer.kernel == "cudnn"
+        return output, *torch.autograd.grad(output, leaves, grad.view_as(output))
+
+    clean = results(torch.Tensor.zero_)
+    for _ in range(8):
+        # The queries' gradient is summed in no fixed order.
+        assert max(map(error, results(torch.Tensor.normal_), clean)) < ROUNDING[q.dtype]
