@@ -50,14 +50,17 @@ def read_jobs(path: Path) -> Jobs:
 
 def table(jobs: Jobs) -> str:
     lines = [
-        "| Job | TE, ms | Ours, ms | Speedup | TE's peak, GiB | Our peak, GiB | Memory ratio |",
-        "|---" * 7 + "|",
+        "| Job | TE, ms | Ours, ms | Speedup | In GPU time alone "
+        "| TE's peak, GiB | Our peak, GiB | Memory ratio |",
+        "|---" * 8 + "|",
     ]
     for title, (theirs, ours) in jobs.items():
         cells = [title]
         for key, (_, form) in MEASURES.items():
             cells += form.format(theirs[key]), form.format(ours[key])
             cells.append(f"{theirs[key] / ours[key]:.2f}x")
+        kernel_times = [sum(row["gpu_ms"].values()) for row in (theirs, ours)]
+        cells.insert(4, f"{kernel_times[0] / kernel_times[1]:.2f}x")
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
