@@ -91,8 +91,9 @@ def layer_kernels(scaling: Scaling | None):
     yield "add + norm", u * (4 + 2 * passes + one), partial(norm_forward, x, norm, rowwise, addend)
     yield "norm, rebuilt", u * (2 + one), partial(norm_rebuild, kept, norm, rebuild)
     yield "SwiGLU", f * (4 * passes + one), partial(activation_forward, hidden, SWIGLU, rowwise)
-    backward = partial(activation_backward, grad_hidden, hidden, SWIGLU, both, rebuild)
-    yield "SwiGLU backward", f * (6 * passes + 4 + one), backward
+    kept = activation_forward(hidden, SWIGLU, rowwise)[1]
+    backward = partial(activation_backward, grad_hidden, kept, SWIGLU, both, rebuild)
+    yield "SwiGLU backward", f * (6 + 2 * (passes - 1) + 4 + one), backward
     pack = partial(gather_heads, grad_parts, rotation, both, inverse=True, grouped=True)
     yield "RoPE backward", q * (2 * passes + 2), pack
     pack = partial(qk_norm_backward, grad_parts, parts, qk_norms, rotation, both)

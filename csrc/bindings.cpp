@@ -30,6 +30,11 @@ FROM_NAMED_TUPLE(OutputPointers, FIELD(plain), FIELD(rowwise), FIELD(rowwise_sca
 FROM_NAMED_TUPLE(GemmData, FIELD(a), FIELD(a_scales), FIELD(b), FIELD(b_scales), FIELD(bias),
                  FIELD(output));
 FROM_NAMED_TUPLE(GemmMatrix, FIELD(dtype), FIELD(rows), FIELD(cols), FIELD(data), FIELD(scales));
+FROM_NAMED_TUPLE(GroupedProduct, FIELD(groups), FIELD(a), FIELD(b), FIELD(blockwise),
+                 FIELD(input_grad), FIELD(weights), FIELD(bias), FIELD(token_of_row),
+                 FIELD(workspace));
+FROM_NAMED_TUPLE(ActivationCall, FIELD(function), FIELD(gated), FIELD(gate), FIELD(input),
+                 FIELD(input_scales), FIELD(bias), FIELD(weights), FIELD(tile_amax));
 FROM_NAMED_TUPLE(Norm, FIELD(weight), FIELD(bias), FIELD(mean), FIELD(rstd), FIELD(zero_centered));
 FROM_NAMED_TUPLE(RowShares, FIELD(total), FIELD(whole), FIELD(pieces));
 FROM_NAMED_TUPLE(Rotation, FIELD(angles), FIELD(width), FIELD(interleaved), FIELD(inverse),
@@ -62,6 +67,8 @@ PYBIND11_MODULE(_kernels, module) {
   struct_fields["OutputPointers"] = py::detail::type_caster<OutputPointers>::names();
   struct_fields["GemmData"] = py::detail::type_caster<GemmData>::names();
   struct_fields["GemmMatrix"] = py::detail::type_caster<GemmMatrix>::names();
+  struct_fields["GroupedProduct"] = py::detail::type_caster<GroupedProduct>::names();
+  struct_fields["ActivationCall"] = py::detail::type_caster<ActivationCall>::names();
   struct_fields["Norm"] = py::detail::type_caster<Norm>::names();
   struct_fields["Rotation"] = py::detail::type_caster<Rotation>::names();
   struct_fields["HeadNorm"] = py::detail::type_caster<HeadNorm>::names();
@@ -103,6 +110,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("add_biases", &add_biases);
   module.def("biases_backward", &biases_backward);
   module.def("grouped_gemm", &grouped_gemm);
+  module.def("grouped_gemm_activation", &grouped_gemm_activation);
+  module.def("grouped_gemm_activation_backward", &grouped_gemm_activation_backward);
   module.def("grouped_weight_grad", &grouped_weight_grad);
   module.def("gather_heads", &gather_heads);
   module.def("qk_norm_forward", &qk_norm_forward);

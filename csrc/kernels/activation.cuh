@@ -88,4 +88,17 @@ struct Gating : Gate {
   }
 };
 
+// Rounded, as if the bias had been added to the stored input.
+template <typename T, int N>
+__device__ __forceinline__ Vector<T, N> with_bias(const Vector<T, N>& input, const T* bias,
+                                                  unsigned col) {
+  Vector<T, N> sum;
+  copy(&sum, &input);
+  if (bias) {
+    const Vector<T, N> biased = add_scaled(input, load<N>(bias + col), 1.f);
+    copy(&sum, &biased);
+  }
+  return sum;
+}
+
 }  // namespace te_backend

@@ -50,6 +50,17 @@ struct GemmMatrix {
   Address data, scales;
 };
 
+// Each group's rows times its weight's transpose, or with `input_grad` times its weight.
+struct GroupedProduct {
+  Groups groups;
+  GemmMatrix a, b;  // `b` is a stack of FP8 weights, or else the first of `weights`
+  bool blockwise, input_grad;
+  std::vector<Address> weights;
+  Address bias;
+  Address token_of_row;  // with it, `a` holds ungrouped tokens, and the rows are gathered from them
+  Address workspace;     // 128 bytes for each of `weights`
+};
+
 // mean and bias are null for RMSNorm.
 struct Norm {
   Address weight, bias, mean, rstd;
@@ -60,6 +71,21 @@ struct Norm {
 struct Gate {
   float limit, offset;
 };
+
+// An activation and what it reads. A gated one's input is twice as wide as its output.
+struct ActivationCall {
+  Activation function;
+  bool gated;
+  Gate gate;
+  Address input, input_scales;  // it has scales if it is the FP8 copy
+  Address bias;                 // joins a plain input, and the sum is rounded
+  Address weights;              // FP32; they multiply the rows
+  // Forward leaves the input's amax here, in kAmaxParts parts for each tile of the output. With it,
+  // backward can measure its result without reading most of the input.
+  Address tile_amax;
+};
+
+constexpr int kAmaxParts = 8;
 
 // An element stays, times `scale`, if its 16 random bits reach `threshold`.
 struct Dropout {
@@ -203,14 +229,12 @@ void norm_backward(DeviceStream stream, Matrix shape, Address grad_output, Addre
 void bias_dropout_add(DeviceStream stream, Matrix shape, Address input, Address bias,
                       Address residual, Dropout dropout, OutputPointers pointers);
 
-// `shape` is that of the activation's output; a gated input is twice as wide.
-// `weights`, if given, multiply the rows. Their gradient has a row of sums for every 128 columns.
-void activation_forward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                        Gate gate, Address input, Address weights, OutputPointers output,
-                        OutputPointers input_copy);
-void activation_backward(DeviceStream stream, Matrix shape, Activation function, bool gated,
-                         Gate gate, Address grad_output, Address input, Address input_scales,
-                         Address weights, Address weight_sums, OutputPointers grad_input,
+// `shape` is that of the activation's output. The weights' gradient has a row of sums for every 128
+// columns.
+void activation_forward(DeviceStream stream, Matrix shape, ActivationCall call,
+                        OutputPointers output, OutputPointers input_copy);
+void activation_backward(DeviceStream stream, Matrix shape, ActivationCall call,
+                         Address grad_output, Address weight_sums, OutputPointers grad_input,
                          OutputPointers output);
 
 // Bad counts leave every group empty, and write {1, group, count, rows left} to `report`.
@@ -243,12 +267,20 @@ void biases_backward(DeviceStream stream, Matrix shape, Address grad, Address to
                      RowBiases biases, Address weight_sums, OutputPointers grad_rows,
                      OutputPointers bias_terms);
 
-// For Hopper alone. Rows are whole multiples of 16 bytes, and `workspace` has 128 bytes a group.
-// `b` is a stack of FP8 weights, or else the first of `weights`.
-void grouped_gemm(DeviceStream stream, Groups groups, GemmMatrix a, GemmMatrix b, bool blockwise,
-                  const std::vector<Address>& weights, bool input_grad, Address bias,
-                  GemmMatrix output, Address workspace);
-// FP8 operands come transposed. `output` is the first of `outputs`.
+// For Hopper alone. Rows are whole multiples of 16 bytes.
+void grouped_gemm(DeviceStream stream, const GroupedProduct& product, GemmMatrix output);
+// The product is the BF16 input of a gated activation, whose `shape` has a multiple of 64 columns,
+// or under blockwise scaling of 128. It writes both, the activation by rows. If `output` asks for
+// its amax to be measured, it does only that.
+void grouped_gemm_activation(DeviceStream stream, const GroupedProduct& product, Matrix shape,
+                             ActivationCall call, OutputPointers output);
+// `activation_backward` of such an activation, whose output gradient is the product. That is never
+// stored, and so neither result can be measured first.
+void grouped_gemm_activation_backward(DeviceStream stream, const GroupedProduct& product,
+                                      Matrix shape, ActivationCall call, Address weight_sums,
+                                      OutputPointers grad_input, OutputPointers output);
+// FP8 operands come transposed. `output` is the first of `outputs`, and `workspace` has 128 bytes
+// for each.
 void grouped_weight_grad(DeviceStream stream, Groups groups, GemmMatrix grad, GemmMatrix input,
                          bool blockwise, GemmMatrix output, const std::vector<Address>& outputs,
                          bool accumulate, Address workspace);

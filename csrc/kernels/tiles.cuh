@@ -10,6 +10,8 @@
 // N is 8, or 1 where rows are not 16-byte aligned. (row, col) is always inside the matrix.
 // If `SumsRows` is std::true_type, `compute` returns a float, which each tile sums along rows for
 //   void store_row_sum(tile_col, row, sum);
+// If `MeasuresInput` is, `compute` returns a magnitude, and each warp gives its largest to
+//   void store_amax(tile, warp, amax);
 // If `ReadsGroup` is std::true_type, `column` also gets the tile's group, or 0 for spare rows.
 // The first Output says how the rows are grouped.
 #pragma once
@@ -69,6 +71,12 @@ constexpr bool kSumsRows<Producer, std::void_t<typename Producer::SumsRows>> =
     Producer::SumsRows::value;
 
 template <typename Producer, typename = void>
+constexpr bool kMeasuresInput = false;
+template <typename Producer>
+constexpr bool kMeasuresInput<Producer, std::void_t<typename Producer::MeasuresInput>> =
+    Producer::MeasuresInput::value;
+
+template <typename Producer, typename = void>
 constexpr bool kReadsGroup = false;
 template <typename Producer>
 constexpr bool kReadsGroup<Producer, std::void_t<typename Producer::ReadsGroup>> =
@@ -125,6 +133,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     if (outputs.at[o].by_column) unused += kBlock * kBlock;
   }
 
+  [[maybe_unused]] float input_amax = 0;
 #pragma unroll 1
   for (unsigned done = 0; done < kBlock; done += kBatch * kRowStep) {
     const unsigned tile_row = done + threadIdx.x / kLanesPerRow, row = first_row + tile_row;
@@ -134,6 +143,8 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     const auto compute = [&](const auto& column, const auto& inputs, float& row_sum) {
       if constexpr (kSumsRows<Producer>) {
         row_sum += producer.template compute<N>(column, inputs, results);
+      } else if constexpr (kMeasuresInput<Producer>) {
+        input_amax = larger(input_amax, producer.template compute<N>(column, inputs, results));
       } else {
         producer.template compute<N>(column, inputs, results);
       }
@@ -185,6 +196,7 @@ __global__ void __launch_bounds__(kTileThreads, Producer::kResidentBlocks)
     }
   }
 
+  if constexpr (kMeasuresInput<Producer>) producer.store_amax(tile, threadIdx.x / 32, input_amax);
   __syncthreads();
 #pragma unroll
   for (int o = 0; o < kOutputs; ++o) {

@@ -11,10 +11,13 @@ from torch import Tensor
 from te_backend.ops.cast import cast
 from te_backend.ops.checks import check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
+from te_backend.ops.groups import Groups
 from te_backend.ops.operand import (
+    EMPTY,
     NOTHING,
     PLAIN,
     Operand,
+    OutputPointers,
     Request,
     Scaling,
     allocate,
@@ -25,6 +28,9 @@ from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, blocks
 LANE = 8  # elements that one thread of a kernel writes together
 QUICK_GELU_SLOPE = 1.702
 FP8_COPY = Request(rowwise=True, scaling=Scaling(E4M3, Granularity.ROW_BLOCK))
+NO_OUTPUT = OutputPointers()
+AMAX_PARTS = 8  # of each tile: kAmaxParts in csrc/kernels/api.h
+LARGE_INPUT = 2**24  # elements; a smaller input is read a second time from L2, which is cheap
 
 
 class Function(enum.IntEnum):
@@ -47,46 +53,104 @@ class Activation(NamedTuple):
     offset: float = 0.0
 
 
+class ActivationInput(NamedTuple):
+    """What forward leaves for backward."""
+
+    x: Tensor | Fp8Matrix
+    bias: Tensor | None = None  # that `x` still lacks
+    tile_amax: Tensor | None = None  # lets tensorwise scaling skip most of `x` when it measures
+
+
+class ActivationCall(NamedTuple):
+    """The struct of this name in csrc/kernels/api.h."""
+
+    function: Function
+    gated: bool
+    gate: tuple[float, float]
+    input: int
+    input_scales: int
+    bias: int
+    weights: int
+    tile_amax: int
+
+    @staticmethod
+    def of(
+        activation: Activation, kept: ActivationInput, weights: Tensor | None, like: Tensor
+    ) -> "ActivationCall":
+        x, bias, tile_amax = kept
+        source = (x.data_ptr(), 0) if isinstance(x, Tensor) else x.addresses("the input", like)
+        return ActivationCall(
+            activation.function,
+            activation.gated,
+            (activation.limit, activation.offset),
+            *source,
+            address(bias),
+            address(weights),
+            address(tile_amax),
+        )
+
+
 def activation_forward(
-    x: Tensor, activation: Activation, request: Request, weights: Tensor | None = None
-) -> tuple[Operand, Tensor | Fp8Matrix]:
-    """The output, with each row times its weight if there are any, and the input in the form that
-    `activation_backward` should get."""
+    x: Tensor,
+    activation: Activation,
+    request: Request,
+    weights: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Operand, ActivationInput]:
+    """`activation(x + bias)`, with that sum rounded, and each row times its weight."""
     rows, width = check_matrix("the activation's input", x)
-    function, gated, keeps_fp8, limit, offset = activation
+    gated, keeps_fp8 = activation.gated, activation.keeps_fp8
     if gated and width % 2:
         raise ValueError(f"a gated activation needs an even number of features, not {width}")
     cols = width // 2 if gated else width
     copy_request = FP8_COPY if keeps_fp8 else NOTHING
     check_tensor("the rows' weights", weights, (rows,), x, torch.float32)
-    if not runs_kernels(x):
-        values = _weighted(_reference(x.float(), activation), weights)
-        return write_reference(values.to(x.dtype), request), cast(x, copy_request).rowwise or x
-    in_kernel = (
-        _casts_halves_apart(gated, cols, copy_request)
+    has_kernels = runs_kernels(x)
+    copies_in_kernel = (
+        keeps_fp8
+        and _casts_halves_apart(gated, cols, copy_request)
         and weights is None
         and request.groups is None
     )
+    if bias is not None:
+        in_kernel = has_kernels and weights is None and keeps_fp8 == copies_in_kernel
+        if in_kernel and bias.dtype == x.dtype:
+            # A copy, since FSDP may free the parameter before backward.
+            bias = bias.clone(memory_format=torch.contiguous_format)
+            check_tensor("the bias", bias, (width,), x)
+        else:
+            x, bias = (x + bias).to(x.dtype), None
+    if not has_kernels:
+        values = _weighted(_reference(x.float(), activation), weights)
+        output = write_reference(values.to(x.dtype), request)
+        return output, ActivationInput(cast(x, copy_request).rowwise or x)
+
     output, pointers = allocate(x, rows, cols, request)
-    copy, copy_pointers = allocate(x, rows, width, copy_request if in_kernel else NOTHING)
+    copy, copy_pointers = EMPTY, NO_OUTPUT
+    if copies_in_kernel:
+        copy, copy_pointers = allocate(x, rows, width, copy_request)
+    kept = ActivationInput(x, bias, None if keeps_fp8 else new_tile_amax(x, cols, request))
+    call = ActivationCall.of(activation, kept, weights, x)
     shape = (DTYPE_CODES[x.dtype], rows, cols)
-    kernels().activation_forward(
-        device_stream(x),
-        shape,
-        function,
-        gated,
-        (limit, offset),
-        x.data_ptr(),
-        address(weights),
-        pointers,
-        copy_pointers,
-    )
-    return output, (copy if in_kernel else cast(x, copy_request)).rowwise or x
+    kernels().activation_forward(device_stream(x), shape, call, pointers, copy_pointers)
+    if keeps_fp8:
+        kept = ActivationInput((copy if copies_in_kernel else cast(x, copy_request)).matrix())
+    return output, kept
+
+
+def new_tile_amax(x: Tensor, cols: int, request: Request) -> Tensor | None:
+    """Room for it, if the output's `request` shows that backward will measure its result too."""
+    scaling = request.scaling
+    if scaling is None or scaling.granularity is not Granularity.TENSOR:
+        return None
+    if not scaling.measure or scaling.expected is not None or x.numel() < LARGE_INPUT:
+        return None
+    return x.new_empty(_tile_amax_shape(len(x), cols, request.groups), dtype=torch.float32)
 
 
 def activation_backward(
     grad: Tensor,
-    kept: Tensor | Fp8Matrix,
+    kept: ActivationInput,
     activation: Activation,
     grad_request: Request,
     output_request: Request = NOTHING,
@@ -94,26 +158,26 @@ def activation_backward(
     grad_weights: Tensor | None = None,
 ) -> tuple[Operand, Operand]:
     """The input's gradient, and in the same pass the forward output once more. The gradient of the
-    rows' weights is written to `grad_weights`. Both requests have the same groups."""
+    rows' weights is written to `grad_weights`. Both requests have forward's groups."""
     rows, cols = check_matrix("the activation's output gradient", grad)
-    function, gated, _, limit, offset = activation
+    x, gated = kept.x, activation.gated
     width = 2 * cols if gated else cols
-    if isinstance(kept, Fp8Matrix):
-        if kept.layout != layout_of(rows, width, E4M3, Granularity.ROW_BLOCK):
-            raise ValueError("the FP8 input does not belong to this gradient")
-        source = kept.addresses("the activation's input", grad)
-    else:
-        check_tensor("the activation's input", kept, (rows, width), grad)
-        source = (kept.data_ptr(), 0)
-
+    if not isinstance(x, Fp8Matrix):
+        check_tensor("the activation's input", x, (rows, width), grad)
+    elif x.layout != layout_of(rows, width, E4M3, Granularity.ROW_BLOCK):
+        raise ValueError("the FP8 input does not belong to this gradient")
+    check_tensor("the bias", kept.bias, (width,), grad)
     for vector in (weights, grad_weights):
         check_tensor("the rows' weights", vector, (rows,), grad, torch.float32)
     groups = grad_request.groups
     if output_request.groups is not groups:
         raise ValueError("an activation's gradient and its output must have the same groups")
+    if kept.tile_amax is not None:
+        shape = _tile_amax_shape(rows, cols, groups)
+        check_tensor("the input's amax", kept.tile_amax, shape, grad, torch.float32)
 
     if not runs_kernels(grad):
-        x = kept.dequantize() if isinstance(kept, Fp8Matrix) else kept.float()
+        x = x.dequantize() if isinstance(x, Fp8Matrix) else x.float()
         values = _reference(x, activation)
         if grad_weights is not None:
             torch.sum(values * grad, 1, out=grad_weights)
@@ -131,12 +195,8 @@ def activation_backward(
     kernels().activation_backward(
         device_stream(grad),
         (DTYPE_CODES[grad.dtype], rows, cols),
-        function,
-        gated,
-        (limit, offset),
+        ActivationCall.of(activation, kept, weights, grad),
         grad.data_ptr(),
-        *source,
-        address(weights),
         address(sums),
         grad_pointers,
         pointers,
@@ -144,6 +204,10 @@ def activation_backward(
     if sums is not None and grad_weights is not None:
         torch.sum(sums, 0, out=grad_weights)
     return grad_input if in_kernel else cast(grad_input.values, grad_request), output
+
+
+def _tile_amax_shape(rows: int, cols: int, groups: Groups | None) -> tuple[int, int, int]:
+    return groups.tiles if groups else blocks(rows), blocks(cols), AMAX_PARTS
 
 
 def _casts_halves_apart(gated: bool, cols: int, request: Request) -> bool:

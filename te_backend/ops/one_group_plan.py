@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from te_backend.ops.extension import DTYPE_CODES, DeviceStream, kernels
-from te_backend.ops.gemm_matrix import MAP_BYTES, ROW_MULTIPLE, GemmMatrix
+from te_backend.ops.gemm_matrix import MAP_BYTES, ROW_MULTIPLE, GemmMatrix, GroupedProduct
 from te_backend.ops.gemm_plan import GemmData
 from te_backend.ops.groups import Groups
 from te_backend.ops.log import notice
@@ -47,9 +47,8 @@ class OneGroupPlan:
         rows = self._a.rows if self._is_forward else self._a.cols
         groups = Groups([rows], rows, output)
         if self._is_forward:
-            kernels().grouped_gemm(
-                stream, groups.table, a, b, True, [], False, data.bias, result, 0
-            )
+            product = GroupedProduct(groups.table, a, b, blockwise=True, bias=data.bias)
+            kernels().grouped_gemm(stream, product, result)
             return
         maps = output.new_empty(MAP_BYTES, dtype=torch.uint8)
         kernels().grouped_weight_grad(

@@ -3,11 +3,12 @@
 import pytest
 
 from te_backend.ops.accumulate_stats import Fp8Reference
+from te_backend.ops.activation import ActivationCall
 from te_backend.ops.adam import AdamArguments, AdamPointers
 from te_backend.ops.cast_masters import ShardPointers
 from te_backend.ops.checksum import ChecksumPointers
 from te_backend.ops.extension import kernels, why_no_extension
-from te_backend.ops.gemm_matrix import GemmMatrix
+from te_backend.ops.gemm_matrix import GemmMatrix, GroupedProduct
 from te_backend.ops.gemm_plan import GemmData
 from te_backend.ops.latent_rope import LatentRotationArguments
 from te_backend.ops.master_adam import MasterPointers
@@ -20,11 +21,13 @@ from te_backend.ops.rope import RotationArguments
 pytestmark = pytest.mark.skipif(bool(why_no_extension()), reason="needs the compiled extension")
 
 STRUCTS = {
+    "ActivationCall": ActivationCall,
     "Adam": AdamArguments,
     "AdamPointers": AdamPointers,
     "Fp8Reference": Fp8Reference,
     "GemmData": GemmData,
     "GemmMatrix": GemmMatrix,
+    "GroupedProduct": GroupedProduct,
     "HeadNorm": HeadNormArguments,
     "LatentRotation": LatentRotationArguments,
     "MasterPointers": MasterPointers,

@@ -96,7 +96,7 @@ def test_emulation_and_the_loop_are_announced_once(chip, capability, monkeypatch
         for _ in range(2):
             assert gemm._has_kernel(0, layout_of(8, 8, E4M3, Granularity.TENSOR))
             assert gemm._has_kernel(0, blocks) == is_hopper
-            assert grouped_gemm._has_kernel(rows, SimpleNamespace(rows=8)) == is_hopper
+            assert grouped_gemm.has_kernel(rows, SimpleNamespace(rows=8)) == is_hopper
     expected = [] if is_hopper else [gemm.EMULATION, grouped_gemm.LOOP]
     assert [str(each.message).removeprefix("te-backend: ") for each in caught] == expected
 

@@ -42,6 +42,31 @@ def assert_same_fp8(actual, expected):
     assert torch.equal(actual.scale_inv.cpu(), expected.scale_inv.cpu())
 
 
+def assert_same_operand(actual, expected, groups=None):
+    """Bit for bit, NaN included. Of grouped forms, only the groups' own tiles are compared."""
+    from te_backend.ops.moe.grouped_gemm import cut
+
+    def same(a, b):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+
+    assert [form is None for form in actual[:4]] == [form is None for form in expected[:4]]
+    if actual.plain is not None:
+        same(actual.plain, expected.plain)
+    if actual.column_sums is not None:
+        used = (
+            sum(-((part.start - part.stop) // 128) for part in groups.parts()) if groups else None
+        )
+        same(actual.column_sums[:used], expected.column_sums[:used])
+    for transposed in (False, True):
+        forms = actual[1 + transposed], expected[1 + transposed]
+        if forms[0] is not None and groups is None:
+            assert_same_fp8(*forms)
+        elif forms[0] is not None:
+            width = forms[0].layout[not transposed]
+            for part in groups.parts():
+                assert_same_fp8(*(cut(form, part, width, transposed) for form in forms))
+
+
 def assert_cast_of_its_plain_form(operand, scaling):
     """A producer's FP8 forms are what the reference cast makes of its plain result."""
     from te_backend.ops.cast import cast

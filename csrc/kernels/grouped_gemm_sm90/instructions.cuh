@@ -129,6 +129,20 @@ __device__ __forceinline__ void store(Box box, const void* from, bool accumulate
 
 #undef BOX
 
+// A thread's own copy of 16 bytes to shared memory. Unless `reads`, it writes zeros.
+__device__ __forceinline__ void start_copy(uint8_t* to, const uint8_t* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(reads ? 16 : 0)
+               : "memory");
+}
+__device__ __forceinline__ void start_copy(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 __device__ __forceinline__ void show_writes_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,12 +1,15 @@
 // Writes one warp's 16 x 256 sums, through shared memory, while the next tile is multiplied.
 #pragma once
 
-#include "chunk.cuh"
+#include "stages.cuh"
 
 namespace te_backend::sm90 {
 
-template <bool kWeightGrad, bool kAddsTo16Bits, int kBuffers>
+template <typename K>
 class OutputWriter {
+  static constexpr bool kWeightGrad = K::kWeightGrad, kAddsTo16Bits = K::kAddsTo16Bits;
+  static constexpr int kBuffers = K::kBuffers;
+
  public:
   __device__ OutputWriter(const Problem& problem, Chunks<kBuffers>& buffers, Barrier& arrived,
                           int warp)
@@ -31,6 +34,7 @@ class OutputWriter {
       const bool is_fp16 = problem_.output_stored.dtype == DType::kFloat16;
       return is_fp16 ? add_as<half>(work, sums) : add_as<nv_bfloat16>(work, sums);
     }
+    if constexpr (K::kActivates) return write_as<nv_bfloat16>(work, sums, 0);
     switch (problem_.output_stored.dtype) {
       case DType::kFloat32:
         return write_as<float>(work, sums, complete);
@@ -50,8 +54,14 @@ class OutputWriter {
     return kWeightGrad ? problem_.maps + work.group : &problem_.output;
   }
 
+  // Of the output, for a column of the tile.
+  __device__ int column(const Work& work, int col) const {
+    if constexpr (!K::kActivates) return work.col + col;
+    return col / kBlock * (problem_.output_stored.cols / 2) + work.col / 2 + col % kBlock;
+  }
+
   __device__ Box box(const Work& work, int first) const {
-    return {map(work), work.col + first, work.row + first_row_};
+    return {map(work), column(work, first), work.row + first_row_};
   }
 
   // The copy engine would add a sum that is already rounded, and round again. So the old values
@@ -98,7 +108,11 @@ class OutputWriter {
     if (!kWeightGrad && problem_.bias && work.owner >= 0) add_bias<T>(work, sums);
 #pragma unroll
     for (int first = 0; first < kTileCols; first += kCols) {
-      if (work.col + first >= problem_.output_stored.cols) break;
+      if constexpr (K::kActivates) {
+        if (column(work, kBlock + first % kBlock) >= problem_.output_stored.cols) continue;
+      } else {
+        if (work.col + first >= problem_.output_stored.cols) break;
+      }
       uint8_t* const buffer = buffers_[turn_];
       turn_ = turn_ + 1 == kBuffers ? 0 : turn_ + 1;
       if (lane() == 0) wait_until_stores_are_read<kBuffers - 1>();
@@ -111,7 +125,7 @@ class OutputWriter {
       show_writes_to_copy_engine();
       __syncwarp();
       if (!kWeightGrad && work.rows - first_row_ < kWarpRows) {
-        copy_last_rows<T>(work, work.col + first, buffer);
+        copy_last_rows<T>(work, column(work, first), buffer);
       } else if (lane() == 0) {
         const bool add = problem_.accumulate && first >= complete * kCols;
         store(box(work, first), buffer, add);
@@ -125,7 +139,7 @@ class OutputWriter {
     const int cols = problem_.output_stored.cols;
 #pragma unroll
     for (int i = 0; i < kTileCols / 8; ++i) {
-      const int col = min(work.col + i * 8 + lane() % 4 * 2, cols - 2);
+      const int col = min(column(work, i * 8) + lane() % 4 * 2, cols - 2);
       const Floats<2> bias =
           widen(te_backend::load<2>(element(problem_.bias.as<T>(), work.group, cols, col)));
 #pragma unroll

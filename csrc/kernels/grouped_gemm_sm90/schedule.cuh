@@ -14,12 +14,14 @@ constexpr int kTileRows = kBlock, kTileCols = 2 * kBlock, kClusterBlocks = 2;
 constexpr int kBandHeight = 8;  // the clusters at work cover a square, which they read from L2
 
 struct Problem {
-  CUtensorMap a, b, output;
+  CUtensorMap a, b,
+      output;               // where the output is not stored, the last is of the activation's input
   const CUtensorMap* maps;  // one a group: of `b` if it is not FP8, or of a weight gradient
   Groups groups;
   GemmMatrix a_stored, b_stored, output_stored;
   int b_rows_a_group, b_cols_a_group;  // one of them steps through stacked FP8 weights
   Address bias;
+  const int* token_of_row;
   bool accumulate;
   bool may_fetch_old;  // the outputs are FP32, and no two groups share one
 };
@@ -32,6 +34,7 @@ struct Work {
   int row, rows, col;  // of the output
   int owner;           // of those rows: `group`, kSpare or kRefused
   bool shares_b;
+  int tile;  // among the groups' rows
 };
 
 // The two tiles that a cluster makes together.
@@ -83,7 +86,7 @@ class WorkFinder {
     const Span span = group_span(problem_.groups, group);
     const int row = tile * kTileRows, start = kFp8 ? span.first_tile * kBlock : span.first_row;
     const int rows = problem_.output_stored.rows - row;
-    return {group, span.rows, row, start, col, start, row, rows, col, group, true};
+    return {group, span.rows, row, start, col, start, row, rows, col, group, true, tile};
   }
 
   // Spare tiles come last. One below a group's tile goes through the motions beside it.
@@ -102,7 +105,8 @@ class WorkFinder {
             own.rows,
             col,
             own.group,
-            lower.group <= upper.group};
+            lower.group <= upper.group,
+            upper_tile + rank_};
   }
 
   const Problem& problem_;

@@ -15,7 +15,8 @@ decltype(&cuTensorMapEncodeTiled) driver_call() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
 }
 
-CUtensorMap encode(const GemmMatrix& matrix, uint64_t rows, uint64_t planes, unsigned box_rows) {
+CUtensorMap encode(const GemmMatrix& matrix, uint64_t rows, uint64_t planes, unsigned box_rows,
+                   bool swizzled = true) {
   // In the order of DType.
   constexpr CUtensorMapDataType kTypes[] = {
       CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
@@ -26,11 +27,13 @@ CUtensorMap encode(const GemmMatrix& matrix, uint64_t rows, uint64_t planes, uns
   const cuuint64_t cols = matrix.cols, pitch = cols * kSizes[type];
   const cuuint64_t extents[] = {cols, rows, planes};
   const cuuint64_t strides[] = {pitch, planes > 1 ? pitch : pitch * rows};
-  const cuuint32_t box[] = {128 / kSizes[type], box_rows, 1}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {swizzled ? 128 / kSizes[type] : kBlock, box_rows, 1},
+                   steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
       driver_call()(&map, kTypes[type], 3, matrix.data.as<void>(), extents, strides, box, steps,
-                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA: cuTensorMapEncodeTiled returned " + std::to_string(status));
@@ -53,6 +56,10 @@ __global__ void describe_kernel(const __grid_constant__ CUtensorMap model,
 
 CUtensorMap describe(const GemmMatrix& matrix, int box_rows) {
   return encode(matrix, matrix.rows, 1, box_rows);
+}
+
+CUtensorMap describe_tiles(const GemmMatrix& matrix) {
+  return encode(matrix, matrix.rows, 1, kBlock, /*swizzled=*/false);
 }
 
 CUtensorMap describe_ragged(const GemmMatrix& matrix, int box_rows) {

@@ -10,6 +10,9 @@ namespace te_backend::sm90 {
 // Indexed by (column, row).
 CUtensorMap describe(const GemmMatrix& matrix, int box_rows);
 
+// The same in boxes of 128 x 128, which are not swizzled.
+CUtensorMap describe_tiles(const GemmMatrix& matrix);
+
 // Indexed by (column, -zeros, first row): `zeros` lines of zeros, and then rows until the box is
 // full. This is how a sum over rows stops at the end of a group.
 CUtensorMap describe_ragged(const GemmMatrix& matrix, int box_rows);

@@ -8,7 +8,12 @@ from te_backend.layers.dense.lora import DenseCall
 from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.shapes import as_rows, from_rows
-from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.activation import (
+    Activation,
+    ActivationInput,
+    activation_backward,
+    activation_forward,
+)
 from te_backend.ops.cast import cast
 from te_backend.ops.norm import Norm, NormInput, norm_backward, norm_forward, norm_rebuild
 from te_backend.ops.operand import EMPTY, PLAIN, Operand, Request
@@ -53,7 +58,7 @@ def linear_backward(
 def activated_linear_backward(
     call: DenseCall,
     grad: Operand,
-    hidden: Tensor | Fp8Matrix,
+    hidden: ActivationInput,
     activation: Activation,
     request: Request,
     weights: Tensor | None = None,
@@ -218,17 +223,20 @@ class ActivationFunction(DirectFunction):
     def forward(
         ctx: Any, activation: Activation, accumulate: bool, x: Tensor, bias: Tensor | None
     ) -> Tensor:
-        rows = as_rows(x if bias is None else x + bias)
-        output, kept = activation_forward(rows, activation, PLAIN)
+        rows, late_bias = as_rows(x), bias
+        if bias is not None and bias.dtype != x.dtype:  # The sum then has the wider dtype.
+            rows, late_bias = rows + bias, None
+        output, kept = activation_forward(rows, activation, PLAIN, bias=late_bias)
         ctx.activation, ctx.accumulate, ctx.bias, ctx.shape = activation, accumulate, bias, x.shape
-        save(ctx, kept)
+        save(ctx, *kept)
         return from_rows(output.values, x.shape)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
         request = Request(plain=True, column_sums=ctx.needs_input_grad[3])
-        grad_input, _ = activation_backward(as_rows(grad), saved(ctx)[0], ctx.activation, request)
+        kept = ActivationInput(*saved(ctx))
+        grad_input, _ = activation_backward(as_rows(grad), kept, ctx.activation, request)
         grad_bias = vector_grad(ctx.bias, grad_input.column_sums, ctx.accumulate)
         return None, None, grad_input.values.view(*ctx.shape), grad_bias
 

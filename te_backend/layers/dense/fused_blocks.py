@@ -27,7 +27,7 @@ from te_backend.layers.differentiation import DirectFunction, Grads, first_order
 from te_backend.layers.gradients import vector_grad
 from te_backend.layers.handoff import Handoff, nothing_to_wait_for
 from te_backend.layers.shapes import as_rows, check_input, from_rows
-from te_backend.ops.activation import Activation, activation_forward
+from te_backend.ops.activation import Activation, ActivationInput, activation_forward
 from te_backend.ops.cast import cast
 from te_backend.ops.dropout import Dropout
 from te_backend.ops.norm import Norm, NormInput
@@ -184,11 +184,9 @@ class _MlpUp(DirectFunction):
         *parameters: Tensor | None,
     ) -> Tensor:
         hidden, kept = up.forward(as_rows(x), None if branch is None else as_rows(branch))
-        if hidden_bias is not None:
-            hidden += hidden_bias
         ctx.up, ctx.hidden_bias, ctx.shape = up, hidden_bias, x.shape
         ctx.save_for_backward(*kept, up.linear.take_intermediate(), *parameters)
-        return handoff.link(ctx, hidden, kept.x if has_residual else None)
+        return handoff.link(ctx, hidden, hidden_bias, kept.x if has_residual else None)
 
     @staticmethod
     @first_order_only
@@ -229,8 +227,10 @@ class _MlpDown(DirectFunction):
         late_bias: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
-        hidden, residual = handoff.take()
-        activated, kept = activation_forward(hidden, after.activation, after.down.input_request())
+        hidden, hidden_bias, residual = handoff.take()
+        activated, kept = activation_forward(
+            hidden, after.activation, after.down.input_request(), bias=hidden_bias
+        )
         del hidden
         output, seed = after.down.forward(activated), None
         del activated
@@ -240,14 +240,14 @@ class _MlpDown(DirectFunction):
             output += residual
         ctx.handoff, ctx.after, ctx.has_residual = handoff, after, residual is not None
         ctx.late_bias = late_bias
-        save(ctx, kept, after.down.take_intermediate(), seed, *parameters)
+        save(ctx, after.down.take_intermediate(), seed, *kept, *parameters)
         return from_rows(output, after.shape)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         after, grad_rows = ctx.after, as_rows(grad_output)
-        hidden, intermediate, seed, *_ = saved(ctx)
+        intermediate, seed, *kept = saved(ctx)[:5]
         after.down.restore_intermediate(intermediate)
         request = after.down.grad_request()
         if after.dropout:
@@ -256,7 +256,7 @@ class _MlpDown(DirectFunction):
         else:
             grad, grad_late_bias = cast(grad_rows, request), None
         grad_hidden, grads = activated_linear_backward(
-            after.down, grad, hidden, after.activation, after.hidden_grad_request()
+            after.down, grad, ActivationInput(*kept), after.activation, after.hidden_grad_request()
         )
         if ctx.needs_input_grad[2]:
             ctx.handoff.give(grad_hidden, grad_rows if ctx.has_residual else None)

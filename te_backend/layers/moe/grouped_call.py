@@ -11,7 +11,7 @@ from te_backend.layers.core import LinearCall, LinearCore
 from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.ops.cast import sum_groups
 from te_backend.ops.groups import Groups
-from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad
+from te_backend.ops.moe.grouped_gemm import BoundGroupedGemm, grouped_weight_grad, has_kernel
 from te_backend.ops.operand import Operand, Request
 
 
@@ -47,6 +47,20 @@ class GroupedCall(LinearCall):
         if self._biases is None or grad.column_sums is None:
             return None
         return self._biases.gradient(partial(sum_groups, grad.column_sums, self.groups))
+
+    def can_fuse(self) -> bool:
+        """Whether a caller may run the next two in place of `forward` and `input_grad`. A subclass
+        that watches those must see their operands and results."""
+        is_plain = type(self) is GroupedCall and self.weight.element_size() == 2
+        return is_plain and has_kernel(self.weight, self.groups)
+
+    def forward_gemm(self, x: Operand, token_of_row: Tensor | None) -> BoundGroupedGemm:
+        self._input_scaling = x.scaling
+        product = self._bound_gemm(transposed=False, bias=self.bias, fast=False)
+        return product if token_of_row is None else product._replace(token_of_row=token_of_row)
+
+    def input_grad_gemm(self) -> BoundGroupedGemm:
+        return self._bound_gemm(transposed=True, bias=None, fast=False)
 
     def _bound_gemm(self, *, transposed: bool, bias: Tensor | None, fast: bool) -> Any:
         weights, (_, rows, cols) = self._weight_matrix(transposed), self.weight.shape

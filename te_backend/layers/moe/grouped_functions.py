@@ -13,30 +13,34 @@ from torch import Tensor
 
 from te_backend.layers.dense.functions import (
     LinearFunction,
-    activated_linear_backward,
     save,
     saved,
 )
 from te_backend.layers.differentiation import DirectFunction, Grads, first_order_only
 from te_backend.layers.handoff import Handoff
+from te_backend.layers.moe import fused_gemms
 from te_backend.layers.moe.grouped_call import GroupedCall
 from te_backend.layers.moe.parameter_stack import ParameterStack
 from te_backend.layers.shapes import as_rows, from_rows
-from te_backend.ops.activation import Activation, activation_backward, activation_forward
+from te_backend.ops.activation import (
+    Activation,
+    ActivationInput,
+    activation_backward,
+    activation_forward,
+)
 from te_backend.ops.cast import cast, sum_groups
 from te_backend.ops.groups import Groups
 from te_backend.ops.moe.biases import BiasGrads, RowBiases, add_biases, biases_backward
-from te_backend.ops.moe.permute import permute, unpermute
+from te_backend.ops.moe.permute import unpermute
 from te_backend.ops.moe.token_permutation import TokenPermutation
-from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand, Request
-from te_backend.ops.quantized import Fp8Matrix
+from te_backend.ops.operand import EMPTY, NOTHING, PLAIN, Operand
 
 
 class _Origin(NamedTuple):
     """What an activation's output can be rebuilt from, so long as it is at this `version`."""
 
     activation: Activation
-    kept: Tensor | Fp8Matrix
+    kept: ActivationInput
     weights: Tensor | None
     groups: Groups
     version: int = 0
@@ -74,7 +78,8 @@ def mlp(
     The biases of `make_biases` are added to the rows as by `add_weighted_biases`. Any `addends`
     are added to the tokens in turn, and give the result their [..., features] shape."""
     handoff = Handoff()
-    link = _MlpUp.apply(handoff, up, permutation, x, up.weight, up.bias)
+    before = _Upstream(up, activation, permutation, weights)
+    link = _MlpUp.apply(handoff, before, x, up.weight, up.bias)
     down = make_down()
     stack = make_biases(x.dtype) if make_biases else None
     after = _Downstream(up, activation, down, stack, permutation, x.requires_grad)
@@ -95,27 +100,25 @@ def add_weighted_biases(
     return _WeightedBiases.apply(stack, groups, rows, stack.tensor, weights.contiguous())
 
 
-def _rows_of(matrix: Tensor, permutation: TokenPermutation | None, request: Request) -> Operand:
-    return cast(matrix, request) if permutation is None else permute(matrix, permutation, request)
+class _Upstream(NamedTuple):
+    """FC1's GEMM and what its kernel may take on. The weights' gradient is `_MlpDown`'s."""
+
+    up: GroupedCall
+    activation: Activation
+    permutation: TokenPermutation | None
+    weights: Tensor | None
 
 
 class _MlpUp(DirectFunction):
     @staticmethod
     def forward(
-        ctx: Any,
-        handoff: Handoff,
-        up: GroupedCall,
-        permutation: TokenPermutation | None,
-        x: Tensor,
-        *parameters: Tensor | None,
+        ctx: Any, handoff: Handoff, before: _Upstream, x: Tensor, *parameters: Tensor | None
     ) -> Tensor:
-        x = as_rows(x)
-        # Tokens that several experts share are smaller than the FP8 copy of their rows.
-        request = up.input_request(keep_transposed=x.shape[0] >= up.groups.rows)
-        rows = _rows_of(x, permutation, request)
+        (up, activation, permutation, weights), x = before, as_rows(x)
+        rows, hidden = fused_gemms.first_layer(up, x, permutation, activation, weights)
         ctx.up, ctx.permutation = up, permutation
         save(ctx, (rows.transposed or x) if up.needs_weight_grad else None)
-        return handoff.link(ctx, up.forward(rows))
+        return handoff.link(ctx, x, hidden)
 
     @staticmethod
     @first_order_only
@@ -123,13 +126,13 @@ class _MlpUp(DirectFunction):
         up, permutation = ctx.up, ctx.permutation
         (grad_hidden,), (x,) = ctx.handoff.take(), saved(ctx)
         if isinstance(x, Tensor):
-            rows = _rows_of(x, permutation, up.rebuild_request())
+            rows = fused_gemms.rows_of(x, permutation, up.rebuild_request())
         else:
             rows = Operand(transposed=x)
-        grad_input, *grads = up.backward(grad_hidden, rows, ctx.needs_input_grad[3])
+        grad_input, *grads = up.backward(grad_hidden, rows, ctx.needs_input_grad[2])
         if permutation is not None and grad_input is not None:
             grad_input = unpermute(grad_input, permutation)
-        return None, None, None, grad_input, *grads
+        return None, None, grad_input, *grads
 
 
 class _Downstream(NamedTuple):
@@ -157,12 +160,12 @@ class _MlpDown(DirectFunction):
         *addends: Tensor,
     ) -> Tensor:
         down, permutation = after.down, after.permutation
-        activated, kept = activation_forward(
-            handoff.take()[0], after.activation, down.input_request(), weights
+        activated, kept = fused_gemms.activate(
+            handoff.take()[1], after.activation, down.input_request(), weights
         )
         output = down.forward(activated)
         ctx.handoff, ctx.after, ctx.addends = handoff, after, len(addends)
-        save(ctx, kept, weights, bias_values)
+        save(ctx, weights, bias_values, *kept)
         biases = _row_biases(bias_values, weights, down.groups)
         if permutation is None:
             return output if biases is None else add_biases(output, biases)
@@ -173,14 +176,16 @@ class _MlpDown(DirectFunction):
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
         up, activation, down, stack, permutation, needs_input_grad = ctx.after
-        hidden, weights, bias_values = saved(ctx)
-        of_addends = (grad_output,) * ctx.addends
+        weights, bias_values, *kept = saved(ctx)
+        hidden, of_addends = ActivationInput(*kept), (grad_output,) * ctx.addends
         grad_output, request = as_rows(grad_output), down.grad_request()
         biases = _row_biases(bias_values, weights, down.groups)
         of_biases = biases and biases_backward(grad_output, biases, request, permutation)
-        grad = of_biases.rows if of_biases else _rows_of(grad_output, permutation, request)
+        grad = (
+            of_biases.rows if of_biases else fused_gemms.rows_of(grad_output, permutation, request)
+        )
         grad_weights = None if weights is None else torch.empty_like(weights)
-        grad_hidden, grads = activated_linear_backward(
+        grad_hidden, grads = fused_gemms.second_layer_backward(
             down, grad, hidden, activation, up.grad_request(needs_input_grad), weights, grad_weights
         )
         if ctx.needs_input_grad[2]:
@@ -208,17 +213,17 @@ class _Activation(DirectFunction):
         ctx.activation, ctx.request = activation, PLAIN.within(groups)
         output, kept = activation_forward(as_rows(hidden), activation, ctx.request, weights)
         origins.append(_Origin(activation, kept, weights, groups))
-        save(ctx, kept, weights)
+        save(ctx, weights, *kept)
         return output.values
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        kept, weights = saved(ctx)
+        weights, *kept = saved(ctx)
         grad_weights = None if weights is None else torch.empty_like(weights)
         grad_hidden, _ = activation_backward(
             as_rows(grad),
-            kept,
+            ActivationInput(*kept),
             ctx.activation,
             ctx.request,
             NOTHING.within(ctx.request.groups),
@@ -234,19 +239,21 @@ class _LinearAfterActivation(DirectFunction):
         ctx: Any, call: GroupedCall, origin: _Origin, x: Tensor, *parameters: Tensor | None
     ) -> Tensor:
         ctx.call, ctx.activation = call, origin.activation
-        save(ctx, origin.kept, origin.weights)
+        save(ctx, origin.weights, *origin.kept)
         return call.forward(cast(x, call.input_request()))
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> Grads:
-        call, (kept, weights) = ctx.call, saved(ctx)
+        call, (weights, *kept) = ctx.call, saved(ctx)
         grad = cast(as_rows(grad_output), call.grad_request())
         whole_grad = call.receive_grad(grad)
         grad_input, x = call.input_grad(whole_grad).wait(), EMPTY
         if call.needs_weight_grad:
             requests = (NOTHING.within(call.groups), call.rebuild_request())
-            _, x = activation_backward(grad_input, kept, ctx.activation, *requests, weights)
+            _, x = activation_backward(
+                grad_input, ActivationInput(*kept), ctx.activation, *requests, weights
+            )
         grad_weight = call.weight_grad(whole_grad, call.receive_input(x))
         return None, None, grad_input, grad_weight, call.bias_grad(grad)
 

@@ -21,7 +21,7 @@ from te_backend.ops.extension import (
     why_reference,
 )
 from te_backend.ops.gemm import gemm
-from te_backend.ops.gemm_matrix import MAP_BYTES, ROW_MULTIPLE, GemmMatrix
+from te_backend.ops.gemm_matrix import MAP_BYTES, ROW_MULTIPLE, GemmMatrix, GroupedProduct
 from te_backend.ops.groups import Groups, Part, addresses_of, windows
 from te_backend.ops.operand import PLAIN
 from te_backend.ops.quantized import (
@@ -46,6 +46,8 @@ class BoundGroupedGemm(NamedTuple):
 
     `weights` are plain, or the form that `cast_stack` made of them: for `input_grad` the
     transposed one. `shape` is that of one weight, and `bias` has a row for each group.
+    With `token_of_row`, the first operand holds ungrouped tokens, which the kernel gathers as it
+    loads them. That needs `has_kernel`, and tokens that are plain or scaled in blocks.
     """
 
     weights: Sequence[Tensor] | Fp8Matrix
@@ -55,43 +57,60 @@ class BoundGroupedGemm(NamedTuple):
     dtype: torch.dtype
     bias: Tensor | None = None
     deterministic: bool = False
+    token_of_row: Tensor | None = None
 
     def of(self, a: Tensor | Fp8Matrix) -> Tensor:
         """Spare rows give zeros."""
-        weights, groups, bias = self.weights, self.groups, self.bias
-        cols, depth = self.shape[::-1] if self.input_grad else self.shape
-        data = _check_rows("the first operand", a, groups, depth, transposed=False)
-        check_tensor("the bias", bias, (groups.count, cols), data, self.dtype)
-        addresses = self._check_weights(a)
-        if not _has_kernel(a, groups):
-            return self._loop(a, data.new_zeros(groups.rows, cols, dtype=self.dtype))
+        rows, cols = self.groups.rows, self.shape[self.input_grad]
+        data, addresses = self._check(a)
+        if self.token_of_row is None and not has_kernel(a, self.groups):
+            return self._loop(a, data.new_zeros(rows, cols, dtype=self.dtype))
+        product, _memory = self._describe(a, data, addresses)
+        output = data.new_empty(rows, padded(cols, ROW_MULTIPLE), dtype=self.dtype)
+        kernels().grouped_gemm(device_stream(data), product, _describe(output))
+        return output[:, :cols].contiguous() if cols % ROW_MULTIPLE else output
 
+    def describe(self, a: Tensor | Fp8Matrix) -> tuple[GroupedProduct, object]:
+        """For a kernel with an epilogue. Hold the second result until that is launched."""
+        return self._describe(a, *self._check(a))
+
+    def _describe(
+        self, a: Tensor | Fp8Matrix, data: Tensor, addresses: list[int]
+    ) -> tuple[GroupedProduct, object]:
+        weights, maps, (rows, cols) = self.weights, None, self.shape
         if isinstance(weights, Fp8Matrix):
             b = _describe(weights)
         else:
-            if (cols | depth) % ROW_MULTIPLE or any(start % 16 for start in addresses):
-                stack = cast_stack(weights, PLAIN).values.view(-1, *self.shape)
-                weights = F.pad(
-                    stack, (0, -self.shape[1] % ROW_MULTIPLE, 0, -self.shape[0] % ROW_MULTIPLE)
-                ).unbind()
+            if (rows | cols) % ROW_MULTIPLE or any(start % 16 for start in addresses):
+                stack = cast_stack(weights, PLAIN).values.view(-1, rows, cols)
+                weights = F.pad(stack, (0, -cols % ROW_MULTIPLE, 0, -rows % ROW_MULTIPLE)).unbind()
                 addresses = [weight.data_ptr() for weight in weights]
             a, b = _readable(data), _describe(weights[0])
-        bias = None if bias is None else _readable(bias)
-        output = data.new_empty(groups.rows, padded(cols, ROW_MULTIPLE), dtype=self.dtype)
-        maps = data.new_empty(len(addresses) * MAP_BYTES, dtype=torch.uint8)
-        kernels().grouped_gemm(
-            device_stream(data),
-            groups.table,
+            maps = data.new_empty(len(addresses) * MAP_BYTES, dtype=torch.uint8)
+        bias = None if self.bias is None else _readable(self.bias)
+        product = GroupedProduct(
+            self.groups.table,
             _describe(a),
             b,
             _is_blockwise(a),
-            addresses,
             self.input_grad,
+            addresses,
             address(bias),
-            _describe(output),
-            maps.data_ptr(),
+            address(self.token_of_row),
+            address(maps),
         )
-        return output[:, :cols].contiguous() if cols % ROW_MULTIPLE else output
+        return product, (a, weights, bias, maps)
+
+    def _check(self, a: Tensor | Fp8Matrix) -> tuple[Tensor, list[int]]:
+        """The first operand's memory, and the addresses of plain weights."""
+        groups = self.groups
+        cols, depth = self.shape[::-1] if self.input_grad else self.shape
+        if self.token_of_row is None:
+            data = _check_rows("the first operand", a, groups, depth, transposed=False)
+        else:
+            data = _check_tokens(a, self.token_of_row, groups, depth)
+        check_tensor("the bias", self.bias, (groups.count, cols), data, self.dtype)
+        return data, self._check_weights(a)
 
     def _check_weights(self, a: Tensor | Fp8Matrix) -> list[int]:
         weights, count = self.weights, self.groups.count
@@ -152,7 +171,7 @@ def grouped_weight_grad(
     if len(outputs) != groups.count:
         raise ValueError(f"there are {groups.count} counts for {len(outputs)} weight gradients")
     addresses = addresses_of("weight gradient", outputs, data)
-    if not _has_kernel(grad_t, groups):
+    if not has_kernel(grad_t, groups):
         if not accumulate:
             torch._foreach_zero_(list(outputs))
         for part in groups.parts():
@@ -223,7 +242,26 @@ def _check_rows(
     return matrix.buffer
 
 
-def _has_kernel(operand: Tensor | Fp8Matrix, groups: Groups) -> bool:
+def _check_tokens(
+    tokens: Tensor | Fp8Matrix, token_of_row: Tensor, groups: Groups, width: int
+) -> Tensor:
+    """Their memory."""
+    if isinstance(tokens, Tensor):
+        data, count = tokens, len(tokens)
+        check_tensor("the tokens", tokens, (count, width), tokens)
+    else:
+        data, count = tokens.buffer, tokens.layout.rows
+        if tokens.layout != layout_of(count, width, tokens.layout.dtype, Granularity.ROW_BLOCK):
+            raise ValueError(f"the tokens were not cast in 1 x 128 blocks of {width} features")
+        tokens.addresses("the tokens", data)
+    groups.check(groups.rows, data)
+    check_tensor("the routing", token_of_row, (groups.rows,), data, torch.int32)
+    if not (count and has_kernel(tokens, groups)):
+        raise ValueError("only the Hopper kernel gathers rows, from at least one token")
+    return data
+
+
+def has_kernel(operand: Tensor | Fp8Matrix, groups: Groups) -> bool:
     data = operand if isinstance(operand, Tensor) else operand.buffer
     device = data.get_device()
     if groups.rows == 0 or why_reference(device):
