@@ -18,6 +18,13 @@ struct ActivationEpilogue {
   __device__ __forceinline__ void run(const Work& work, Sums& sums, int warp, Chunks<2>& chunks,
                                       OutputWriter<K>& input_writer) const {
     if (work.rows == 0) return;
+    // This code runs once a tile, so every branch in it would wait for the instruction cache.
+    Output out = this->out;
+    out.transposed = {}, out.e5m2 = false;
+    if constexpr (K::kFp8) out.plain = {};
+    if constexpr (K::kFp8 == K::kBlockwise) out.recorded_amax = {}, out.one_scale = false;
+    if constexpr (!K::kBlockwise) out.rowwise = {}, out.one_scale = false;
+    out.granularity = K::kBlockwise ? Granularity::kRowBlock : Granularity::kTensor;
     float weights[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -33,22 +40,29 @@ struct ActivationEpilogue {
     // The function works on each element alone, so a vector can be any 8 sums of one row.
     Vector<T, kLane> vectors[kVectors];
     float input_amax = 0;
+    const auto compute = [&](bool acts) {
+      Producer producer = this->producer;
+      producer.nonlinearity.function = Activation::kSilu;  // and its kin, by their coefficients
+      producer.gating.acts = acts;
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      Producer::Inputs<kLane> inputs;
-      inputs.weight = weights[v % 2];
+      for (int v = 0; v < kVectors; ++v) {
+        Producer::Inputs<kLane> inputs;
+        inputs.weight = weights[v % 2];
 #pragma unroll
-      for (int p = 0; p < 2; ++p) {
-        Floats<kLane> values;
+        for (int p = 0; p < 2; ++p) {
+          Floats<kLane> values;
 #pragma unroll
-        for (int i = 0; i < kLane; ++i) values.at[i] = sums[p * kBlock / 2 + sum_index(v, i)];
-        inputs.parts[p] = narrow<T>(values);
+          for (int i = 0; i < kLane; ++i) values.at[i] = sums[p * kBlock / 2 + sum_index(v, i)];
+          inputs.parts[p] = narrow<T>(values);
+        }
+        Vector<T, kLane> results[1];
+        input_amax = larger(input_amax, producer.compute<kLane>(0, inputs, results));
+        copy(&vectors[v], results);
       }
-      Vector<T, kLane> results[1];
-      input_amax = larger(input_amax, producer.compute<kLane>(0, inputs, results));
-      copy(&vectors[v], results);
-    }
-    producer.store_amax(work.tile * out.tile_cols + tile_col, warp, input_amax);
+    };
+    producer.gating.acts ? compute(true) : compute(false);
+    if constexpr (K::kFp8 && !K::kBlockwise)
+      producer.store_amax(work.tile * out.tile_cols + tile_col, warp, input_amax);
 
     put_in_rows(vectors, chunks);
     const unsigned row = work.tile * kBlock + warp * kWarpRows + lane() / kLanesPerRow;

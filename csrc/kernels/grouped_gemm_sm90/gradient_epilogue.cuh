@@ -45,7 +45,7 @@ struct GradientEpilogue {
       const unsigned argument = multiplier.await_stage(), factor = multiplier.await_stage();
       T* const tiles[] = {own, reinterpret_cast<T*>(shared.b[argument]),
                           reinterpret_cast<T*>(shared.b[factor])};
-      if (work.rows) write_half(work.tile, first_col, warp, weight, tiles);
+      if (work.rows) write_half<K>(work.tile, first_col, warp, weight, tiles);
       show_writes_to_copy_engine();  // It writes there next.
       __syncwarp();
       multiplier.release(argument);
@@ -62,8 +62,22 @@ struct GradientEpilogue {
     asm volatile("bar.sync 1, %0;" ::"n"(kTileThreads) : "memory");
   }
 
+  template <typename K>
   __device__ __forceinline__ void write_half(unsigned tile_row, unsigned first_col, int warp,
                                              float weight, T* const (&tiles)[kOutputs]) const {
+    Producer producer = this->producer;
+    producer.nonlinearity.function = Activation::kSilu;
+    Outputs<kOutputs> outputs = this->outputs;
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) {
+      Output& out = outputs.at[o];
+      if constexpr (K::kFp8) out.plain = {};
+      if constexpr (!K::kFp8) out.transposed = {};
+      if (!K::kFp8 || o == 0) out.rowwise = {};
+      if constexpr (K::kFp8 == K::kBlockwise) out.recorded_amax = {}, out.one_scale = false;
+      out.e5m2 = o > 0 && K::kDType == DType::kE5M2;
+      out.granularity = K::kBlockwise ? Granularity::kRowBlock : Granularity::kTensor;
+    }
     const Place place = Place::of(outputs.at[0], tile_row);
     const unsigned first_row = tile_row * kBlock, cols = producer.cols;
     const unsigned vector = lane() % kLanesPerRow, col = first_col + vector * kLane;

@@ -131,8 +131,8 @@ __device__ __forceinline__ void store(Box box, const void* from, bool accumulate
 
 // A thread's own copy of 16 bytes to shared memory. Unless `reads`, it writes zeros.
 __device__ __forceinline__ void start_copy(uint8_t* to, const uint8_t* from, bool reads) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(reads ? 16 : 0)
                : "memory");
 }
 __device__ __forceinline__ void start_copy(float* to, const float* from) {

@@ -23,7 +23,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const bool gathers = !K::kWeightGrad && problem.token_of_row;
   if (threadIdx.x < kStages) {
-    shared.filled[threadIdx.x].reset(1 + gathers);
+    shared.filled[threadIdx.x].reset(1 + gathers * 64);
     shared.freed[threadIdx.x].reset(kClusterBlocks * kMultiplyingWarps);
   }
   if (warp < kMultiplyingWarps && lane() < K::kBuffers) shared.fetched[warp][lane()].reset(1);
@@ -37,8 +37,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == kMultiplyingWarps * 32) feed(problem, shared);
     if constexpr (!K::kWeightGrad) {
-      if (gathers && warp > kMultiplyingWarps)
-        gather(problem, shared, warp - kMultiplyingWarps - 1);
+      if (gathers && warp > kMultiplyingWarps + 1) gather(problem, shared, threadIdx.x % 64);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

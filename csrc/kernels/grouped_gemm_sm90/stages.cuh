@@ -6,7 +6,7 @@
 namespace te_backend::sm90 {
 
 constexpr int kWarpgroup = 128, kMultiplyingWarps = 8, kThreads = 3 * kWarpgroup;
-constexpr int kGatheringWarps = 3;               // the rest of the feeder's warpgroup
+constexpr int kGatheringWarps = 2;               // the rest of the feeder's warpgroup
 constexpr int kHalfBytes = kBlock * kLineBytes;  // of a stage's `a`, and of each half of its `b`
 constexpr int kStages = 4, kTransposedBoxRows = 64;
 constexpr int kScalesALoad = 4;  // the least that the copy engine moves
