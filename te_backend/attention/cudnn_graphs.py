@@ -206,8 +206,8 @@ class Graph:
 def _zeroed_bytes(layout: Layout, backward: bool, workspace_bytes: int) -> int:
     """How much of the workspace's end to clear before each run.
 
-    Packed backward has made illegal accesses that depended on what the allocator handed out. The
-    engine's own part, the only one that can hold addresses, comes after the frontend's sums.
+    Old bytes there are the suspected cause of illegal accesses in packed backward. The engine's own
+    part, the only one that can hold addresses, comes after the frontend's sums.
     """
     if layout.tokens is None:
         return 0
