@@ -78,11 +78,14 @@ class ConfigRecipe:
             return self._was_built_in_bf16
         return is_first_last_bf16_layer(self._config, self._layer_index)
 
+    def _wanted_recipe(self) -> Recipe | None:
+        recipe = None if self._stays_in_bf16() else recipe_in(self._config, self._options)
+        return overridden(recipe, self.own, self._options)
+
     def _follow_config(self, core: LinearCore) -> None:
         config = self._config
         check_config(config)
-        recipe = None if self._stays_in_bf16() else recipe_in(config, self._options)
-        recipe = overridden(recipe, self.own, self._options)
+        recipe = self._wanted_recipe()
         if recipe != core.recipe or config.fp8_dot_product_attention != self._had_fp8_attention:
             before, after = (x and weight_scaling(x) for x in (core.recipe, recipe))
             if obstacle := self._obstacle(recasts_weights=bool(before) and after != before):
@@ -105,8 +108,7 @@ class ConfigRecipe:
     def override(self, core: LinearCore, own: TEQuantizationParams | None) -> None:
         if own is not None or self.own is not None:
             self.own = own
-            recipe = None if self._stays_in_bf16() else recipe_in(self._config, self._options)
-            core.set_recipe(overridden(recipe, own, self._options))
+            core.set_recipe(self._wanted_recipe())
 
     def _obstacle(self, recasts_weights: bool) -> str | None:
         config, chosen = self._config, self._options

@@ -290,7 +290,13 @@ FEATURE = Feature(
             if_missing=IfMissing.SKIP,
         ),
         *(
-            Patch(target, replace_with(value), "it is a Triton kernel", True, IfMissing.SKIP)
+            Patch(
+                target,
+                replace_with(value),
+                "it is a Triton kernel",
+                everywhere=True,
+                if_missing=IfMissing.SKIP,
+            )
             for target, value in {
                 f"{_ORDERED}:ordered_fold": _ordered_fold,
                 "core.ops.loss.vocab_sum:batch_invariant_vocab_sum": _vocab_sum,

@@ -3,7 +3,6 @@
 Backward needs other layouts, and so casts the inputs again. Autograd saves the same as in BF16.
 """
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -12,7 +11,14 @@ from torch import Tensor
 
 from te_backend.attention.packing import Spans
 from te_backend.attention.problem import Attended, Grads, Problem, readable
-from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels
+from te_backend.ops.extension import (
+    DTYPE_CODES,
+    address,
+    device_stream,
+    kernels,
+    multiprocessor_count,
+)
+from te_backend.ops.quantized import padded
 
 TILE = 128  # tokens
 QUERY, KEY, VALUE, GRAD, SLOTS = range(5)  # the rows of `norms`
@@ -112,7 +118,7 @@ def backward(
     norms = result.state.clone()  # Backward may run again, and needs the zeros then too.
     call = _describe(q, k, v, problem, norms, output, lse)
     of_queries, of_keys = (_padded_rows(x) * call.tile_width for x in (q, k))
-    multiprocessors = _multiprocessors(q.get_device())
+    multiprocessors = multiprocessor_count(q.get_device())
     parts = _parts(call.heads // call.groups, _padded_rows(k) // TILE, multiprocessors)
     blocks = min(multiprocessors, _padded_rows(k) // TILE * parts)
     sizes = (2 * 4 * _padded_rows(q), 2 * 4 * blocks * TILE * call.tile_width)
@@ -219,7 +225,7 @@ def _input(
 
 def _padded_rows(x: Tensor) -> int:
     tokens, batch, heads, _ = x.shape
-    return (tokens + -tokens % TILE) * batch * heads
+    return padded(tokens, TILE) * batch * heads
 
 
 def _scratch(like: Tensor, *sizes: int) -> tuple[Tensor, list[int]]:
@@ -232,8 +238,3 @@ def _parts(heads_each: int, tiles: int, multiprocessors: int) -> int:
     """With few key heads, as under tensor parallelism, blocks split a group's query heads."""
     divisors = (parts for parts in range(1, heads_each) if heads_each % parts == 0)
     return next((n for n in divisors if 2 * n * tiles >= 3 * multiprocessors), heads_each)
-
-
-@functools.cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count

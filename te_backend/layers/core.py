@@ -312,7 +312,13 @@ class LinearCall:
 
     def _bound_gemm(self, *, transposed: bool, bias: Tensor | None, fast: bool) -> BoundGemm:
         matrix = self._weight_matrix(transposed)
-        return BoundGemm(matrix, self.weight.dtype, bias, fast, self.core.deterministic)
+        return BoundGemm(
+            matrix,
+            self.weight.dtype,
+            bias,
+            fast_accumulation=fast,
+            deterministic=self.core.deterministic,
+        )
 
     def _weight_matrix(self, transposed: bool) -> Any:
         weight = self.weight

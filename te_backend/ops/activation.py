@@ -13,11 +13,9 @@ from te_backend.ops.checks import check_matrix, check_tensor
 from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
 from te_backend.ops.groups import Groups
 from te_backend.ops.operand import (
-    EMPTY,
     NOTHING,
     PLAIN,
     Operand,
-    OutputPointers,
     Request,
     Scaling,
     allocate,
@@ -28,7 +26,6 @@ from te_backend.ops.quantized import BLOCK, E4M3, Fp8Matrix, Granularity, blocks
 LANE = 8  # elements that one thread of a kernel writes together
 QUICK_GELU_SLOPE = 1.702
 FP8_COPY = Request(rowwise=True, scaling=Scaling(E4M3, Granularity.ROW_BLOCK))
-NO_OUTPUT = OutputPointers()
 AMAX_PARTS = 8  # of each tile: kAmaxParts in csrc/kernels/api.h
 LARGE_INPUT = 2**24  # elements; a smaller input is read a second time from L2, which is cheap
 
@@ -126,9 +123,7 @@ def activation_forward(
         return output, ActivationInput(cast(x, copy_request).rowwise or x)
 
     output, pointers = allocate(x, rows, cols, request)
-    copy, copy_pointers = EMPTY, NO_OUTPUT
-    if copies_in_kernel:
-        copy, copy_pointers = allocate(x, rows, width, copy_request)
+    copy, copy_pointers = allocate(x, rows, width, copy_request if copies_in_kernel else NOTHING)
     kept = ActivationInput(x, bias, None if keeps_fp8 else _new_tile_amax(x, cols, request))
     call = ActivationCall.of(activation, kept, weights, x)
     shape = (DTYPE_CODES[x.dtype], rows, cols)

@@ -90,6 +90,11 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 
 @functools.cache
+def multiprocessor_count(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
 def runs_hopper_kernels(device: int) -> bool:
     return why_reference(device) is None and torch.cuda.get_device_capability(device) == HOPPER
 

@@ -1,13 +1,19 @@
 """RMSNorm and LayerNorm, with the residual add before them and the cast after them."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_backend.ops.checks import check_matrix, check_tensor
-from te_backend.ops.extension import DTYPE_CODES, address, device_stream, kernels, runs_kernels
+from te_backend.ops.extension import (
+    DTYPE_CODES,
+    address,
+    device_stream,
+    kernels,
+    multiprocessor_count,
+    runs_kernels,
+)
 from te_backend.ops.operand import Operand, Request, allocate, write_reference
 from te_backend.ops.quantized import Granularity
 
@@ -155,14 +161,9 @@ def _row_shares(device: int, rows: int, cols: int) -> RowShares:
     """NCCL may hold some SMs, so the long blocks leave room for it, and short ones take the last
     rows. Each block has rows and sums of its own, so no bit depends on where or when it runs."""
     # The backward kernel's registers leave room for 512 threads on a multiprocessor.
-    room = min(rows, _multiprocessors(device) * (1 + (cols <= 4096)))
+    room = min(rows, multiprocessor_count(device) * (1 + (cols <= 4096)))
     long_blocks = room * 13 // 16
     return RowShares(long_blocks, short_blocks=2 * (room - long_blocks))
-
-
-@functools.cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _reference_statistics(x: Tensor, norm: Norm) -> NormInput:

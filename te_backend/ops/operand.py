@@ -65,8 +65,7 @@ class Scaling(NamedTuple):
         dtype, granularity, measure, expected, own, record = self
         if measured is own and record is None and not measure:
             return self
-        measure = False
-        return Scaling(dtype, granularity, measure, expected, measured)
+        return Scaling(dtype, granularity, measure=False, expected=expected, measured=measured)
 
     def of_group(self, group: int) -> "Scaling":
         """Where rows are grouped, each tensor here has an element for each group."""
@@ -182,9 +181,9 @@ def allocate(
         measured_at,
         record_at,
         granularity,
-        dtype is E5M2,
-        measure,
-        table,
+        e5m2=dtype is E5M2,
+        measure=measure,
+        groups=table,
     )
     return Operand(plain, rowwise, transposed, sums, scaling.repeated(measured)), pointers
 
