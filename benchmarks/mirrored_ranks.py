@@ -36,6 +36,9 @@ class MirroredGroup(dist.ProcessGroup):
         received.copy_(sent)
         return Done()
 
+    # Newer releases of torch call them by these names.
+    all_gather_single, all_to_all_single = _allgather_base, alltoall_base
+
 
 def mirror_expert_ranks() -> None:
     """From now on Megatron starts as one rank, and its expert-parallel peers are mirrors."""

@@ -23,7 +23,7 @@ class Options:
         fast_backward: The same for the backward ones.
         overlap_auto: Times each overlap site against NCCL at start-up, and keeps the faster.
         overlap_timeout_seconds: How long a rank waits for a peer's data before it raises.
-        async_amax_reduction: Reduces amaxes across ranks beside other work, with the same bits.
+        async_amax_reduction: All-reduces amax beside other work, with identical results.
         tp_comm_overlap_cfg: The overlap file, where Megatron's flag of that name gives none.
         offload_auto: Offloads as many activations as the measured link to the host can hide.
         offload_pinned_gib: The most pinned memory that a rank's offload may take. 0 stands for

@@ -110,7 +110,7 @@ def _site(name: str, sums: bool, on: bool) -> Schedule | None:
     if buffer.sums not in (None, sums):
         layer = name.removesuffix("_dgrad")
         raise Refusal(
-            f"{buffer.where}: {name} is set up as a bulk gather, but tp_comm_overlap_rs_dgrad "
+            f"{buffer.where}: {name} is set up as a bulk all-gather, but tp_comm_overlap_rs_dgrad "
             "makes it a reduce-scatter; use ring_exchange or pipeline, or turn that switch off"
             if sums
             else f"{buffer.where}: {name} is set up as a reduce-scatter; use the method bulk, or "

@@ -72,7 +72,7 @@ def objection(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
     if problem.spans and (problem.mask is not None or problem.bias is not None):
         return "takes no mask or bias for packed sequences"
     if problem.spans and (q.shape[3] % 16 or v.shape[3] % 16):
-        return "needs room for every sequence at the longest length, unless widths divide by 16"
+        return "takes packed sequences only with head dimensions that are multiples of 16"
     if problem.bias is not None and problem.bias.dtype != q.dtype:
         return f"would round the bias to {q.dtype}"
     layout = _layout(q, k, v, problem, _staging(q, k, v, problem))

@@ -142,7 +142,7 @@ class _Plan:
             shares = machine.shares_a_card(machines[first : first + tp])
             facts["groups"].append({"ranks": [*range(first, first + tp)], "shares_a_card": shares})
         if not on_gpus or machine.shares_a_card(machines):
-            why = "Ranks share a card" if on_gpus else "The ranks run on CPUs"
+            why = "Ranks share a GPU" if on_gpus else "The ranks run on CPUs"
             facts["notes"].append(f"{why}, so these timings show no overlap gain.")
 
     def _connect(self, machines: list[machine.Machine]) -> Outcome:
@@ -165,5 +165,5 @@ class _Plan:
             if total.item() != sum(rank + 1 for rank in dist.get_process_group_ranks(each)):
                 raise RuntimeError(f"{backend}'s all-reduce gives a wrong sum")
         own = self._facts["groups"][session.rank // tp]
-        card = " on a shared card" * own["shares_a_card"]
+        card = " on a shared GPU" * own["shares_a_card"]
         return Outcome("passed", f"{backend}; group of {report.name_ranks(own['ranks'])}{card}")

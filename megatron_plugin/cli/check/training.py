@@ -81,7 +81,7 @@ class Training:
             return Outcome("passed", detail, run)
         routes = [route for site in SITES for route in self._layer(site).core.comms]
         if not any(isinstance(route, UserbuffersComm) for route in routes):
-            return Outcome("failed", "tp_comm_overlap gave no layer an overlapped route", run)
+            return Outcome("failed", "tp_comm_overlap overlaps no layer's communication", run)
         return unless_fallen_back(Outcome("passed", detail, run), self._link)
 
     def compare(self, figure: str) -> Outcome:

@@ -97,7 +97,7 @@ def position_problems(args: Namespace) -> Iterator[str]:
         yield "Megatron's mrope does not work with --rotary-interleaved; leave that out"
     pairs = (int(args.kv_channels * min(args.rotary_percent, 1)) + 1) // 2
     if sum(args.mrope_section) != pairs:
-        yield f"--mrope-section must add up to {pairs}, half of a head's rotary width"
+        yield f"--mrope-section must add up to {pairs}, half of the rotary dimension"
 
 
 def data_problems(args: Namespace) -> Iterator[str]:
