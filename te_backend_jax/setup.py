@@ -51,6 +51,9 @@ class BuildHandlers(build_ext):
             super().run()
 
     def build_extension(self, extension: Extension) -> None:
+        from build_progress import terminal_logger
+
+        terminal_logger().info("compiling the JAX kernels for sm_90a")
         toolkit = self.toolkit
         includes = [*toolkit.includes, CSRC, self.headers]
         library = Path(self.get_ext_fullpath(extension.name))

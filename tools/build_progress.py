@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 def with_progress(task: str, files: Iterable[Item], total: int) -> Iterator[Item]:
     """Passes the files on as each is done, and logs the task and a few counts."""
-    logger = _logger()
+    logger = terminal_logger()
     logger.info("%s, which takes minutes", task)
     for done, file in enumerate(files, 1):
         if done * REPORTS // total > (done - 1) * REPORTS // total:
@@ -20,7 +20,7 @@ def with_progress(task: str, files: Iterable[Item], total: int) -> Iterator[Item
         yield file
 
 
-def _logger() -> logging.Logger:
+def terminal_logger() -> logging.Logger:
     """pip and uv hide a build's output, so it writes to the terminal itself, if there is one."""
     try:
         stream: TextIO = open("/dev/tty", "w")  # noqa: SIM115  (it serves until the build ends)
