@@ -4,6 +4,7 @@ Every fenced block is checked by its language. A shell block runs, unless its fi
 reader what it needs (see `NEEDS`). A text block is the output of the shell block before it.
 """
 
+import importlib.util
 import inspect
 import json
 import re
@@ -19,10 +20,12 @@ from support.shell import shell
 import te_backend
 from megatron_plugin.cli.report import reading
 from megatron_plugin.config import options, overlap_settings
+from te_backend.ops import cuda_releases
 
 SMALLER = "--train-iters 10 --micro-batch-size 1 --seq-length 16"
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
+SOURCES = ["te_backend/**/*.py", "megatron_plugin/**/*.py", "csrc/**/*.cpp"]
 NEEDS = re.compile(r"# Needs a (GPU|cluster|download)\b")
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 REPOSITORY_PATH = re.compile(
@@ -39,8 +42,7 @@ class Block(NamedTuple):
 
     @property
     def runs_here(self):
-        # Every command of install.md fetches packages. test_install.py runs the installs.
-        return self.page.name != "install.md" and not NEEDS.match(self.code)
+        return not NEEDS.match(self.code)
 
 
 def blocks_of(page):
@@ -156,6 +158,32 @@ def test_the_files_and_make_targets_that_are_named_exist(page):
     code = "\n".join(block.code for block in blocks_of(page) if block.language == "sh")
     named = re.findall(r"`make ([a-z][\w-]*)", text) + re.findall(r"(?m)^make ([a-z][\w-]*)", code)
     assert [target for target in named if not targets.fullmatch(target)] == []
+
+
+def text_of_messages(paths):
+    """The source, with strings that go on over several lines joined."""
+    source = "".join(path.read_text() for path in paths)
+    return re.sub(r"""["'][ \\]*\n\s*f?["']""", "", source)
+
+
+def test_the_messages_that_are_looked_up_are_those_that_the_code_prints():
+    ours, megatrons = (DOCS / "troubleshooting.md").read_text().split("## Megatron's own errors")
+    ours += (DOCS / "install.md").read_text().split("## Slow first steps")[1].split("\n## ")[0]
+    megatron = Path(importlib.util.find_spec("megatron.core").origin).parents[1]
+    sources = {
+        ours: [path for pattern in SOURCES for path in ROOT.glob(pattern)],
+        megatrons: [megatron / "core/transformer/utils.py", megatron / "training/arguments.py"],
+    }
+    for page, paths in sources.items():
+        source, cells = text_of_messages(paths), re.findall(r"(?m)^\| (`.*?) \|", page)
+        quotes = re.findall("`(.*?)`", "".join(cells))
+        parts = [part.strip() for quote in quotes for part in quote.split("…")]
+        assert parts and [part for part in parts if part not in source] == []
+
+
+def test_the_refusal_of_an_old_driver_is_quoted_whole():
+    refusal = cuda_releases.why_driver_is_too_old(built_with=13000, driver=12040)
+    assert f"{refusal}.\n" in [block.output for block in blocks_of(DOCS / "install.md")]
 
 
 @pytest.mark.parametrize("name", te_backend.__all__)
