@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import math
 import pickle
 
@@ -333,7 +334,10 @@ def test_experts_in_a_buffer_are_cast_again_only_after_a_write(device, write, mo
     before = layer(x, [0, 4, 0])
     assert layer.weight0.data.any()  # A read counts as a write, since it may have been one.
     assert all(torch.equal(layer(x, [0, 4, 0]), before) for _ in range(3)) and len(casts) == 2
-    assert torch.equal(pickle.loads(pickle.dumps(layer))(x, [0, 4, 0]), before)
+    # On torch 2.16, `pickle.loads` takes no tensor once Megatron has been imported.
+    torch.save(layer, saved := io.BytesIO())
+    loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    assert torch.equal(loaded(x, [0, 4, 0]), before)
     with torch.no_grad():
         WRITES[write](layer, buffers)
     assert torch.equal(layer(x, [0, 4, 0]), 2 * before)

@@ -22,6 +22,7 @@ from megatron_plugin.cli.check import (
 )
 from megatron_plugin.cli.check.outcome import Outcome
 from megatron_plugin.cli.check.session import Session
+from megatron_plugin.runtime import import_hook
 from megatron_plugin.runtime.driver import why_gpu_is_unusable
 from te_backend.ops.extension import runs_hopper_kernels, why_no_extension, why_reference
 from te_backend.ops.gemm import EMULATION
@@ -102,6 +103,7 @@ class _Plan:
 
     def _claim_device(self) -> Outcome:
         self._device = machine.claim_device()
+        import_hook.ignore_fallback_warnings()
         # As in a job, an installed TE loads its choice of cuDNN before torch can load another.
         with contextlib.suppress(Exception):  # The check named Megatron reports a failure.
             importlib.import_module("megatron.core")

@@ -73,6 +73,7 @@ def test_two_ranks_pass_under_mpirun(tmp_path):
     assert len(set(checks["training with overlap"]["ranks"][1]["figures"]["loss"])) == 6
     assert checks["time fc1"]["ranks"][0]["figures"]["backward_sum"]["overlapped_seconds"] > 0
     assert log.count("these timings show no overlap gain") == 1
+    assert "Apex are not installed" not in log  # Megatron's fallbacks are not what runs.
 
     assert [case.get("name") for case in suite] == list(checks)
     assert (suite.get("tests"), suite.get("failures")) == (str(len(checks)), "0")
