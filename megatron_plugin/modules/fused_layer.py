@@ -11,12 +11,11 @@ from megatron.core.transformer import attention as megatron_attention
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_plugin.config.known_code import EDITED
-from megatron_plugin.modules import fused_mlp, fused_moe
+from megatron_plugin.modules import fused_mla, fused_mlp, fused_moe
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.modules.fused_lora import base_of, can_join_block, lora_of, wait_for_layer
 from megatron_plugin.modules.fusion import (
@@ -45,7 +44,7 @@ _MLP_KEYWORDS = [
 def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, Any]) -> bool:
     """`kwargs` are the other arguments of its `forward`."""
     config, children = layer.config, layer._modules
-    is_latent = type(children.get("self_attention")) is MLASelfAttention
+    is_latent = type(children.get("self_attention")) in fused_mla.KINDS
     return (
         can_fuse_now(config)
         and "layer" not in EDITED
@@ -64,10 +63,11 @@ def can_fuse(layer: TransformerLayer, hidden_states: Tensor, kwargs: dict[str, A
 def forward(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> tuple[object, None]:
     attention: Any = layer.self_attention
     dropout = _fused_dropout(layer)
-    if type(attention) is MLASelfAttention:
-        norm = cast(RMSNorm, layer.input_layernorm)
-        wait_for_parameters(norm)
-        x, residual = fused_blocks.residual_norm(norm, x)
+    if type(attention) in fused_mla.KINDS:
+        norm, residual = cast(RMSNorm, layer.input_layernorm), x
+        if type(norm) is not IdentityOp:
+            wait_for_parameters(norm)
+            x, residual = fused_blocks.residual_norm(norm, x)
         mask, packed = kwargs.get("attention_mask"), kwargs.get("packed_seq_params")
         branch, bias = attention(x, attention_mask=mask, packed_seq_params=packed)
     else:
@@ -131,10 +131,10 @@ def _second_half(
 def _can_call_latent(layer: TransformerLayer, x: Tensor, kwargs: dict[str, Any]) -> bool:
     """Latent attention is called as a module, so only the residual adds around it are fused."""
     norm: Any = layer.input_layernorm
+    is_ours = is_unmodified(norm, RMSNorm) or is_unmodified(norm, LayerNorm)
     return (
-        is_unmodified(layer.self_attention, MLASelfAttention)
-        and (is_unmodified(norm, RMSNorm) or is_unmodified(norm, LayerNorm))
-        and x.dtype == norm.weight.dtype
+        is_unmodified(layer.self_attention, type(layer.self_attention))
+        and (x.dtype == norm.weight.dtype if is_ours else is_unmodified(norm, IdentityOp))
         and not layer.recompute_input_layernorm
         and kwargs.get("rotary_pos_emb") is None
     )

@@ -28,13 +28,17 @@ from megatron_plugin.modules.linear import (
 from te_backend.layers.dense.latent_heads import project_keys, project_queries
 from te_backend.ops.latent_rope import LatentRotation
 
+# `mla_down_proj_fusion` builds this subclass, with the input's norm in its one down-projection.
+ONE_DOWN_PROJECTION = getattr(megatron_mla, "FusedMLASelfAttention", None)
+KINDS = tuple(filter(None, (MLASelfAttention, ONE_DOWN_PROJECTION)))
+
 
 def can_fuse(attention: MLASelfAttention, x: Tensor, packed: PackedSeqParams | None) -> bool:
     config = attention.config
     return (
         can_fuse_now(config)
         and "latent attention" not in EDITED
-        and type(attention) is MLASelfAttention
+        and type(attention) in KINDS
         and not is_patched(attention)
         and config.apply_rope_fusion
         and config.rope_type == "yarn"
@@ -77,8 +81,11 @@ def _latents(attention: MLASelfAttention, x: Tensor, is_packed: bool) -> tuple[T
     """Of the queries, and of the keys and values; then the rotary features that the keys share."""
     config, group = attention.config, attention.tp_group
     has_q_latent = config.q_lora_rank is not None
-    q_latent = attention.linear_q_down_proj(x)[0] if has_q_latent else x
-    both, _ = attention.linear_kv_down_proj(x)
+    if type(attention) is ONE_DOWN_PROJECTION:
+        q_latent, both = attention._qkv_down_projection(x)
+    else:
+        q_latent = attention.linear_q_down_proj(x)[0] if has_q_latent else x
+        both, _ = attention.linear_kv_down_proj(x)
     kv_latent, shared = both.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], -1)
     if config.sequence_parallel and group.size() > 1:
         shared = megatron_mla.gather_from_sequence_parallel_region(shared, group=group)

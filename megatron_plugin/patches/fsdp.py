@@ -14,10 +14,12 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
 
+from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.patches.fp8_params import is_float8tensor
 from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
 from megatron_plugin.patches.te_names import any_version
 from megatron_plugin.runtime import compat
+from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
     Feature,
     IfMissing,
@@ -174,6 +176,28 @@ def _load_state_dict(
     return original(adapter, state_dict, *args, **kwargs)
 
 
+def _split_only_weights(
+    original: Original,
+    model: nn.Module,
+    model_state_dict: dict[str, object],
+    *args: object,
+    **kwargs: object,
+) -> tuple[object, object]:
+    histories = {key: x for key, x in model_state_dict.items() if saved_state.version_of(key)}
+    others = {key: x for key, x in model_state_dict.items() if key not in histories}
+    split, optimizer_state = original(model, others, *args, **kwargs)
+    return split | histories, optimizer_state
+
+
+def _with_two_down_projections(
+    original: Original, args: Namespace, *others: object, **kwargs: object
+) -> Namespace:
+    if args.use_torch_fsdp2 and getattr(args, "mla_down_proj_fusion", False) and uses_backend(args):
+        args.mla_down_proj_fusion = False
+        notice("mla_down_proj_fusion is turned off: FSDP2 could not save the fused weight")
+    return original(args, *others, **kwargs)
+
+
 def _local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -220,6 +244,13 @@ FEATURES = (
                 f"{_megatrons_adapter()}.load_state_dict",
                 wrap(_load_state_dict),
                 "an FP32 model would resume without its amax histories",
+            ),
+            Patch(
+                "core.transformer.fsdp_dtensor_checkpoint:handle_mla_down_proj_in_state_dict",
+                wrap(_split_only_weights),
+                "it would take the fused down-projection's amax histories for a weight",
+                everywhere=True,
+                if_missing=IfMissing.SKIP,
             ),
             *(
                 Patch(
@@ -286,6 +317,12 @@ FEATURES = (
                 everywhere=True,
             ),
             Patch("training.checkpointing:_load_base_checkpoint", wrap(_load_base), _IN_PLACE),
+            Patch(
+                "training.arguments:validate_args",
+                wrap(_with_two_down_projections),
+                "checkpoints hold MLA's fused weight in two halves, which its shards cut across",
+                everywhere=True,
+            ),
             Patch(
                 "core.dist_checkpointing.optimizer:to_local_if_dtensor",
                 replace_with(_local_shard),

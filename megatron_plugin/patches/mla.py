@@ -1,17 +1,23 @@
 """Multi-latent attention."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
+from megatron_plugin.checkpoints import mla_down_projection
 from megatron_plugin.modules import latent_rope
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.modules.linear import TELinear
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.multi_latent_attention import FusedMLASelfAttention
 
 
 def _init(original: Original, layer: MLASelfAttention, *args: object, **kwargs: object) -> None:
@@ -29,6 +35,10 @@ def _share_rotary(
     inputs: object,
     outputs: tuple[Tensor, Tensor | None],
 ) -> None:
+    _sum_rotary_gradient(outputs[0], start, group)
+
+
+def _sum_rotary_gradient(latent: Tensor, start: int, group: dist.ProcessGroup) -> None:
     """Every rank's heads read the keys' rotary part, so its gradient is the sum of theirs."""
 
     def summed(grad: Tensor) -> Tensor:
@@ -36,8 +46,25 @@ def _share_rotary(
         dist.all_reduce(rotary, group=group)
         return torch.cat([grad[..., :start], rotary], -1)
 
-    if outputs[0].requires_grad:
-        outputs[0].register_hook(summed)
+    if latent.requires_grad:
+        latent.register_hook(summed)
+
+
+def _whole_latents(
+    original: Original, attention: "FusedMLASelfAttention", hidden_states: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What two unsplit down-projections would give. Megatron gathers only the queries' here."""
+    config, group = attention.config, attention.tp_group
+    q_latent, kv_latent = original(attention, hidden_states)
+    if group.size() == 1:
+        return q_latent, kv_latent
+    if kv_latent.shape[-1] < config.kv_lora_rank + config.qk_pos_emb_head_dim:
+        kv_latent = tensor_parallel.gather_from_tensor_model_parallel_region(kv_latent, group)
+        if config.sequence_parallel:
+            kv_latent = tensor_parallel.scatter_to_sequence_parallel_region(kv_latent, group)
+    if not config.sequence_parallel:
+        _sum_rotary_gradient(kv_latent, config.kv_lora_rank, group)
+    return q_latent, kv_latent
 
 
 def _unfused_in_generation(
@@ -88,6 +115,24 @@ FEATURE = Feature(
             f"{_MLA}:MLASelfAttention.get_query_key_value_tensors",
             wrap(_unfused_in_generation),
             "it cannot generate with `apply_rope_fusion`, which is on by default",
+        ),
+        Patch(
+            f"{_MLA}:FusedMLASelfAttention._qkv_down_projection",
+            wrap(_whole_latents),
+            "under tensor parallelism, nothing sums the gradient of the keys' rotary part",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            f"{_MLA}:FusedMLASelfAttention.sharded_state_dict",
+            wrap(mla_down_projection.shard),
+            "it drops the amax histories, and optimizers cannot find the weight in its two halves",
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            f"{_MLA}:FusedMLASelfAttention._load_from_state_dict",
+            wrap(mla_down_projection.load),
+            "a strict load would not know the two keys under which it saves `_extra_state`",
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             f"{_MLA}:fused_apply_mla_rope_for_q", replace_with(latent_rope.rotate_queries), _ROPE

@@ -4,20 +4,29 @@ without them, and our own blocks fuse that work unasked."""
 from megatron.core.transformer import TransformerConfig
 
 from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
 
 FIELDS = (
     "fused_single_qkv_rope",
-    "mla_down_proj_fusion",
     "use_grouped_gemm_for_dense_mlp",
     "use_grouped_gemm_for_shared_expert",
+)
+_SAVES_FUSED_MLA = (
+    "core.transformer.multi_latent_attention:FusedMLASelfAttention.sharded_state_dict"
 )
 
 
 def _config_post_init(original: Original, config: TransformerConfig) -> None:
     original(config)
-    for name in FIELDS if uses_backend(config) else ():
+    if not uses_backend(config):
+        return
+    fuses_mla = vars(config).get("mla_down_proj_fusion")
+    if fuses_mla and not compat.source_has(_SAVES_FUSED_MLA, "layer_norm_"):
+        vars(config)["mla_down_proj_fusion"] = False
+        notice("mla_down_proj_fusion is turned off: this Megatron would not save the fused norm")
+    for name in FIELDS:
         if vars(config).get(name):
             setattr(config, name, False)
             notice(f"{name} is turned off: it only chooses one of TE's fusions")

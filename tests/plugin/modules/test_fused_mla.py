@@ -29,6 +29,7 @@ CASES = {
     "packed": (FP8["blockwise"], packed_losses),
     "no norms": (dict(FP8["delayed"], q_lora_rank=None, qk_layernorm=False), token_losses),
     "ragged": (dict(FP8["tensorwise"], qk_head_dim=10, qk_pos_emb_head_dim=6), token_losses),
+    "one down-projection": (dict(FP8["delayed"], mla_down_proj_fusion=True), token_losses),
 }
 
 

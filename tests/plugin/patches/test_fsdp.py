@@ -39,6 +39,15 @@ def steps_that_resume_exactly(flags, folder):
     return whole
 
 
+@pytest.mark.parametrize("job", [f"{JOB} {MEGATRONS}", TORCHS], ids=["megatron", "torch"])
+def test_mla_with_one_down_projection_resumes_exactly(tmp_path, job):
+    mla = (
+        "--multi-latent-attention --mla-down-proj-fusion --q-lora-rank 32 --kv-lora-rank 32 "
+        "--qk-head-dim 16 --qk-pos-emb-head-dim 16 --v-head-dim 16 --position-embedding-type rope"
+    )
+    steps_that_resume_exactly(f"{job} --bf16 {mla}", tmp_path)
+
+
 def test_megatrons_trains_as_ddp_does_and_resumes_exactly(tmp_path):
     whole = steps_that_resume_exactly(f"{JOB} --bf16 {MEGATRONS} --fp8-param-gather", tmp_path)
     assert whole == pytest.approx(ddp_steps(JOB), rel=2e-3)

@@ -10,7 +10,6 @@ from support.models import (
     FP8,
     FP32,
     LLAMA,
-    MLA,
     Trainer,
     assert_same_training,
     fused_blocks_run,
@@ -30,7 +29,6 @@ EXPERTS = dict(
     ("name", "fields"),
     [
         ("fused_single_qkv_rope", dict(LLAMA, recompute_granularity="selective")),
-        ("mla_down_proj_fusion", MLA),
         ("use_grouped_gemm_for_shared_expert", EXPERTS),
         (
             "use_te_activation_func",
@@ -79,6 +77,14 @@ def test_fp8_output_proj_is_the_fp8_head():
     start_megatron(fp8_output_head=True)
     assert flagged.fused_head.core.recipe
     assert_same_training(Trainer(flagged), Trainer(make_model(**FP8["delayed"])), steps=2)
+
+
+def test_tes_activation_and_the_fp8_head_resume_exactly(tmp_path):
+    fields = dict(LLAMA, **FP8["delayed"], use_te_activation_func=True, fp8_output_proj=True)
+    histories = checkpoints.histories(
+        checkpoints.check_resume(tmp_path, fields | {"num_layers": 1})
+    )
+    assert len(histories) == 5 and all(history.max() > 0 for history in histories.values())
 
 
 @pytest.mark.every_release
