@@ -329,26 +329,37 @@ import torch
 from megatron.core import optimizer
 from megatron_plugin.cli import main
 
+def make_state(muon, config=None):
+    for weight in (weight for group in muon.param_groups for weight in group["params"]):
+        muon.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+
 optimizer.HAVE_EMERGING_OPTIMIZERS = True
 vars(optimizer._EMERGING_OPTIMIZERS["muon"]).update(
-    optimizer_cls=torch.optim.Muon, config_to_cls=None, config_to_kwargs=lambda *_: {}
+    optimizer_cls=torch.optim.Muon,
+    config_to_cls=None,
+    config_to_kwargs=lambda *_: {},
+    init_state_fn=make_state,
 )
 main()
 """
 
 
-def test_muon_gathers_whole_weights_to_the_same_bits():
+def test_muon_gathers_whole_weights_to_the_same_bits_and_resumes_exactly(tmp_path):
     flags = (
         f"pretrain {TINY} --num-layers 1 --global-batch-size 4 --train-iters 3 --eval-iters 0 "
         "--mock-data --bf16 --fp8-format e4m3 --fp8-recipe blockwise --deterministic-mode "
         "--optimizer muon --use-distributed-optimizer --layer-wise-param-layout compact "
         "--clip-grad 0 --overlap-grad-reduce --overlap-param-gather"
     )
-    plain, held = (
-        preloaded_python("-c", WITH_TORCHS_MUON, *flags.split(), *more, ranks=2, NCCL_ALGO="Ring")
-        for more in ([], ["--fp8-param-gather"])
+    saving = f"--fp8-param-gather --save {tmp_path} --save-interval 1"
+    plain, held, resumed = (
+        preloaded_python(
+            "-c", WITH_TORCHS_MUON, *f"{flags} {more}".split(), ranks=2, NCCL_ALGO="Ring"
+        )
+        for more in ("", saving, f"--fp8-param-gather --load {tmp_path} --ckpt-step 1")
     )
     assert "held in FP8" in held and len(losses(held)) == 3 and losses(held) == losses(plain)
+    assert losses(resumed) == {step: losses(held)[step] for step in (2, 3)}
 
 
 def eager_and_graphed(impl):
