@@ -15,22 +15,44 @@ def _norm(x, weight, bias, eps):
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
-def _linear(layer, x):
+def _through_fp8(x, dtype):
+    scale = torch.finfo(dtype).max / x.float().abs().max()
+    return (x.float() * scale).to(dtype).float() / scale
+
+
+class _RoundedProduct(torch.autograd.Function):
+    """`x @ weight.T` with a scale for each tensor: E4M3 forward, and E5M2 for the gradient."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.operands = [_through_fp8(operand, torch.float8_e4m3fn) for operand in (x, weight)]
+        return F.linear(*ctx.operands).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x, weight), grad = ctx.operands, _through_fp8(grad, torch.float8_e5m2)
+        return grad @ weight, grad.flatten(0, -2).t() @ x.flatten(0, -2)
+
+
+def _linear(layer, rounds, x):
     if hasattr(layer, "layer_norm_weight"):
         x = _norm(x, layer.layer_norm_weight, layer.layer_norm_bias, layer.eps)
+    if rounds:
+        assert layer.bias is None
+        return _RoundedProduct.apply(x, layer.weight), None
     if layer.skip_bias_add:
         return F.linear(x, layer.weight), layer.bias
     return F.linear(x, layer.weight, layer.bias), None
 
 
-def in_plain_torch(model):
+def in_plain_torch(model, rounds_through_fp8=False):
     """On one rank. Its experts must not be grouped."""
     from megatron_plugin.modules.linear import MegatronLinear
     from megatron_plugin.modules.norm import PlainNorm
 
     for module in model.modules():
         if isinstance(module, MegatronLinear):
-            module.forward = partial(_linear, module)
+            module.forward = partial(_linear, module, rounds_through_fp8)
         elif isinstance(module, PlainNorm):
             module.forward = partial(_norm, weight=module.weight, bias=module.bias, eps=module.eps)
     return model

@@ -11,6 +11,7 @@ from support.models import (
     FP32,
     LLAMA,
     MLA,
+    PRECISIONS,
     Trainer,
     load,
     make_model,
@@ -87,22 +88,30 @@ def in_order():
     torch.use_deterministic_algorithms(False)
 
 
+def of_eight_batches(model):
+    """The losses and each gradient, with a row for each batch. The decay's gradient is all but one
+    head's single sum, which in some batches cancels to the size of FP8's noise."""
+    trainer = Trainer(model)
+    batches = [(trainer.gradients(), *trainer.main_grads().values()) for _ in range(8)]
+    return [torch.stack(rows) for rows in zip(*batches, strict=True)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("package", ON_PACKAGES)
 def test_it_trains_in_fp8_and_resumes_on_its_own_package(megatron, in_order, tmp_path, package):
     if not importlib.util.find_spec(package):
         pytest.skip(f"needs a GPU and the package {package}")
     fields = dict(LLAMA, **ON_PACKAGES[package], hidden_size=256, deterministic_mode=False)
-    plain = Trainer(in_plain_torch(make_model(**fields)))
-    wanted = plain.gradients(), *plain.main_grads().values()
-    for precision, bound in (({}, 0.03), (FP8["delayed"], 0.3), (FP8["blockwise"], 0.3)):
-        ours = Trainer(make_model(**fields, **precision))
-        found = ours.gradients(), *ours.main_grads().values()
-        # A head's decay has one number, whose gradient cancels too much to be judged in FP8.
-        pairs = zip(found, wanted, strict=True)
-        errors = [error(own, other) for own, other in pairs if own.numel() > 32 or not precision]
-        assert errors[0] < 0.01 and max(errors) < bound, errors
+    exact = of_eight_batches(in_plain_torch(make_model(**fields)))
+    rounded = of_eight_batches(in_plain_torch(make_model(**fields), rounds_through_fp8=True))
+    for name, precision in PRECISIONS.items():
+        found = of_eight_batches(make_model(**fields, **precision))
+        errors = [error(*pair) for pair in zip(found, exact, strict=True)]
+        assert errors[0] < 0.01 and max(errors) < (0.2 if precision else 0.03), (name, errors)
         assert not precision or max(errors) > 0.02  # FP8 has left its rounding.
+        if name == "tensorwise":
+            gaps = [error(*pair) for pair in zip(found, rounded, strict=True)]
+            assert max(gaps) < 0.15, gaps
     histories = checkpoints.histories(checkpoints.check_resume(tmp_path, fields | FP8["delayed"]))
     assert sum("_proj" in key and bool(x.max() > 0) for key, x in histories.items()) == 2
 
