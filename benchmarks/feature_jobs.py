@@ -3,12 +3,14 @@
 Usage: feature_jobs.py BACKEND SOCKET
 
 It receives each job's flags through the socket with that descriptor; +NAME turns on a field that
-has no flag. Once warm it sends None, and waits for its turn. Then it sends the job's row, which may
-also come first and hold an error.
+has no flag, and +dynamic_groups gives each microbatch a context-parallel group of its own. Once
+warm it sends None, and waits for its turn. Then it sends the job's row, which may also come first
+and hold an error.
 """
 
 import gc
 import inspect
+import itertools
 import os
 import re
 import statistics
@@ -26,11 +28,13 @@ import step
 import torch
 import torch.distributed as dist
 from mirrored_ranks import MirroredGroup, mirror_expert_ranks
+from mirrored_world import SharedText, resize_world
 from timed_job import RandomText
 
 from te_backend.ops import gemm, gemm_plan
 
 WARM, TIMED = 4, 5  # iterations
+QUEUES = "8"  # FSDP refuses 1.
 COMMON = f"""
     --cross-entropy-loss-fusion --cross-entropy-fusion-impl te --lr 1e-5 --init-method-std 0.02
     --mock-data --tokenizer-type NullTokenizer --no-create-attention-mask-in-dataloader
@@ -94,8 +98,13 @@ def train(flags: list[str], driver: Connection, profiles: bool) -> dict:
     sys.argv[1:] = [*COMMON.split(), *(flag for flag in flags if not flag.startswith("+"))]
     stock = training.train_step, parallel_state.initialize_model_parallel
     training.train_step = turn = Turn(training.train_step, driver, profiles)
+    ranks = int(dict(itertools.pairwise(flags)).get("--context-parallel-size", 1))
     try:
+        resize_world(ranks)
+        # Megatron asks several ranks for one hardware queue, which only orders their transfers.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1" if ranks > 1 else QUEUES
         job = command.configure()
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = QUEUES
         config = job.pretrain.args[0].model.transformer
         vars(config).update({flag[1:]: True for flag in flags if flag.startswith("+")})
         if any(flag.startswith("+") for flag in flags):
@@ -104,6 +113,10 @@ def train(flags: list[str], driver: Connection, profiles: bool) -> dict:
             parallel_state.destroy_model_parallel()
             mirror_expert_ranks()
         forward = RandomText(get_args(), job.loss_function)
+        if ranks > 1:
+            forward = SharedText(get_args(), job.loss_function, "+dynamic_groups" in flags)
+        # Each job has shapes of its own, but only packed lengths change within a job.
+        torch._dynamo.config.automatic_dynamic_shapes = batches.is_scheduled(get_args())
         if batches.is_scheduled(get_args()):
             forward = partial(command._forward_step, job.loss_function, lambda: None)
         job.pretrain(forward_step_func=forward, store=dist.HashStore())
@@ -155,7 +168,7 @@ def forget_the_job(environment: dict[str, str]) -> None:
 
 def main(backend: str, descriptor: str) -> None:
     os.environ.update(RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"  # FSDP refuses 1.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = QUEUES
     gc.disable()
     backends.select(backend)
     import megatron_plugin.cli.pretrain.command  # noqa: F401
@@ -163,7 +176,6 @@ def main(backend: str, descriptor: str) -> None:
     inspect.getsource = cache(inspect.getsource)  # Megatron's parser reads all its configs' source.
     gc.freeze()
     torch._dynamo.config.recompile_limit = 64  # Each job brings other shapes.
-    torch._dynamo.config.automatic_dynamic_shapes = False
     driver, environment = Connection(int(descriptor)), dict(os.environ)
     while job := driver.recv():
         row = train(job["flags"], driver, job["profiles"])

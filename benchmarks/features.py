@@ -47,6 +47,10 @@ FSDP = f"""
     {GQA} --use-distributed-optimizer --use-megatron-fsdp --ckpt-format fsdp_dtensor
     --data-parallel-sharding-strategy optim_grads_params --megatron-fsdp-main-grads-dtype fp32
 """
+CONTEXT = f"""
+    {GQA} --bf16 --context-parallel-size 4 --seq-length 32768 --max-position-embeddings 32768
+    --micro-batch-size 1 --global-batch-size 2
+"""
 LENGTHS = dict(min_seq_len=128, max_seq_len=4096, mean_seq_len=1024, lognormal_sigma=1.1)
 SAMPLES = json.dumps(dict(mode="distribution", type="lognormal", **LENGTHS), separators=",:")
 FEATURES = {
@@ -71,11 +75,6 @@ FEATURES = {
     "latent-experts": f"{EXPERTS} --moe-latent-size 512",
     "qk-clip": f"{GQA} --bf16 --qk-clip --log-max-attention-logit",
     "soft-cap": f"{DENSE} --attn-logit-softcapping 50 --micro-batch-size 1 --global-batch-size 4",
-    "packing": f"""
-        {DENSE} --use-varlen-dataset --varlen-mock-dataset-config-json {SAMPLES}
-        --calculate-per-token-loss --max-seqlen-per-dp-cp-rank 8192 --micro-batch-size 1
-        --global-batch-size 32 --pad-packed-seq-alignment 128
-    """,
     "te-activation": f"{DENSE} --use-te-activation-func --no-bias-swiglu-fusion",
     "single-qkv-rope": f"{DENSE} +fused_single_qkv_rope",
     "mla-down-fusion": f"{SHARDED} {MLA} --mla-down-proj-fusion",
@@ -95,6 +94,13 @@ FEATURES = {
     "batch-invariant": f"""
         {DENSE} {BLOCKWISE} --batch-invariant-mode --attention-backend flash
         --flash-attention-version 3
+    """,
+    "a2a-p2p": f"{CONTEXT} --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2",
+    "dynamic-context": f"{CONTEXT} --global-batch-size 3 +dynamic_groups",
+    "packing": f"""
+        {DENSE} --use-varlen-dataset --varlen-mock-dataset-config-json {SAMPLES}
+        --calculate-per-token-loss --max-seqlen-per-dp-cp-rank 8192 --micro-batch-size 1
+        --global-batch-size 32 --pad-packed-seq-alignment 128
     """,
 }
 
