@@ -31,6 +31,10 @@ class MirroredWorld(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
+    def _get_backend(self, device: torch.device) -> "MirroredWorld":
+        """Newer releases of torch ask it whether it can batch transfers, and it cannot."""
+        return self
+
     def allreduce(self, *_: object, **__: object) -> Done:
         return Done()
 
