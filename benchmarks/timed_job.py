@@ -121,9 +121,11 @@ def dispatchers(model: torch.nn.Module, backend: str) -> list[str]:
         if (dispatcher := getattr(layer, "token_dispatcher", None)) is not None:
             name = type(dispatcher).__name__
             if backend == "te_backend":
-                from megatron_plugin.modules.moe_dispatcher import can_fold_second_permutation
+                from megatron_plugin.modules import all_to_all, moe_dispatcher
 
-                name += ", second permutation folded" * can_fold_second_permutation(layer)
+                folds = moe_dispatcher.can_fold_second_permutation(layer)
+                name += ", second permutation folded" * folds
+                name += ", counts summed on the host" * all_to_all.can_stand_in(layer)
             found.add(name)
     return sorted(found)
 

@@ -126,7 +126,7 @@ def fused(
     rows = _apply_bias(experts, rows, second.skipped_biases(), groups, weights)
     if order is None:
         return rows
-    return grouped_linear.add_in_turn(permutation.unpermute_rows(rows, order), addends)
+    return permutation.unpermute_rows(rows, order, addends=addends)
 
 
 def _stack_biases(layer: TEGroupedLinear, dtype: torch.dtype) -> ParameterStack:

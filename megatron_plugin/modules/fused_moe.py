@@ -1,7 +1,8 @@
 """The short path from attention's output to the end of a layer that has a mixture of experts.
 
-The first residual add joins the norm. Where no token leaves the rank, the shared experts' output
-and the residual join the sum of each token's rows. The bits are those of Megatron's own way.
+The first residual add joins the norm. Where no token leaves the rank, or an all-to-all takes
+them, the shared experts' output and the residual join the sum of each token's rows. The bits are
+those of Megatron's own way.
 """
 
 from typing import Any, cast
@@ -13,7 +14,7 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
 from megatron_plugin.config.known_code import EDITED
-from megatron_plugin.modules import moe_dispatcher
+from megatron_plugin.modules import all_to_all, moe_dispatcher
 from megatron_plugin.modules.fusion import is_patched, is_unmodified, wait_for_parameters
 from megatron_plugin.modules.norm import LayerNorm, RMSNorm
 from megatron_plugin.runtime import compat
@@ -49,7 +50,7 @@ def forward(layer: TransformerLayer, x: Tensor, branch: Tensor, kwargs: dict[str
     x, residual = fused_blocks.residual_norm(norm, x, branch)
     padding_mask = kwargs.get("padding_mask")
     packing = {"packed_seq_params": kwargs.get("packed_seq_params")} if _TAKES_PACKING else {}
-    if padding_mask is None and _is_plain_and_local(moe):
+    if padding_mask is None and _is_plain(moe):
         shared = moe.shared_experts_compute(x)
         probs, routing_map = moe.route(x, **packing)
         if shared is None or (shared.shape, shared.dtype) == (x.shape, x.dtype):
@@ -65,14 +66,12 @@ def forward(layer: TransformerLayer, x: Tensor, branch: Tensor, kwargs: dict[str
     return make_viewless_tensor(output, output.requires_grad, keep_graph=True)
 
 
-def _is_plain_and_local(moe: MoELayer) -> bool:
+def _is_plain(moe: MoELayer) -> bool:
     if "MoE layer" in EDITED or not is_unmodified(moe, MoELayer):
         return False
     moe_dispatcher.choose_for_pass(moe)
     return (
-        type(moe.token_dispatcher) is moe_dispatcher.LocalDispatcher
-        and not is_patched(moe.token_dispatcher)
-        and moe_dispatcher.block_can_permute(cast(TEGroupedMLP, moe.experts))
+        (_is_local(moe) or all_to_all.can_stand_in(moe))
         and not (moe.shared_expert_overlap or moe.moe_layer_recompute)
         and moe.fwd_execution_map == _STEPS
         and "_inference_token_dispatcher" not in vars(moe)
@@ -81,9 +80,19 @@ def _is_plain_and_local(moe: MoELayer) -> bool:
     )
 
 
+def _is_local(moe: MoELayer) -> bool:
+    return (
+        type(moe.token_dispatcher) is moe_dispatcher.LocalDispatcher
+        and not is_patched(moe.token_dispatcher)
+        and moe_dispatcher.block_can_permute(cast(TEGroupedMLP, moe.experts))
+    )
+
+
 def _routed_experts(
     moe: MoELayer, x: Tensor, probs: Tensor, routing_map: Tensor, *addends: Tensor
 ) -> Tensor:
-    dispatcher = cast(moe_dispatcher.LocalDispatcher, moe.token_dispatcher)
+    dispatcher = moe.token_dispatcher
+    if not isinstance(dispatcher, moe_dispatcher.LocalDispatcher):
+        return all_to_all.compute(moe, x, probs, routing_map, addends)
     tokens, probs = dispatcher.dispatch_preprocess(x, routing_map, probs)
     return dispatcher.compute(cast(TEGroupedMLP, moe.experts), tokens, probs, addends)

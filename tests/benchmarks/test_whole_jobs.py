@@ -49,7 +49,11 @@ pathlib.Path(path).write_text(json.dumps({**row, "losses": [5, 4 + is_te / 8], "
     ("ranks", "caller", "dispatcher"),
     [
         (1, "compute", "LocalDispatcher"),
-        (8, "compute_after_all_to_all", "MoEAlltoAllTokenDispatcher, second permutation folded"),
+        (
+            8,
+            "compute_on_arrivals",
+            "MoEAlltoAllTokenDispatcher, second permutation folded, counts summed on the host",
+        ),
     ],
 )
 def test_a_rank_of_eight_computes_as_many_rows_as_one_alone(tmp_path, ranks, caller, dispatcher):

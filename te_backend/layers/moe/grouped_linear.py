@@ -212,7 +212,7 @@ def fused_mlp(
         return weigh(grouped_functions.mlp(up, activation, down, x, None, None), groups, weights)
     rows = permute_tokens(x, permutation)
     rows = grouped_functions.mlp(up, activation, down, rows, None, None)
-    return add_in_turn(unpermute_rows(rows, permutation, weights), addends)
+    return unpermute_rows(rows, permutation, weights, addends)
 
 
 def stepwise_mlp(
@@ -227,11 +227,6 @@ def stepwise_mlp(
     early = None if has_bias else weights
     output = second(grouped_functions.activate(first(x, groups), activation, early, groups), groups)
     return weigh(output, groups, weights) if has_bias and weights is not None else output
-
-
-def add_in_turn(tokens: Tensor, addends: Sequence[Tensor]) -> Tensor:
-    """For `addends` that cannot join the block."""
-    return sum(addends, tokens.view(addends[-1].shape)) if addends else tokens
 
 
 def weigh(rows: Tensor, groups: Groups, weights: Tensor) -> Tensor:

@@ -1,0 +1,90 @@
+"""The short path through Megatron's `alltoall` dispatcher, beside that dispatcher itself."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import (
+    LLAMA,
+    PRECISIONS,
+    Trainer,
+    assert_same_training,
+    batch,
+    make_model,
+    start_megatron,
+    starve_the_last_experts,
+    token_losses,
+)
+from support.ranks import run_ranks
+
+MOE = dict(
+    LLAMA,
+    num_layers=1,
+    num_moe_experts=4,
+    moe_ffn_hidden_size=48,
+    moe_token_dispatcher_type="alltoall",
+    moe_aux_loss_coeff=0.01,
+    moe_permute_fusion=True,
+    moe_router_fusion=True,
+)
+SHARED = dict(moe_shared_expert_intermediate_size=32)
+SHORT = {
+    "shared": dict(SHARED, **PRECISIONS["blockwise"], moe_router_dtype="fp32"),
+    "biases": dict(add_bias_linear=True, bias_dropout_fusion=False, **PRECISIONS["delayed"]),
+}
+LONG = {
+    "dropped": dict(moe_expert_capacity_factor=0.6),
+    "shared-overlap": dict(SHARED, moe_shared_expert_overlap=True),
+}
+
+
+def hooked(model):
+    """A hook on the MoE layer sends it through Megatron's dispatcher."""
+    model.decoder.layers[0].mlp.register_forward_hook(lambda *_: None)
+    return model
+
+
+def is_short(model):
+    from megatron_plugin.modules import all_to_all
+
+    with mock.patch.object(all_to_all, "compute", wraps=all_to_all.compute) as compute:
+        token_losses(model, batch(0))
+    return compute.called
+
+
+def compare(short, long):
+    assert_same_training(Trainer(short), Trainer(long), steps=2)
+    return is_short(short), is_short(long)
+
+
+def take_both_ways():
+    start_megatron(ep=2)
+    from megatron.core.transformer.moe import token_dispatcher
+
+    found = {
+        name: compare(make_model(**MOE | fields), hooked(make_model(**MOE | fields)))
+        for name, fields in SHORT.items()
+    }
+    starved = [starve_the_last_experts(make_model(**MOE)) for _ in range(2)]
+    found["starved"] = compare(starved[0], hooked(starved[1]))
+    mixed = hooked(make_model(**MOE)) if dist.get_rank() else make_model(**MOE)
+    found["mixed"] = compare(mixed, hooked(make_model(**MOE)))
+    found |= {name: is_short(make_model(**MOE | fields)) for name, fields in LONG.items()}
+
+    model, unpermute = make_model(**MOE), token_dispatcher.unpermute
+    before = token_losses(model, batch(0))
+    with mock.patch.object(token_dispatcher, "unpermute", lambda *a, **k: 2 * unpermute(*a, **k)):
+        found["a patch takes effect"] = not torch.equal(token_losses(model, batch(0)), before)
+    return found
+
+
+@pytest.mark.every_release
+def test_the_bits_are_those_of_megatrons_dispatcher():
+    for rank, found in enumerate(run_ranks(2, take_both_ways)):
+        assert found == {
+            **dict.fromkeys([*SHORT, "starved"], (True, False)),
+            "mixed": (rank == 0, False),
+            **dict.fromkeys(LONG, False),
+            "a patch takes effect": True,
+        }
