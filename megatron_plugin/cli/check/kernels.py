@@ -18,10 +18,10 @@ from te_backend import (
     TensorwiseScaling,
     begin_step,
 )
-from te_backend.attention.choice import KERNELS
+from te_backend.attention.choice import FP8, KERNELS
 from te_backend.fp8.recipes import Recipe
 from te_backend.ops import activation, cast, cross_entropy, norm, rope, scale_update, sum_parts
-from te_backend.ops.extension import why_reference
+from te_backend.ops.extension import runs_hopper_kernels, why_reference
 from te_backend.ops.moe import router
 from te_backend.ops.operand import PLAIN, Operand, Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
@@ -41,11 +41,14 @@ ALL_FORMS = [EVERYTHING._replace(scaling=scaling) for scaling in SCALINGS]
 ROWS, COLS = 200, 384  # several tiles each way, the last one ragged
 # Of the relative L2 error. Each side rounds to BF16 once; tensor cores also round as they sum.
 FP32, BF16, TENSOR_CORES = 1e-5, 6e-3, 1e-2
+FP8_WEIGHTS = 2e-2  # That rounding also tips some of attention's weights to the next FP8 value.
 
 
 def check_kernel(name: str, device: torch.device) -> Outcome:
     if reason := why_reference(device.index if device.type == "cuda" else -1):
         return Outcome("skipped", f"no kernel runs, because {reason}")
+    if name == "FP8 attention" and not runs_hopper_kernels(device.index):
+        return Outcome("skipped", "it runs on Hopper only")
     return compare(name, device)
 
 
@@ -204,6 +207,15 @@ def _soft_capped_attention(draw: Draw) -> Results:
     yield from torch.autograd.grad(output, inputs, draw(*output.shape))
 
 
+def _fp8_attention(draw: Draw) -> Results:
+    layer = Attention(fp8=True)
+    inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
+    yield (output := layer(*inputs))
+    yield from torch.autograd.grad(output, inputs, draw(*output.shape))
+    if layer.kernel != FP8:
+        raise RuntimeError(f"FP8 attention fell back to the {layer.kernel} kernel")
+
+
 CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "cast": (_cast, FP32),
     "sum_rows": (_sum_rows, FP32),
@@ -218,6 +230,7 @@ CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {
     "experts": (_experts, TENSOR_CORES),
     "attention": (_attention, TENSOR_CORES),
     "soft-capped attention": (_soft_capped_attention, TENSOR_CORES),
+    "FP8 attention": (_fp8_attention, FP8_WEIGHTS),
     **{
         f"packed {name}": (partial(_packed_attention, name), TENSOR_CORES)
         for name in KERNELS

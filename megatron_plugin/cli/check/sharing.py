@@ -43,10 +43,13 @@ def check_context(
 
 
 def check_experts(device: torch.device, tokens: int) -> Outcome:
-    """Megatron's all-to-all dispatcher, over as many ranks as tensor parallelism has."""
+    """Megatron's all-to-all dispatcher, and the short path that a fused layer takes through it,
+    over as many ranks as tensor parallelism has."""
     from megatron.core import parallel_state
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.spec_utils import build_module
+
+    from megatron_plugin.modules import all_to_all
 
     group = parallel_state.get_expert_model_parallel_group()
     ranks = group.size()
@@ -82,9 +85,11 @@ def check_experts(device: torch.device, tokens: int) -> Outcome:
     )
     probs, _ = layer.router(x)
     by_expert = F.gelu(x[:, 0].float() @ up.mT) @ down.mT
-    outputs = layer(x)[0], (by_expert * probs.t()[..., None]).sum(0)[:, None]
-    found, wanted = ((y.detach(), *torch.autograd.grad(y, x, grad.to(y.dtype))) for y in outputs)
-    pairs = zip(found, wanted, strict=True)
+    outputs = [(by_expert * probs.t()[..., None]).sum(0)[:, None], layer(x)[0]]
+    if all_to_all.can_stand_in(layer):
+        outputs.append(all_to_all.compute(layer, x, *layer.router(x), addends=()).view(x.shape))
+    wanted, *found = ((y.detach(), *torch.autograd.grad(y, x, grad.to(y.dtype))) for y in outputs)
+    pairs = (pair for each in found for pair in zip(each, wanted, strict=True))
     return within([_worst_row(*pair) for pair in pairs], BOUND)
 
 
