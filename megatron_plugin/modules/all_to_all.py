@@ -13,6 +13,7 @@ from typing import cast
 
 import torch
 from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
@@ -48,7 +49,8 @@ def compute(
 ) -> Tensor:
     """The routed experts' output. Any `addends` are added in turn, and give it their shape."""
     dispatcher = cast(token_dispatcher.MoEAlltoAllTokenDispatcher, layer.token_dispatcher)
-    group, rank, ranks = dispatcher.ep_group, dispatcher.ep_rank, dispatcher.ep_size
+    group, ranks = dispatcher.ep_group, dispatcher.ep_size
+    rank = dispatcher.local_expert_indices[0] // dispatcher.num_local_experts
     tokens = x.view(-1, x.shape[-1])
     by_rank = TokenPermutation.of_choices(routing_map, len(tokens) * layer.config.moe_router_topk)
     counts = token_dispatcher.gather_from_sequence_parallel_region(
@@ -68,7 +70,7 @@ def compute(
     if len(rows):
         rows = moe_dispatcher.compute_on_arrivals(layer, rows, weights, chunk_sizes, per_expert)
     else:
-        rows, _ = layer.experts(rows, per_expert, weights)
+        rows, _ = cast(TEGroupedMLP, layer.experts)(rows, per_expert, weights)
     rows = token_dispatcher.all_to_all(group, rows, sent, received)
     return unpermute_rows(rows, by_rank, addends=addends)
 

@@ -87,7 +87,8 @@ def check_experts(device: torch.device, tokens: int) -> Outcome:
     by_expert = F.gelu(x[:, 0].float() @ up.mT) @ down.mT
     outputs = [(by_expert * probs.t()[..., None]).sum(0)[:, None], layer(x)[0]]
     if all_to_all.can_stand_in(layer):
-        outputs.append(all_to_all.compute(layer, x, *layer.router(x), addends=()).view(x.shape))
+        probs, chosen = layer.router(x)
+        outputs.append(all_to_all.compute(layer, x, probs, chosen, addends=()).view(x.shape))
     wanted, *found = ((y.detach(), *torch.autograd.grad(y, x, grad.to(y.dtype))) for y in outputs)
     pairs = (pair for each in found for pair in zip(each, wanted, strict=True))
     return within([_worst_row(*pair) for pair in pairs], BOUND)
