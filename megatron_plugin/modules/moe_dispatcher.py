@@ -1,5 +1,6 @@
 """Takes tokens to their experts and back, in place of TE's permutation and router kernels."""
 
+import inspect
 from collections.abc import Sequence
 from typing import NoReturn, cast
 
@@ -24,6 +25,10 @@ from te_backend.layers.moe.permutation import permute_tokens, row_weights, unper
 from te_backend.ops.extension import is_capturing
 from te_backend.ops.groups import Groups
 from te_backend.ops.moe.token_permutation import TokenPermutation
+
+# Some releases run the overlapped shared experts' FC1 in the step that sorts the rows.
+_SORT = inspect.unwrap(token_dispatcher.MoEAlltoAllTokenDispatcher.dispatch_postprocess)
+_SORT_RUNS_SHARED_EXPERTS = "shared_experts" in _SORT.__code__.co_names
 
 
 class LocalDispatcher(token_dispatcher.MoETokenDispatcher):
@@ -137,6 +142,7 @@ def can_fold_second_permutation(layer: MoELayer) -> bool:
         and dispatcher.ep_size > 1 == dispatcher.tp_size
         and dispatcher.num_local_experts > 1
         and not dispatcher.drop_and_pad
+        and not (_SORT_RUNS_SHARED_EXPERTS and dispatcher.shared_experts is not None)
         and is_stock(token_dispatcher, "sort_chunks_by_idxs")
         and block_can_read_arrivals(layer)
     )
