@@ -31,6 +31,7 @@ from te_backend.parallel.tensor.userbuffers_comm import UserbuffersKey
 
 SIZES = {"cuda": (8192, 8192), "cpu": (256, 64)}  # tokens, and the hidden size: Llama-70B's on GPUs
 NO_PEERS = Outcome("skipped", "there is one tensor-parallel rank, and so nothing to overlap")
+ONE_GPU = Outcome("skipped", "TE's overlap needs a GPU for each tensor-parallel rank")
 NO_REPLICAS = Outcome("skipped", "there is one data-parallel rank; a smaller --tp gives more")
 
 
@@ -96,8 +97,11 @@ class _Plan:
             return
         trainer.free_model()
         runs = {"time TE": training.Overlap.NONE, "time TE with overlap": training.Overlap.TENSOR}
+        shares_a_card = any(group["shares_a_card"] for group in self._facts["groups"])
         for name, overlap in runs.items():
-            if ours := trainer.runs.get(overlap):
+            if overlap is training.Overlap.TENSOR and shares_a_card:
+                session.check(name, lambda: ONE_GPU)
+            elif ours := trainer.runs.get(overlap):
                 job = beside_te.Job(flags, session.rank, session.size, self._device, session.store)
                 session.check(name, partial(job.time, overlap is training.Overlap.TENSOR, ours))
 

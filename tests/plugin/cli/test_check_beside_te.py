@@ -9,13 +9,15 @@ from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.jobs import free_port, preloaded_python, python, search_path
 
-from megatron_plugin.cli.check import apex_wgrad, beside_te
+from megatron_plugin.cli.check import apex_wgrad, beside_te, plan, training
+from megatron_plugin.cli.check.outcome import Outcome
 
 CPU = torch.device("cpu")
 FLAGS = dict(tp=1, tokens=32, hidden_size=64, recipe="bf16", bootstrap="mpi", timeout=60)
@@ -161,3 +163,18 @@ def test_real_te_trains_the_same_model(tmp_path):
         for name in ("time TE", "training without overlap")
     )
     assert theirs == pytest.approx(ours, rel=0.02)
+
+
+@pytest.mark.parametrize(("shares", "status"), [(True, "skipped"), (False, "measured")])
+def test_tes_overlap_is_not_tried_on_a_shared_gpu(monkeypatch, shares, status):
+    found = {}
+    session = mock.Mock(
+        shared=lambda _: [None], check=lambda name, run: found.update({name: run()})
+    )
+    session.patience.total_seconds.return_value = 60
+    monkeypatch.setattr(beside_te.Job, "time", lambda *_: Outcome("measured", ""))
+    checks = plan._Plan(Namespace(), session, {"groups": [{"shares_a_card": shares}]})
+    checks._device = CPU
+    checks._time_te(mock.Mock(runs=dict.fromkeys(training.Overlap, OURS)))
+    statuses = {name: outcome.status for name, outcome in found.items()}
+    assert statuses == {"time TE": "measured", "time TE with overlap": status}
