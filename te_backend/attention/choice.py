@@ -18,6 +18,7 @@ KERNELS = {  # best first
 }
 FALLBACK = "tiled"
 FP8 = "fp8"  # It runs only on request, and so is not among the others.
+_BY_NAME = {**KERNELS, FP8: fp8.KERNEL}
 
 
 class Choice(NamedTuple):
@@ -67,7 +68,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Attended:
     choice = choose(q, k, v, problem)
     if problem.max_logits is not None and choice.kernel != "cudnn":
         tiled.raise_max_logits(q, k, problem, problem.max_logits)
-    output, lse, state = KERNELS.get(choice.kernel, fp8.KERNEL).forward(q, k, v, problem)
+    output, lse, state = _BY_NAME[choice.kernel].forward(q, k, v, problem)
     if choice.kernel != FALLBACK and (blind := problem.blind_rows(q, k)) is not None:
         output, lse = output.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -torch.inf)
     return Attended(output, lse, (choice, state))
@@ -80,7 +81,7 @@ def attend_backward(
     blind = None if choice.kernel == FALLBACK else problem.blind_rows(q, k)
     if blind is not None:
         lse = lse.masked_fill(blind, torch.inf)  # makes every weight zero
-    kernel = KERNELS.get(choice.kernel, fp8.KERNEL)
+    kernel = _BY_NAME[choice.kernel]
     # Only forward has to be batch-invariant, and cuDNN's backward is the faster.
     may_change = batch_invariance.enabled and choice.kernel == "flash" and not problem.dropout
     if may_change and not cudnn.objection(q, k, v, problem):
