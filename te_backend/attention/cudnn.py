@@ -166,16 +166,14 @@ def _spans(q: Tensor, k: Tensor, problem: Problem, staging: Staging) -> tuple[Sp
     return queries, queries if len(q) == len(k) else whole_sequences(k)
 
 
-def _needs_copy(
-    q: Tensor, k: Tensor, v: Tensor, problem: Problem, staging: Staging
-) -> tuple[bool, bool, bool]:
-    """For packed sequences, cuDNN adds up the queries' gradient at the queries' own offsets,
-    whatever it is told. So the two must lie alike."""
-    if not staging.keeps(q):
-        return True, True, True
+def _needs_copy(x: Tensor, problem: Problem, staging: Staging) -> bool:
+    """Packed backward puts partial gradients in its workspace at the inputs' offsets, whatever it
+    is told, but sizes it by the gradients' strides. A view of QKV would have it write past the end.
+    """
+    if not staging.keeps(x) or not is_readable(x):
+        return True
     is_packed = bool(problem.spans) or staging is Staging.PACKED
-    unlike_grad = is_packed and problem.differentiated and not q.is_contiguous()
-    return unlike_grad or not is_readable(q), not is_readable(k), not is_readable(v)
+    return is_packed and problem.differentiated and not x.is_contiguous()
 
 
 def _inputs(
@@ -189,8 +187,9 @@ def _inputs(
 ) -> dict[Any, Tensor]:
     """What both directions read, apart from the lengths."""
     tensors: dict[Any, Tensor] = {}
-    for name, x, copy in zip("qkv", (q, k, v), _needs_copy(q, k, v, problem, staging), strict=True):
-        tensors[name] = compact(x) if copy and staging.keeps(x) else staging.apply(x)
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        is_compacted = staging.keeps(x) and _needs_copy(x, problem, staging)
+        tensors[name] = compact(x) if is_compacted else staging.apply(x)
     if layout.bias:
         tensors["bias"] = q.new_zeros(layout.bias)
         bias = tensors["bias"][: q.shape[1], :, : len(q), : len(k)]
@@ -219,7 +218,7 @@ def _run(
 
 def _layout(q: Tensor, k: Tensor, v: Tensor, problem: Problem, staging: Staging) -> Layout:
     queries, keys = problem.spans or (None, None)
-    copy_q, copy_k, copy_v = _needs_copy(q, k, v, problem, staging)
+    copy_q, copy_k, copy_v = (_needs_copy(x, problem, staging) for x in (q, k, v))
     (q_length, batch), (k_length, _) = staging.size(q), staging.size(k)
     is_packed, bias = bool(problem.spans) or staging is Staging.PACKED, None
     if added := [x.shape for x in (problem.mask, problem.bias) if x is not None]:

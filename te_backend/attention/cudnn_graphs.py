@@ -21,7 +21,6 @@ BROKEN = re.compile("INCOMPATIBLE_CUDA|PREREQUISITE_MISSING|SUBLIBRARY_|COMPILAT
 # cuDNN's. Their names start so. We keep to cuDNN's, on which our layouts and rounding were tested.
 FRONTEND_KERNELS = ["sdpa_fwd_", "sdpa_bwd_"]
 CLEARS_ITS_SUMS = 91800  # Earlier releases' packed backward can add to what the workspace held.
-ENGINE_BYTES_A_SEQUENCE = 8192  # cuDNN 9.19 asks for under 2,200 on Hopper.
 DATA_TYPES = {
     torch.bfloat16: "BFLOAT16",
     torch.float16: "HALF",
@@ -81,14 +80,14 @@ class Graph:
         graph.deselect_engines(FRONTEND_KERNELS)
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         self._workspace_bytes = graph.get_workspace_size()
-        self._zeroed_bytes = _zeroed_bytes(layout, backward, self._workspace_bytes)
+        self._needs_zeros = backward and layout.tokens and cudnn.backend_version() < CLEARS_ITS_SUMS
 
     def run(self, tensors: dict[Any, Tensor]) -> None:
         q, device = tensors["q"], self._layout.device
         handle = _handle(device)
         workspace = q.new_empty(self._workspace_bytes, dtype=torch.uint8)
-        if self._zeroed_bytes:
-            workspace[-self._zeroed_bytes :].zero_()
+        if self._needs_zeros:
+            workspace.zero_()
         tensors = tensors | self._scalars if self._scalars else tensors
         addresses = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
         if is_capturing(q.device):
@@ -201,19 +200,6 @@ class Graph:
 
     def _uid(self, name: str | Offsets) -> int:
         return self._uids.setdefault(name, len(self._uids) + 1)
-
-
-def _zeroed_bytes(layout: Layout, backward: bool, workspace_bytes: int) -> int:
-    """How much of the workspace's end to clear before each run.
-
-    Old bytes there are the suspected cause of illegal accesses in packed backward. The engine's own
-    part, the only one that can hold addresses, comes after the frontend's sums.
-    """
-    if layout.tokens is None:
-        return 0
-    if backward and frontend().backend_version() < CLEARS_ITS_SUMS:
-        return workspace_bytes
-    return min(workspace_bytes, ENGINE_BYTES_A_SEQUENCE * layout.inputs[0].shape[0])
 
 
 _captured: set[Graph] = set()  # A CUDA graph needs their kernels after the cache has dropped them.

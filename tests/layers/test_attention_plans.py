@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.attention import exact
+from support.attention import exact, exact_by_sequence, packed
 from support.numerics import ROUNDING, error, with_grads
 
 from te_backend import Attention, Packing
@@ -180,27 +180,58 @@ def test_another_cuda_runtime_on_the_loaders_path_does_no_harm(tmp_path):
     subprocess.run([sys.executable, "-c", WINDOW], env=env, check=True)
 
 
+def views_of_qkv(length, batch, heads, groups, dims, device):
+    """As Megatron splits its projection's output."""
+    sizes = (heads // groups * dims[0], dims[0], dims[1])
+    q, k, v = torch.randn(length, batch, groups, sum(sizes), device=device).to(BF16).split(sizes, 3)
+    return q.reshape(length, batch, heads, dims[0]), k, v
+
+
+def test_packed_inputs_lie_as_their_gradients_do():
+    inputs = views_of_qkv(300, 1, 4, 4, (64, 64), "cpu")
+    spans, _ = packed([200, 100], [200, 100], "cpu")[0]._snapshot().spans(300)
+    problem = Problem(0.125, right=0, spans=(spans, spans))
+
+    def token_strides(problem):
+        layout = cudnn._layout(*inputs, problem, buckets.Staging.AS_GIVEN)
+        return [form.strides[2] for form in layout.inputs]
+
+    assert token_strides(problem) == [4 * 64] * 3
+    assert token_strides(problem._replace(differentiated=False)) == [4 * 192] * 3
+
+
 @pytest.mark.gpu
-def test_packed_sequences_ignore_what_the_workspace_held(monkeypatch):
-    """Three sequences leave five of the shared plan's eight empty."""
-    new_empty = torch.Tensor.new_empty
-    sums = torch.tensor([0, 3891, 4758, 6398], device="cuda", dtype=torch.int32)
-    q, k, v, grad = (torch.randn(6398, 1, h, 128, device="cuda").bfloat16() for h in (16, 4, 4, 16))
+@pytest.mark.parametrize("case", ["packed", "shared plan", "shared plan, batch", "window"])
+@pytest.mark.parametrize(
+    ("heads", "groups", "dims"),
+    [(16, 4, (128, 128)), (8, 1, (64, 64)), (4, 4, (128, 128)), (4, 2, (192, 128))],
+)
+def test_cudnn_keeps_to_its_workspace_and_ignores_what_it_held(
+    monkeypatch, case, heads, groups, dims
+):
+    new_empty, margins = torch.Tensor.new_empty, []
 
-    def results(fill):
-        def used_before(like, *size, **settings):
-            memory = new_empty(like, *size, **settings)
-            if memory.dtype == torch.uint8 and memory.dim() == 1:
-                fill(memory[: len(memory) // 2 * 2].view(torch.bfloat16))
-            return memory
+    def with_a_margin(like, *size, **settings):
+        if settings.get("dtype") != torch.uint8:
+            return new_empty(like, *size, **settings)
+        [count] = size
+        memory = new_empty(like, 16 * count + 2**20, **settings).fill_(0x7F)
+        margins.append(memory[count:])
+        return memory[:count]
 
-        monkeypatch.setattr(torch.Tensor, "new_empty", used_before)
-        layer, leaves = Attention(), [x.detach().requires_grad_() for x in (q, k, v)]
-        output = layer(*leaves, packing=Packing(sums, 3891))
-        assert layer.kernel == "cudnn"
-        return output, *torch.autograd.grad(output, leaves, grad.view_as(output))
-
-    clean = results(torch.Tensor.zero_)
-    for _ in range(8):
-        # The queries' gradient is summed in no fixed order.
-        assert max(map(error, results(torch.Tensor.normal_), clean)) < ROUNDING[q.dtype]
+    monkeypatch.setattr(torch.Tensor, "new_empty", with_a_margin)
+    monkeypatch.setattr(buckets, "EXACT_SHAPES", 8 if case == "window" else 0)
+    settings, extras = dict(window=(90, 0)) if case == "window" else {}, {}
+    batch = 3 if case == "shared plan, batch" else 1
+    inputs = views_of_qkv(1000, batch, heads, groups, dims, "cuda")
+    reference = functools.partial(exact, **settings)
+    if case == "packed":
+        extras["packing"], rows = packed([601, 140, 259], [601, 140, 259], "cuda")
+        reference = functools.partial(exact_by_sequence, queries=rows, keys=rows)
+    layer = Attention(**settings)
+    output, grads, grad = with_grads(functools.partial(layer, **extras), inputs)
+    assert layer.kernel == "cudnn" and len(margins) == 2
+    assert all((margin == 0x7F).all() for margin in margins)
+    wanted, wanted_grads, _ = with_grads(reference, [x.double() for x in inputs], grad)
+    for pair in zip((output, *grads), (wanted, *wanted_grads), strict=True):
+        assert error(*pair) < 2.5 * ROUNDING[BF16]
