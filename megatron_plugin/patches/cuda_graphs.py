@@ -49,6 +49,10 @@ _NO_GLOBAL_STATE = SimpleNamespace(
 _LEFT_OUT = {
     "_forward_attention": ("mlp.",),
     "_forward_mlp_router": ("self_attention.", "mlp.experts.", "mlp.fc2_latent_proj"),
+    "_forward_mlp_postprocess": (
+        *("self_attention.", "mlp.experts."),
+        *("mlp.shared_experts.", "mlp.fc1_latent_proj"),
+    ),
 }
 _frozen_copies = weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, FrozenCopies]()
 

@@ -1,7 +1,8 @@
 """CUDA graphs of the parts of an MoE layer that `cuda_graph_modules` names.
 
 Megatron's `MoETransformerLayer` splits the pass at the experts, whose shapes change with every
-batch, but only hybrid models are built from it. As under TE, all after the router stays eager.
+batch, but only hybrid models are built from it. What follows the experts is graphed only under
+the `allgather` dispatcher, which has unpermuted the tokens by then.
 """
 
 import inspect
@@ -96,7 +97,7 @@ def _attend(
 
 def _transition(original: Original, layer: "MoETransformerLayer", mode: str) -> None:
     is_ours = mode == "partial" and uses_backend(layer.config)
-    if is_ours:
+    if is_ours and layer.config.moe_token_dispatcher_type != "allgather":
         vars(layer)["cudagraph_manager_postprocess"] = None  # So Megatron makes none.
     original(layer, mode)
     if is_ours and hasattr(layer, "mlp"):  # RL splits a layer long after it was built.

@@ -97,7 +97,8 @@ def on_two_ranks(folder):
     names = graphed_like_eager(["moe"], **PADDED, num_layers=1)
     assert names == {"0."}
     gathering = dict(moe_token_dispatcher_type="allgather", num_layers=1)
-    assert graphed_like_eager(ROUTER, **gathering) == {"0._router"}
+    latent = dict(FP8["delayed"], moe_latent_size=32)
+    assert graphed_like_eager(ROUTER, **gathering, **latent) == {"0._router", "0._postprocess"}
     generation()
     # In a pipeline, each microbatch has graphs of its own, which share the layer's dispatcher.
     start(pp=2)
@@ -217,6 +218,8 @@ def with_dropout():
     for precision in ({}, *FP8.values()):
         fields = dict(precision, hidden_dropout=0.1, attention_dropout=0.1, moe_router_fusion=True)
         assert len(graphed_like_eager(["attn", *ROUTER], **fields)) == 4
+    gathering = dict(fields, moe_token_dispatcher_type="allgather", moe_latent_size=32)
+    assert len(graphed_like_eager(["attn", *ROUTER], **gathering)) == 6
 
 
 @pytest.mark.gpu
