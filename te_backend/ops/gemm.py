@@ -35,6 +35,8 @@ Matrix = Tensor | Fp8Matrix | Fp8Rows
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
 LONGEST_FAST_SUM = 16384
+# Up to this length, dividing a sum among threads saves about a microsecond.
+LONGEST_UNDIVIDED_SUM = 64
 EMULATION = (
     "blockwise FP8 GEMMs are emulated in BF16, which is slower than training without FP8: "
     "cuBLASLt has them only on Hopper"
@@ -166,7 +168,7 @@ def gemm(
         if not (m and n and a_layout.cols and _takes_plans(data.get_device())):
             return _finish(_reference(a, b), bias, out, accumulate)
         a, b = _dequantized(a), _dequantized(b)
-        if batch_invariance.enabled and lacks_features(n):
+        if _sums_rows_alike(a_layout) and lacks_features(n):
             wider = torch.nn.functional.pad(b, (0, 0, 0, -n % FEATURE_MULTIPLE)).contiguous()
             return _finish(gemm(a, wider, torch.float32)[:, :n], bias, out, accumulate)
         return gemm(
@@ -199,7 +201,7 @@ def _plan(
     _check(a, b, dtype)
     if not (a.rows and b.rows and a.cols and _has_kernel(device, a)):
         return None, False
-    if batch_invariance.enabled and isinstance(a, PlainLayout) and lacks_features(b.rows):
+    if _sums_rows_alike(a) and isinstance(a, PlainLayout) and lacks_features(b.rows):
         return None, False
     if isinstance(a, Fp8Layout) and isinstance(b, Fp8Layout) and _cublas_lacks(a):
         if not OneGroupPlan.takes(a, b):
@@ -220,11 +222,21 @@ def _plan(
     else:
         k, direct = a.cols, direct and dtype in (a.dtype, torch.float32)
     output = DTYPE_CODES[dtype if direct else torch.float32]
-    kind = InvariantPlan if batch_invariance.enabled and first[3] and k > 1 else Plan
+    kind = InvariantPlan if _sums_rows_alike(a) and first[3] and k > 1 else Plan
     return kind(first, second, k, output, fast=fast, accumulate=accumulate and direct), direct
 
 
 batch_invariance.on_change.append(_plan.cache_clear)
+
+
+def _sums_rows_alike(a: Layout) -> bool:
+    """Whether a row's result must not depend on the number of rows. An FP32 result shows the order
+    of its sum, so Megatron's chunked MLP would differ from the whole one. For short sums, that is
+    cheap to prevent."""
+    if batch_invariance.enabled:
+        return True
+    is_fp32 = isinstance(a, PlainLayout) and a.dtype == torch.float32 and a.by_row
+    return is_fp32 and a.cols <= LONGEST_UNDIVIDED_SUM
 
 
 def _check(a: Layout, b: Layout, dtype: torch.dtype) -> None:

@@ -181,3 +181,13 @@ class TestOurOwnBlockwiseKernel:
             replayed.zero_()
             graph.replay()
             assert torch.equal(replayed, eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(12, 48), (48, 12), (256, 64)])
+def test_a_short_sum_in_fp32_is_the_same_among_any_number_of_rows(n, k):
+    a, b = (torch.randn(rows, k, device="cuda") for rows in (1024, n))
+    whole = gemm(a, b, torch.float32)
+    assert error(whole, a.double() @ b.double().t()) < ROUNDING[torch.float32]
+    for rows in (1, 3, 16, 64, 200):
+        assert torch.equal(gemm(a[:rows], b, torch.float32), whole[:rows]), rows
