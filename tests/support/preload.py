@@ -6,6 +6,7 @@ import importlib
 import multiprocessing.util
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import numpy
@@ -56,6 +57,8 @@ def share_indices(module):
 
 
 def preload():
+    # The mixers' packages start CUDA as Megatron imports them. Ranks use `support.mixers` instead.
+    sys.modules.update(dict.fromkeys(("causal_conv1d", "fla", "mamba_ssm", "tilelang")))
     megatron_plugin.enable()
     options._selected = None  # Each process reads its own TE_BACKEND_CONFIG.
     from megatron_plugin.runtime import compat

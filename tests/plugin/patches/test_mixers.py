@@ -57,15 +57,26 @@ def fields_of(name):
     )
 
 
+@pytest.fixture
+def in_order():
+    """The packages' kernels follow torch's switch. Under Megatron's `deterministic_mode`, the delta
+    rule would leave its package."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_it_trains_as_on_plain_torch(megatron, name):
+def test_it_trains_as_on_plain_torch(megatron, in_order, name):
     assert_trains_as_plain_torch(**fields_of(name))
 
 
 @pytest.mark.parametrize(
     ("name", "held"), [("mamba", False), ("mamba", True), ("qwen3-next", True), ("dsa", False)]
 )
-def test_its_projections_are_in_fp8_and_it_resumes_exactly(megatron, tmp_path, name, held):
+def test_its_projections_are_in_fp8_and_it_resumes_exactly(
+    megatron, in_order, tmp_path, name, held
+):
     fields = dict(fields_of(name), **FP8["delayed"], fp8_param=held)
     ddp = dict(use_distributed_optimizer=True, fp8_param_gather=held)
     histories = checkpoints.histories(checkpoints.check_resume(tmp_path, fields, **ddp))
@@ -78,14 +89,6 @@ ON_PACKAGES = {
     "mamba_ssm": dict(mamba_state_dim=64, mamba_head_dim=32, mamba_num_groups=2, pattern="M-"),
     "fla": dict(DELTA, linear_key_head_dim=64, linear_value_head_dim=64, pattern="G-"),
 }
-
-
-@pytest.fixture
-def in_order():
-    """With Megatron's `deterministic_mode` instead, the delta rule would leave its package."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 def of_eight_batches(model):
