@@ -12,11 +12,23 @@ from functools import partial
 import clock
 import torch
 import torch.distributed as dist
-from mirrored_ranks import Done
 from torch import Tensor
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
 BACKEND = "mirrored"
+
+
+class Copied(dist.Work):
+    """Transformer Engine waits for a transfer on another stream than the one that started it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._event = torch.cuda.current_stream().record_event() if clock.ON_GPU else None
+
+    def wait(self, *_: object) -> bool:
+        if self._event is not None:
+            self._event.wait()
+        return True
 
 
 class MirroredWorld(dist.ProcessGroup):
@@ -35,38 +47,38 @@ class MirroredWorld(dist.ProcessGroup):
         """Newer releases of torch ask it whether it can batch transfers, and it cannot."""
         return self
 
-    def allreduce(self, *_: object, **__: object) -> Done:
-        return Done()
+    def allreduce(self, *_: object, **__: object) -> Copied:
+        return Copied()
 
     allreduce_coalesced = barrier = broadcast = allreduce
 
-    def allgather(self, gathered: list[list[Tensor]], own: list[Tensor], *_: object) -> Done:
+    def allgather(self, gathered: list[list[Tensor]], own: list[Tensor], *_: object) -> Copied:
         for part in gathered[0]:
             part.copy_(own[0])
-        return Done()
+        return Copied()
 
-    def _allgather_base(self, gathered: Tensor, own: Tensor, *_: object) -> Done:
+    def _allgather_base(self, gathered: Tensor, own: Tensor, *_: object) -> Copied:
         gathered.view(self.size(), -1).copy_(own.flatten().clone())  # It may lie in `gathered`.
-        return Done()
+        return Copied()
 
-    def alltoall_base(self, received: Tensor, sent: Tensor, *_: object) -> Done:
+    def alltoall_base(self, received: Tensor, sent: Tensor, *_: object) -> Copied:
         received.copy_(sent)
-        return Done()
+        return Copied()
 
     # Newer releases of torch call them by these names.
     all_gather_single, all_to_all_single = _allgather_base, alltoall_base
 
-    def send(self, tensors: list[Tensor], *_: object) -> Done:
+    def send(self, tensors: list[Tensor], *_: object) -> Copied:
         self._sent = tensors[0].flatten()
-        return Done()
+        return Copied()
 
-    def recv(self, tensors: list[Tensor], *_: object) -> Done:
+    def recv(self, tensors: list[Tensor], *_: object) -> Copied:
         """In a causal ring, a peer's piece may be half or twice as long as this rank's."""
         received, sent = tensors[0].view(-1), vars(self).pop("_sent")
         length = min(len(received), len(sent))
         received[:length] = sent[:length]
         received[length:] = 0
-        return Done()
+        return Copied()
 
 
 def resize_world(ranks: int) -> None:
