@@ -10,6 +10,7 @@ from support.numerics import error
 from te_backend.ops import gemm as dense
 from te_backend.ops import gemm_plan
 from te_backend.ops.cast import cast, cast_stack
+from te_backend.ops.extension import cublas_has_block_scales
 from te_backend.ops.gemm import gemm
 from te_backend.ops.gemm_plan import Plan
 from te_backend.ops.groups import Groups
@@ -39,6 +40,11 @@ def launches(monkeypatch):
     monkeypatch.setattr(Plan, "tunings", 0)
     dense._plan.cache_clear()
     return seen
+
+
+def skip_unless_tuned(kind):
+    if kind == "blockwise" and not cublas_has_block_scales():
+        pytest.skip("needs a GPU with cuBLAS 12.9 or newer, since our own kernel is not tuned")
 
 
 @pytest.fixture
@@ -95,6 +101,7 @@ def test_fp32_follows_torchs_setting(device, tf32, allow_tf32):
 @pytest.mark.parametrize("kind", ["bf16", *FP8])
 @pytest.mark.parametrize(("width", "k"), [(2048, 256), (128, 8192)])
 def test_tuning_takes_no_memory_and_leaves_the_sum_alone(kind, dtype, width, k, launches):
+    skip_unless_tuned(kind)
     scaling = FP8[kind][0] if kind in FP8 else None
     grad, x = (
         cast(torch.randn(k, width, device="cuda").bfloat16(), forms(scaling)).matrix_t()
@@ -114,6 +121,7 @@ def test_tuning_takes_no_memory_and_leaves_the_sum_alone(kind, dtype, width, k, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["bf16", *FP8])
 def test_tuning_changes_no_bit_of_an_activation(kind, launches):
+    skip_unless_tuned(kind)
     scalings = FP8.get(kind, (None, None))
     for m, n, k in itertools.product((24, 333, 2048), (256, 1000, 4096), (256, 1000, 8192)):
         a, b = (
