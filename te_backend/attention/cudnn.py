@@ -33,11 +33,26 @@ from te_backend.ops.log import notice
 HIDDEN = -60_000.0  # a bias that hides a key; with -inf, a wholly hidden tile would give NaN
 
 
+class DenseGrad(torch.autograd.Function):
+    """Follows torch's binding, which keeps a backward plan for the strides of the first gradient
+    that it sees, and would read every later one with those."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.contiguous() if torch.compiler.is_compiling() else readable(grad.contiguous())
+
+
 def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor | None:
     """The output, if torch's own binding takes the problem. It costs the host half as much."""
     if not (is_plain(q, k, problem) and q.is_cuda) or _policy(q, k, problem):
         return None
     if needs_tensor_cores(q, k) or known_fault(q, v, packed=False) or not has_exact_plan(q, k):
+        return None
+    if not all(map(is_readable, (q, k, v))):
         return None
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     dropout, causal = problem.dropout, problem.right == 0
@@ -45,9 +60,10 @@ def through_torch(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor |
     if not cuda.can_use_cudnn_attention(question):
         return None
     notice(COMPILING)
-    return torch._scaled_dot_product_cudnn_attention(
+    output = torch._scaled_dot_product_cudnn_attention(
         q, k, v, None, torch.is_grad_enabled(), dropout, causal, scale=problem.scale
     )[0].permute(2, 0, 1, 3)
+    return DenseGrad.apply(output) if output.requires_grad else output
 
 
 def is_plain(q: Tensor, k: Tensor, problem: Problem) -> bool:
@@ -115,6 +131,7 @@ def backward(
     layout = _layout(q, k, v, problem, staging)
     tensors = _inputs(q, k, v, problem, staging, layout, result.state)
     inputs, lse = [tensors[name] for name in "qkv"], staging.apply(result.lse)
+    lse = (lse if layout.tokens else lse.permute(1, 2, 0)).contiguous()
     dq, dk, dv = _zeros_like(*inputs) if layout.tokens else (x.new_empty(x.shape) for x in inputs)
     tensors |= {
         "dq": dq,
@@ -122,7 +139,7 @@ def backward(
         "dv": dv,
         "output": readable(staging.apply(result.output).contiguous()),
         "grad": readable(staging.apply(grad).contiguous()),
-        "lse": (lse if layout.tokens else lse.permute(1, 2, 0)).contiguous(),
+        "lse": lse.clone() if lse.data_ptr() % 16 else lse,  # A ring's piece can start anywhere.
     }
     if layout.bias and layout.bias_grad:
         tensors["dbias"] = q.new_zeros(layout.bias)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from te_backend.attention.cudnn import is_plain
+from te_backend.attention.cudnn import DenseGrad, is_plain
 from te_backend.attention.problem import Problem
 from te_backend.ops import batch_invariance
 
@@ -56,4 +56,4 @@ def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
         )
     if blind is not None:
         output = output.masked_fill(blind, 0)
-    return output.permute(2, 0, 1, 3).to(q.dtype)
+    return DenseGrad.apply(output.permute(2, 0, 1, 3)).to(q.dtype)

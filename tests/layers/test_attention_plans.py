@@ -235,3 +235,35 @@ def test_cudnn_keeps_to_its_workspace_and_ignores_what_it_held(
     wanted, wanted_grads, _ = with_grads(reference, [x.double() for x in inputs], grad)
     for pair in zip((output, *grads), (wanted, *wanted_grads), strict=True):
         assert error(*pair) < 2.5 * ROUNDING[BF16]
+
+
+USES = [  # Each hands back a gradient with other strides.
+    lambda output: torch.cat([output, output.detach()], 2),
+    lambda output: output * 1,
+    lambda output: output.transpose(0, 1).contiguous(),
+]
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_one_shape_takes_gradients_of_any_strides(device, compiler):
+    layer, inputs = Attention(), views_of_qkv(256, 2, 4, 2, (64, 64), device)
+    for use in USES:
+
+        def run(function, *inputs, use=use):
+            return use(function(*inputs))
+
+        ours = functools.partial(run, layer)
+        ours = torch.compile(ours, fullgraph=True, backend=compiler) if compiler else ours
+        _, grads, grad = with_grads(ours, inputs)
+        exactly = functools.partial(run, exact)
+        _, wanted, _ = with_grads(exactly, [x.double() for x in inputs], grad)
+        assert max(map(error, grads, wanted)) < 2.5 * ROUNDING[BF16]
+
+
+def test_inputs_may_start_at_any_address(device):
+    memory = torch.randn(3, 256 * 2 * 4 * 64 + 8, device=device).to(BF16)
+    for start in (0, 1):
+        inputs = [row[start : start - 8].view(256, 2, 4, 64) for row in memory]
+        output, grads, grad = with_grads(Attention(), inputs)
+        wanted, wanted_grads, _ = with_grads(exact, [x.double() for x in inputs], grad)
+        assert max(map(error, (output, *grads), (wanted, *wanted_grads))) < 2.5 * ROUNDING[BF16]

@@ -181,7 +181,8 @@ def _router(draw: Draw) -> Results:
 
 
 def _packed_attention(kernel: str, draw: Draw) -> Results:
-    layer, inputs = Attention(), [draw(256, 1, heads, 128).requires_grad_() for heads in (4, 2, 2)]
+    """Its inputs are views of one tensor, as in Megatron."""
+    layer, inputs = Attention(), draw(256, 1, 8, 128).requires_grad_().split([4, 2, 2], 2)
     layer._kernels = (kernel,)
     packing = Packing(torch.tensor([0, 100, 101, 256], device=inputs[0].device))
     yield (output := layer(*inputs, packing=packing))
