@@ -35,10 +35,10 @@ struct Stacked : Copied<T> {
   }
 };
 
-constexpr int kSide = 32;
+constexpr int kSide = 32, kRowsAtOnce = 12;
 
 template <typename T>
-__global__ void __launch_bounds__(kSide* kSide)
+__global__ void __launch_bounds__(kSide* kSide, 2)
     sum_rows_kernel(const float* partial, int64_t rows, int cols, Groups groups, Address target,
                     bool accumulate) {
   wait_for_earlier_kernels();
@@ -51,16 +51,24 @@ __global__ void __launch_bounds__(kSide* kSide)
   }
   __shared__ float sums[kSide][kSide];
   const int col = blockIdx.x * kSide + threadIdx.x;
+  const bool writes = threadIdx.y == 0 && col < cols;
+  // The time goes in waiting for memory, so all loads that can be are under way at once.
+  const T before = writes && accumulate ? output[col] : T{};
   float sum = 0;
-  if (col < cols) {
-#pragma unroll 4
-    for (int64_t row = threadIdx.y; row < rows; row += kSide) sum += partial[row * cols + col];
+  for (int64_t first = threadIdx.y; col < cols && first < rows; first += kRowsAtOnce * kSide) {
+    float values[kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      const int64_t row = first + i * kSide;
+      values[i] = row < rows ? partial[row * cols + col] : 0;
+    }
+    for (const float value : values) sum += value;
   }
   sums[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
-  if (threadIdx.y > 0 || col >= cols) return;
+  if (!writes) return;
   for (int i = 1; i < kSide; ++i) sum += sums[i][threadIdx.x];
-  output[col] = static_cast<T>(accumulate ? sum + static_cast<float>(output[col]) : sum);
+  output[col] = static_cast<T>(accumulate ? sum + static_cast<float>(before) : sum);
 }
 
 }  // namespace

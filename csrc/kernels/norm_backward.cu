@@ -101,7 +101,8 @@ __global__ void __launch_bounds__(kLargestTeam)
   };
 
   const float offset = args.norm.zero_centered, share = 1.f / args.cols;
-  constexpr bool kPrefetches = kChunks == 2;  // wider rows leave no registers for it
+  // Wider rows, or a bias's sums, leave no registers for loads that are not yet needed.
+  constexpr bool kPrefetches = kChunks == 2 && !kCentered;
   Vector<T, kLane> weight[kChunks];
 #pragma unroll kUnroll
   for (int c = 0; c < kChunks; ++c) {
@@ -117,12 +118,14 @@ __global__ void __launch_bounds__(kLargestTeam)
     const Row in = kPrefetches ? next : fetch(row);
     const int cols = row < end ? args.cols : 0;
     Vector<T, kLane> residual[kChunks];
+    const auto load_residual = [&] {
 #pragma unroll kUnroll
-    for (int c = 0; c < kChunks; ++c) {
-      residual[c] = load_up_to(element(args.grad_residual, row, args.cols, chunk_col(c)),
-                               args.grad_residual ? cols - chunk_col(c) : 0, whole);
-    }
-    if constexpr (kPrefetches) next = fetch(row + stride);
+      for (int c = 0; c < kChunks; ++c) {
+        residual[c] = load_up_to(element(args.grad_residual, row, args.cols, chunk_col(c)),
+                                 args.grad_residual ? cols - chunk_col(c) : 0, whole);
+      }
+    };
+    if constexpr (kPrefetches) load_residual(), next = fetch(row + stride);
 
     Floats<1 + kCentered> sums{};  // of g * normalized and of g, where g = dy * gamma
 #pragma unroll kUnroll
@@ -140,6 +143,7 @@ __global__ void __launch_bounds__(kLargestTeam)
         }
       }
     }
+    if constexpr (!kPrefetches) load_residual();
     sums = team_sums(sums, turn);
     const float slope = sums.at[0] * share, shift = kCentered ? sums.at[kCentered] * share : 0;
 
