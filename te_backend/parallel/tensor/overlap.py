@@ -68,6 +68,9 @@ class OverlappedAllGather:
         def multiply(piece: Piece) -> None:
             product.of(assembly.rows_of(self._whole, piece.ranks), output[piece.tokens(rows)])
 
+        keeps_rows = self._whole.transposed is None and not assembly.has_row_scales
+        if not keeps_rows:  # Nobody will read them after this product.
+            self._own_pieces = [piece for piece in self._own_pieces if piece.form != ROWWISE]
         # cuBLASLt fits its tiles to a piece, and two such pieces slow each other. Block scales fix
         # the tiles' size, so their pieces leave SMs for the next to fill.
         with Lanes(streams, alternate=assembly.has_row_scales) as lanes:
@@ -75,11 +78,12 @@ class OverlappedAllGather:
             self._open()
             sent = [send(piece) for piece in pieces]
             rest = self._put_to_all(assembly.rest) if assembly.rest else []
+            if rest:  # Later, this copy would hold up the rest's signals on one hardware queue.
+                self._put_own()
             for piece, event in zip(pieces, sent, strict=True):
                 lanes.run(partial(multiply, piece), userbuffers.hand_over(event, piece.distances))
-        if self._whole.transposed is not None or assembly.has_row_scales:
-            self._whole = self._whole._replace(rowwise=None)  # Nobody will read the rows again.
-            self._own_pieces = [piece for piece in self._own_pieces if piece.form != ROWWISE]
+        if not keeps_rows:
+            self._whole = self._whole._replace(rowwise=None)
         if rest:
             self._finish(rest, REST_ARRIVED)
         return output
@@ -111,9 +115,13 @@ class OverlappedAllGather:
         return sent
 
     def _finish(self, sent: Sent, phase: int) -> None:
-        self._put_own()  # On one hardware queue it could not pass the waits.
-        for event, distances in sent:
-            self._arrival = self._userbuffers.hand_over(event, distances, phase)
+        """On one hardware queue, the copy of this rank's share and the waits hold each other up.
+        So the copy comes after all but the last wait, and runs beside the last put."""
+        *earlier, last = sent
+        for each in earlier:
+            self._userbuffers.hand_over(*each, phase)
+        self._put_own()
+        self._arrival = self._userbuffers.hand_over(*last, phase)
 
     def _put_own(self) -> None:
         self._put(0, self._own_pieces)
