@@ -184,8 +184,8 @@ def _spans(q: Tensor, k: Tensor, problem: Problem, staging: Staging) -> tuple[Sp
 
 
 def _needs_copy(x: Tensor, problem: Problem, staging: Staging) -> bool:
-    """Packed backward puts partial gradients in its workspace at the inputs' offsets, whatever it
-    is told, but sizes it by the gradients' strides. A view of QKV would have it write past the end.
+    """Packed backward places partial gradients in its workspace by the inputs' offsets, whatever it
+    is told, but sizes it by the gradients' strides. A view of QKV can have it write past the end.
     """
     if not staging.keeps(x) or not is_readable(x):
         return True

@@ -187,8 +187,17 @@ def views_of_qkv(length, batch, heads, groups, dims, device):
     return q.reshape(length, batch, heads, dims[0]), k, v
 
 
-def test_packed_inputs_lie_as_their_gradients_do():
-    inputs = views_of_qkv(300, 1, 4, 4, (64, 64), "cpu")
+def views_of_heads(length, batch, heads, groups, dims, device):
+    """All query heads, then all key heads, then all value heads, so that tokens have gaps."""
+    shapes = [(heads, dims[0]), (groups, dims[0]), (groups, dims[1])]
+    sizes = [count * dim for count, dim in shapes]
+    parts = torch.randn(length, batch, sum(sizes), device=device).to(BF16).split(sizes, 2)
+    return [part.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@pytest.mark.parametrize("views", [views_of_qkv, views_of_heads])
+def test_packed_inputs_lie_as_their_gradients_do(views):
+    inputs = views(300, 1, 4, 4, (64, 64), "cpu")
     spans, _ = packed([200, 100], [200, 100], "cpu")[0]._snapshot().spans(300)
     problem = Problem(0.125, right=0, spans=(spans, spans))
 
@@ -201,13 +210,14 @@ def test_packed_inputs_lie_as_their_gradients_do():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("views", [views_of_qkv, views_of_heads])
 @pytest.mark.parametrize("case", ["packed", "shared plan", "shared plan, batch", "window"])
 @pytest.mark.parametrize(
     ("heads", "groups", "dims"),
     [(16, 4, (128, 128)), (8, 1, (64, 64)), (4, 4, (128, 128)), (4, 2, (192, 128))],
 )
 def test_cudnn_keeps_to_its_workspace_and_ignores_what_it_held(
-    monkeypatch, case, heads, groups, dims
+    monkeypatch, views, case, heads, groups, dims
 ):
     new_empty, margins = torch.Tensor.new_empty, []
 
@@ -223,7 +233,7 @@ def test_cudnn_keeps_to_its_workspace_and_ignores_what_it_held(
     monkeypatch.setattr(buckets, "EXACT_SHAPES", 8 if case == "window" else 0)
     settings, extras = dict(window=(90, 0)) if case == "window" else {}, {}
     batch = 3 if case == "shared plan, batch" else 1
-    inputs = views_of_qkv(1000, batch, heads, groups, dims, "cuda")
+    inputs = views(1000, batch, heads, groups, dims, "cuda")
     reference = functools.partial(exact, **settings)
     if case == "packed":
         extras["packing"], rows = packed([601, 140, 259], [601, 140, 259], "cuda")
