@@ -42,7 +42,8 @@ def examine(plan: Plan) -> Findings:
     found = _in_fork(plan, rank=0)
     if found.refusals:  # Some refusals come only as a model is built.
         further = _all_stages(plan, _in_fork(plan, 0, is_cured=True), is_cured=True)
-        return Findings([*found.refusals, *further.refusals], further.errors)
+        errors = [f"with the refused settings taken back: {error}" for error in further.errors]
+        return Findings([*found.refusals, *further.refusals], errors)
     return _all_stages(plan, found, is_cured=False)
 
 

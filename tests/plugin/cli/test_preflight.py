@@ -232,7 +232,7 @@ def test_megatrons_objection_comes_beside_our_refusal():
     flags = "--optimizer-cuda-graph --context-parallel-size 2 --cp-comm-type a2a+p2p"
     report = preflight(f"--world-size 2 {TINY} --mock-data {flags}", check=False)
     assert "It has 2 problems:" in report and "optimizer_cuda_graph" in report
-    assert "--hierarchical-context-parallel-sizes must be set" in report
+    assert "taken back: --hierarchical-context-parallel-sizes must be set" in report
 
 
 def test_a_debug_rule_must_name_a_layer_of_some_stage(tmp_path):
