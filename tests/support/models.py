@@ -20,6 +20,15 @@ LLAMA = dict(
     apply_rope_fusion=True,
 )
 GPT = {}
+MOE = dict(
+    LLAMA,
+    num_moe_experts=4,
+    moe_ffn_hidden_size=48,
+    moe_token_dispatcher_type="alltoall",
+    moe_aux_loss_coeff=0.01,
+    moe_permute_fusion=True,
+    moe_router_fusion=True,
+)
 MLA = dict(
     LLAMA,
     multi_latent_attention=True,

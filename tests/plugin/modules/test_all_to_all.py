@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import (
-    LLAMA,
+    MOE,
     PRECISIONS,
     Trainer,
     assert_same_training,
@@ -18,16 +18,7 @@ from support.models import (
 )
 from support.ranks import run_ranks
 
-MOE = dict(
-    LLAMA,
-    num_layers=1,
-    num_moe_experts=4,
-    moe_ffn_hidden_size=48,
-    moe_token_dispatcher_type="alltoall",
-    moe_aux_loss_coeff=0.01,
-    moe_permute_fusion=True,
-    moe_router_fusion=True,
-)
+ONE_LAYER = dict(MOE, num_layers=1)
 SHARED = dict(moe_shared_expert_intermediate_size=32)
 SHORT = {
     "shared": dict(SHARED, **PRECISIONS["blockwise"], moe_router_dtype="fp32"),
@@ -63,16 +54,16 @@ def take_both_ways():
     from megatron.core.transformer.moe import token_dispatcher
 
     found = {
-        name: compare(make_model(**MOE | fields), hooked(make_model(**MOE | fields)))
+        name: compare(make_model(**ONE_LAYER | fields), hooked(make_model(**ONE_LAYER | fields)))
         for name, fields in SHORT.items()
     }
-    starved = [starve_the_last_experts(make_model(**MOE)) for _ in range(2)]
+    starved = [starve_the_last_experts(make_model(**ONE_LAYER)) for _ in range(2)]
     found["starved"] = compare(starved[0], hooked(starved[1]))
-    mixed = hooked(make_model(**MOE)) if dist.get_rank() else make_model(**MOE)
-    found["mixed"] = compare(mixed, hooked(make_model(**MOE)))
-    found |= {name: is_short(make_model(**MOE | fields)) for name, fields in LONG.items()}
+    mixed = hooked(make_model(**ONE_LAYER)) if dist.get_rank() else make_model(**ONE_LAYER)
+    found["mixed"] = compare(mixed, hooked(make_model(**ONE_LAYER)))
+    found |= {name: is_short(make_model(**ONE_LAYER | fields)) for name, fields in LONG.items()}
 
-    model, unpermute = make_model(**MOE), token_dispatcher.unpermute
+    model, unpermute = make_model(**ONE_LAYER), token_dispatcher.unpermute
     before = token_losses(model, batch(0))
     with mock.patch.object(token_dispatcher, "unpermute", lambda *a, **k: 2 * unpermute(*a, **k)):
         found["a patch takes effect"] = not torch.equal(token_losses(model, batch(0)), before)

@@ -7,6 +7,7 @@ import torch
 from support.models import (
     LLAMA,
     MLA,
+    MOE,
     PRECISIONS,
     Trainer,
     assert_same_training,
@@ -17,15 +18,6 @@ from support.models import (
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
-MOE = dict(
-    LLAMA,
-    num_moe_experts=4,
-    moe_ffn_hidden_size=48,
-    moe_token_dispatcher_type="alltoall",
-    moe_aux_loss_coeff=0.01,
-    moe_permute_fusion=True,
-    moe_router_fusion=True,
-)
 SHARED = dict(moe_shared_expert_intermediate_size=32)
 # name: (fields, how many tensors join the sum of the rows)
 VARIANTS = {
