@@ -34,8 +34,8 @@ HIDDEN = -60_000.0  # a bias that hides a key; with -inf, a wholly hidden tile w
 
 
 class DenseGrad(torch.autograd.Function):
-    """Follows torch's binding, which keeps a backward plan for the strides of the first gradient
-    that it sees, and would read every later one with those."""
+    """Makes the gradient of torch's cuDNN attention contiguous. torch keeps a backward plan for
+    the strides of the first gradient that it sees, and would read every later one with those."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ Matrix = Tensor | Fp8Matrix | Fp8Rows
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
 LONGEST_FAST_SUM = 16384
-# Up to this length, dividing a sum among threads saves about a microsecond.
+# Longer FP32 sums go to the tuner, which may split them along K.
 LONGEST_UNDIVIDED_SUM = 64
 EMULATION = (
     "blockwise FP8 GEMMs are emulated in BF16, which is slower than training without FP8: "
