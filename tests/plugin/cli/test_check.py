@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from support.jobs import preloaded_python, python
+from support.jobs import DATA, preloaded_python, python
 
 from megatron_plugin.cli.check import kernels, machine, schedules
 from megatron_plugin.cli.check.outcome import within
@@ -48,6 +48,18 @@ def names(checks, status):
     return {name for name, check in checks.items() if check["status"] == status}
 
 
+def fields(value, path=()):
+    """The path to each field of a report. A check is found by its name."""
+    if isinstance(value, dict):
+        path = (*path, value["name"]) if "name" in value else path
+        for key, inner in value.items():
+            yield (*path, key)
+            yield from fields(inner, (*path, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from fields(item, path)
+
+
 def test_two_ranks_pass_under_mpirun(tmp_path):
     pytest.importorskip("mpi4py")
     of_a_job = tmp_path / "options.yaml"
@@ -60,6 +72,8 @@ def test_two_ranks_pass_under_mpirun(tmp_path):
     assert report["groups"] == [{"ranks": [0, 1], "shares_a_card": ON_GPU}]
     assert [rank["versions"]["torch"] for rank in report["ranks"]] == [torch.__version__] * 2
     assert "Open MPI" in report["ranks"][1]["versions"]["MPI"]
+    released = json.loads((DATA / "release-0.1" / "check.json").read_text())
+    assert set(fields(released)) - set(fields(report)) == set()  # Users' scripts read them.
 
     every_kernel = {f"kernel {name}" for name in kernels.CASES}
     timings = {f"time {name}" for name in ("step", "qkv", "proj", "fc1", "fc2")}
