@@ -31,6 +31,7 @@ from megatron_plugin.runtime.patching import (
     wrap,
 )
 from te_backend import GroupedLinear, Linear
+from te_backend.fp8.buffer_guard import guarded_pass
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.scale_choice import Scales
 from te_backend.fp8.weight_cast import FrozenCopies, refreshed_before_replays
@@ -142,7 +143,8 @@ def _create_cudagraphs(original: Original) -> object:
     for layer in layers:  # The step has ended, but the graphs stand for the passes of later ones.
         layer.core.scale_choice.begin_step()
     rewinds = _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext()
-    with rewinds, capturing_for_ddp(), refreshed_before_replays({}):  # `_replay` refreshes all
+    # `_replay` refreshes all copies, so none need be noted.
+    with rewinds, guarded_pass(), capturing_for_ddp(), refreshed_before_replays({}):
         result = original()
     for pool in pools:
         pool.recorded.zero_()

@@ -42,8 +42,8 @@ def refreshed_before_replays(copies: FrozenCopies) -> Iterator[None]:
 
 
 class WeightCast:
-    """A foreign kernel can change a weight in a buffer without a trace. So a copy is reused only
-    between the training passes of a step that was announced."""
+    """A CUDA graph can change a weight without a trace. So the copy of a weight that trains is
+    reused only between the training passes of a step that was announced."""
 
     def __init__(self, scaling: Scaling) -> None:
         self.scaling = scaling
@@ -188,12 +188,12 @@ class Fp8ParameterCast(WeightCast):
             return super().of(weight, transposed)
         if not _is_whole(weight):
             return self.afresh(weight, transposed)
-        store = weight.store
-        if self._versions.get(transposed) != store.state():
+        state = weight_state.state_within_step(weight)
+        if state is None or self._versions.get(transposed) != state:
             # Written in place, since a captured graph may hold these addresses.
             with torch.inference_mode(mode=False):
-                form = _form(store, transposed, self._forms.get(transposed, EMPTY))
-            self._forms[transposed], self._versions[transposed] = form, store.state()
+                form = _form(weight.store, transposed, self._forms.get(transposed, EMPTY))
+            self._forms[transposed], self._versions[transposed] = form, state
         return self._forms[transposed]
 
     def refresh(self, weight: Tensor) -> None:

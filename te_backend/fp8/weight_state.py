@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from te_backend.fp8 import untracked_writes
+from te_backend.fp8 import buffer_guard, untracked_writes
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 
 _TOKEN = "_resting_token"
@@ -52,20 +52,26 @@ def have_no_aliases(weights: Sequence[Tensor]) -> bool:
 
 def state_within_step(weight: Tensor) -> object:
     """A state for a weight that trains, and may lie in a buffer. None if that cannot be told."""
+    if isinstance(weight, Fp8Parameter):
+        store, state = weight.store, (weight.store.state(), weight._version)
+        return _guarded_state(store.bytes, state) if store.is_relocated else state
     # Nothing counts the changes of a passing tensor, or of one that was made in inference mode.
     if type(weight) is not nn.Parameter or weight.is_inference():
-        return weight.store.state() if isinstance(weight, Fp8Parameter) else None
-    return untracked_writes.state_of(weight) if _lies_in_buffer(weight) else _marked_state(weight)
+        return None
+    if _lies_in_buffer(weight):
+        return _guarded_state(weight, untracked_writes.state_of(weight))
+    return _marked_state(weight)
 
 
 class BufferWatch:
     """A quick way to see that weights in a buffer, such as DDP's, keep their `state_within_step`.
 
-    It also fails for a use of any weight's `.data`. The states themselves must then be compared.
+    It also fails for a use of any weight's `.data`, and a write to any buffer. The states
+    themselves must then be compared.
     """
 
     def __init__(self, weights: Sequence[Tensor] = ()) -> None:
-        self._accesses = untracked_writes.watched_accesses
+        self._counts = untracked_writes.watched_accesses, buffer_guard.epoch
         self._weights: list[tuple[int, int, int]] = []
         self._aliases: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         if all(type(weight) is nn.Parameter and _lies_in_buffer(weight) for weight in weights):
@@ -78,7 +84,8 @@ class BufferWatch:
             }
 
     def sees_no_change(self, weights: Sequence[Tensor]) -> bool:
-        if not self._weights or self._accesses != untracked_writes.watched_accesses:
+        counts = untracked_writes.watched_accesses, buffer_guard.epoch
+        if not self._weights or self._counts != counts:
             return False
         for reference, version in self._aliases.values():
             # One that is gone may have been written first.
@@ -117,11 +124,17 @@ def _owns_storage(weight: Tensor) -> bool:
 
 
 def _lies_in_buffer(weight: Tensor) -> bool:
-    return untracked_writes.has_known_aliases(weight) and not _fills_storage(weight)
+    has_aliases = untracked_writes.has_known_aliases(weight)
+    return has_aliases and (buffer_guard.is_guarded(weight) or not _fills_storage(weight))
 
 
 def _fills_storage(weight: Tensor) -> bool:
     return not weight.storage_offset() and weight.untyped_storage().nbytes() == weight.nbytes
+
+
+def _guarded_state(memory: Tensor, state: object) -> object:
+    writes = buffer_guard.writes_to(memory)
+    return None if writes is None else (writes, state)
 
 
 def _marked_state(weight: Tensor) -> object:

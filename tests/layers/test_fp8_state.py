@@ -20,7 +20,7 @@ from te_backend import (
     TensorwiseScaling,
     begin_step,
 )
-from te_backend.fp8 import delayed, weight_cast
+from te_backend.fp8 import buffer_guard, delayed, weight_cast
 from te_backend.optimizer import FusedAdam
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
@@ -323,12 +323,19 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("write", WRITES)
-def test_experts_in_a_buffer_are_cast_again_only_after_a_write(device, write, monkeypatch):
+def experts_in_a_buffer(device):
     layer = GroupedLinear(3, 16, 16, False, recipe=TensorwiseScaling(), device=device)
-    buffers, x = [torch.randn(4, 16, 16, device=device)], torch.randn(4, 16, device=device)
+    buffer = torch.randn(4, 16, 16, device=device)
     for group in range(3):
-        getattr(layer, f"weight{group}").data = buffers[0][group]
+        getattr(layer, f"weight{group}").data = buffer[group]
+    return layer, [buffer], torch.randn(4, 16, device=device)
+
+
+@pytest.mark.parametrize("write", WRITES)
+@buffer_guard.guarded_pass()
+def test_experts_in_a_buffer_are_cast_again_only_after_a_write(device, write, monkeypatch):
+    layer, buffers, x = experts_in_a_buffer(device)
+    buffer_guard.guard(buffers[0], is_being_gathered=lambda: False)
     casts = count_calls(monkeypatch, weight_cast, "cast_stack")
     begin_step(layer)
     before = layer(x, [0, 4, 0])
@@ -341,3 +348,20 @@ def test_experts_in_a_buffer_are_cast_again_only_after_a_write(device, write, mo
     with torch.no_grad():
         WRITES[write](layer, buffers)
     assert torch.equal(layer(x, [0, 4, 0]), 2 * before)
+
+
+@pytest.mark.parametrize("buffer_is", ["unguarded", "guarded", "dropped", "being gathered"])
+def test_a_write_that_raises_no_version_is_seen_between_passes(device, buffer_is):
+    layer, buffers, x = experts_in_a_buffer(device)
+    alias = buffers[0].data
+    if buffer_is != "unguarded":
+        buffer_guard.guard(buffers[0], is_being_gathered=lambda: buffer_is == "being gathered")
+    if buffer_is == "dropped":
+        buffers.clear()
+    begin_step(layer)
+    outputs = []
+    for _ in range(3):
+        with buffer_guard.guarded_pass():
+            outputs.append(layer(x, [0, 4, 0]))
+        alias.mul_(2)
+    assert torch.equal(outputs[1], 2 * outputs[0]) and torch.equal(outputs[2], 4 * outputs[0])

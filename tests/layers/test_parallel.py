@@ -7,6 +7,7 @@ import torch.distributed as dist
 from support.numerics import RECIPES, error
 from support.ranks import run_ranks
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from te_backend import ColumnParallelLinear, Linear, NormLinear, RowParallelLinear, begin_step
 from te_backend.fp8.delayed import share_recorded
@@ -93,6 +94,48 @@ def test_a_model_parked_on_the_cpu_shares_its_amax_for_a_save():
 
 def test_amax_is_the_maximum_over_the_group():
     assert run_ranks(2, amax_with_a_skipping_slow_rank) == [[4, 3], [4, 3]]
+
+
+def score_alone_between_steps(averaging, update):
+    """Each rank has its own data. Rank 0 also trains another model, by itself."""
+    torch.manual_seed(0)
+    settings = dict(recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
+    model, rank = nn.Sequential(*(Linear(16, 16, **settings) for _ in range(2))), dist.get_rank()
+    run = nn.parallel.DistributedDataParallel(model) if averaging == "ddp" else model
+    parameters = [*model.parameters()]
+    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    if update == "zero":
+        optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1)
+    unrelated = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
+    for step in range(4):
+        x = torch.randn(8, 16, device=DEVICE) * (1 + step + 2.3 * rank)
+        with torch.no_grad():
+            scores = model.eval()(x) if rank == step % 2 else None
+        begin_step(model.train())
+        if rank == 0:
+            unrelated.step()
+        output = run(x)
+        assert scores is None or torch.equal(output, scores), (averaging, update, step)
+        output.square().mean().backward()
+        for parameter in parameters:
+            if averaging == "by-hand":
+                dist.all_reduce(parameter.grad.div_(2))
+            if update == "by-hand":
+                parameter.data.sub_(parameter.grad, alpha=0.1)
+        if update != "by-hand":
+            optimizer.step()
+        model.zero_grad()
+
+
+def score_in_every_loop():
+    loops = [("ddp", "sgd"), ("ddp", "by-hand"), ("by-hand", "sgd"), ("by-hand", "zero")]
+    for loop in loops:
+        score_alone_between_steps(*loop)
+    return len(loops)
+
+
+def test_a_data_parallel_rank_scores_alone_as_it_will_train():
+    assert run_ranks(2, score_in_every_loop) == [4, 4]
 
 
 def shards_under_one_seed():

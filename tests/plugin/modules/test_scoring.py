@@ -96,7 +96,7 @@ def score_on_two_ranks():
     for end, splits_tokens in itertools.product(("optimizer", "by-hand"), (False, True)):
         fields = dict(LLAMA, sequence_parallel=splits_tokens)
         scores_equal_training_in_a_loop_of_ones_own(fields, end, tp=2)
-    for end in ("schedule", "finish_grad_sync"):
+    for end in ("schedule", "finish_grad_sync", "optimizer"):
         scores_equal_training_in_a_loop_of_ones_own(LLAMA, end)
     scores_equal_training(dict(LLAMA, sequence_parallel=True), tp=2)
     scores_equal_training(LLAMA)
@@ -140,8 +140,35 @@ def test_older_weights_in_ddps_buffer_give_their_scores(precision):
     assert torch.equal(token_losses(trainer.model, batch(0)).cpu(), before)
 
 
+def signs_of(buffer):
+    return buffer.view(torch.uint8)[1::2]
+
+
+def flip_by_collective(buffer):
+    flipped = buffer.clone()
+    signs_of(flipped).bitwise_xor_(128)
+    # Unlike NCCL's, gloo's all-gather raises the version of what it is given.
+    torch.distributed.all_gather_into_tensor(buffer.data if buffer.is_cpu else buffer, flipped)
+
+
+FLIPS = {
+    "in-place": lambda buffer: signs_of(buffer).bitwise_xor_(128),
+    "data": lambda buffer: signs_of(buffer.data).bitwise_xor_(128),
+    "dlpack": lambda buffer: signs_of(torch.from_dlpack(buffer)).bitwise_xor_(128),
+    "collective": flip_by_collective,
+}
+
+
 @pytest.mark.parametrize("fields", [MOE, dict(LLAMA, fp8_param=True)], ids=["moe", "fp8_param"])
-def test_a_write_through_ddps_buffer_between_microbatches_is_seen(fields):
+@pytest.mark.parametrize(
+    ("flip", "when"),
+    [
+        *((flip, "after-backward") for flip in FLIPS),
+        ("data", "before-backward"),
+        ("data", "without-ddp"),
+    ],
+)
+def test_a_write_through_ddps_buffer_between_microbatches_is_seen(fields, flip, when):
     fields = dict(fields, **FP8["tensorwise"])
     gathers = fields.get("fp8_param", False)
     trainers = [
@@ -151,13 +178,55 @@ def test_a_write_through_ddps_buffer_between_microbatches_is_seen(fields):
     for trainer, is_told in zip(trainers, (False, True), strict=True):
         trainer.model.set_is_first_microbatch()
         token_losses(trainer.ddp, batch(0)).mean().backward()
+        waiting = token_losses(trainer.ddp, batch(1)) if when == "before-backward" else None
         for buffer in trainer.ddp.buffers:
-            buffer.param_data.view(torch.uint8)[1::2].bitwise_xor_(128)  # flips signs
+            FLIPS[flip](buffer.param_data)
         if is_told:
             trainer.model.set_is_first_microbatch()
-        token_losses(trainer.ddp, batch(1)).mean().backward()
+        if waiting is not None:
+            waiting.mean().backward()
+        run = trainer.model if when == "without-ddp" else trainer.ddp
+        token_losses(run, batch(2)).mean().backward()
     untold, told = (trainer.main_grads() for trainer in trainers)
     assert all(map(torch.equal, untold.values(), told.values()))
+
+
+@pytest.mark.parametrize("fp8_param", [False, True])
+def test_a_raw_write_inside_a_pass_is_seen_once_the_version_is_raised(fp8_param):
+    fields = dict(LLAMA, **FP8["tensorwise"], fp8_param=fp8_param)
+    inside, outside = (
+        Trainer(make_model(**fields), use_distributed_optimizer=True, fp8_param_gather=fp8_param)
+        for _ in range(2)
+    )
+
+    def flip(trainer):
+        for buffer in trainer.ddp.buffers:
+            FLIPS["data"](buffer.param_data)
+        torch.autograd.graph.increment_version([*trainer.model.parameters()])
+
+    for trainer in (inside, outside):
+        trainer.model.set_is_first_microbatch()
+        token_losses(trainer.ddp, batch(0)).mean().backward()
+    inside.model.register_forward_pre_hook(lambda *_: flip(inside))
+    flip(outside)
+    for trainer in (inside, outside):
+        token_losses(trainer.ddp, batch(1)).mean().backward()
+    assert all(map(torch.equal, inside.main_grads().values(), outside.main_grads().values()))
+
+
+def test_ddps_buffer_can_be_freed_and_refilled_after_a_pass():
+    moved, plain = (
+        Trainer(make_model(**LLAMA, **FP8["tensorwise"]), use_distributed_optimizer=True)
+        for _ in range(2)
+    )
+    [buffer] = moved.ddp.buffers
+    saved, address = buffer.param_data.clone(), buffer.param_data.data_ptr()
+    moved.gradients(), plain.gradients()
+    assert torch._C._data_address(buffer.param_data) == address
+    buffer.param_data.untyped_storage().resize_(0)
+    buffer.param_data.untyped_storage().resize_(saved.nbytes)
+    buffer.param_data.data.copy_(saved)
+    assert torch.equal(moved.step(), plain.step())
 
 
 OVERLAP = dict(
@@ -166,13 +235,14 @@ OVERLAP = dict(
     overlap_param_gather=True,
     bucket_size=5000,
 )
+RECOMPUTE = dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
 OFFLOAD = dict(cpu_offloading=True, cpu_offloading_num_layers=1, min_offloaded_tensor_size=1)
 
 
 @pytest.mark.parametrize(
     ("fields", "settings"),
-    [({}, {}), (OFFLOAD, {}), ({}, OVERLAP)],
-    ids=["plain", "offload", "overlap"],
+    [({}, {}), (OFFLOAD, {}), ({}, OVERLAP), (RECOMPUTE, OVERLAP)],
+    ids=["plain", "offload", "overlap", "recompute"],
 )
 def test_an_ordinary_step_casts_each_weight_once_and_takes_no_checksum(
     fields, settings, monkeypatch

@@ -1,5 +1,7 @@
 """The schedule that overlaps the experts' all-to-all, against Megatron's ordinary one."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.jobs import losses, pretrain
@@ -14,6 +16,8 @@ from support.models import (
 )
 from support.ranks import run_ranks
 from support.releases import is_newest
+
+from te_backend.fp8 import weight_cast
 
 EXPERTS = dict(
     LLAMA,
@@ -58,6 +62,9 @@ def compare():
         (dict(FP8["blockwise"], moe_latent_size=32), DELAY),
     ):
         assert_same_training(make_trainer(**fields, **schedule), make_trainer(**fields), steps=2)
+    with mock.patch.object(weight_cast, "cast_stack", wraps=weight_cast.cast_stack) as casts:
+        make_trainer(**FP8["tensorwise"], **OVERLAP).train(2)
+    assert casts.call_count == 4  # The experts' two stacks are cast once a step.
     for pattern in ([1, 0], 2):
         with pytest.raises(ValueError, match="a dense last layer"):
             make_trainer(**OVERLAP, moe_layer_freq=pattern)

@@ -1,0 +1,65 @@
+"""Lets the weights in DDP's buffers be cast once a step, by saying when the model's passes run."""
+
+import weakref
+from functools import partial
+
+import torch
+from megatron.core.distributed import DistributedDataParallel
+
+from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
+from te_backend.fp8 import buffer_guard
+from te_backend.layers.backward_hooks import around_backward
+
+_DDP = "core.distributed.distributed_data_parallel:DistributedDataParallel"
+
+
+def _ddp_init(
+    original: Original, ddp: DistributedDataParallel, *args: object, **kwargs: object
+) -> None:
+    original(ddp, *args, **kwargs)
+    for buffer in (*vars(ddp)["buffers"], *ddp.expert_parallel_buffers):
+        if buffer.param_data is not None:
+            buffer_guard.guard(buffer.param_data, partial(_is_gathering, weakref.ref(ddp)))
+
+
+def _is_gathering(reference: "weakref.ref[DistributedDataParallel]") -> bool:
+    ddp = reference()
+    groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups) if ddp else ()
+    return any(group.param_gather_handle is not None for group in groups)
+
+
+def _forward(original: Original, *args: object, **kwargs: object) -> object:
+    if not torch.is_grad_enabled():
+        return original(*args, **kwargs)
+    outputs = _guarded(original, *args, **kwargs)
+    around_backward(outputs, before=buffer_guard.begin_pass, after=buffer_guard.end_pass)
+    return outputs
+
+
+def _guarded(original: Original, *args: object, **kwargs: object) -> object:
+    with buffer_guard.guarded_pass():
+        return original(*args, **kwargs)
+
+
+FEATURE = Feature(
+    "casting weights once a step under the distributed optimizer",
+    [
+        Patch(
+            f"{_DDP}.__init__",
+            wrap(_ddp_init),
+            "a collective writes its buffers without raising a version counter",
+        ),
+        Patch(
+            f"{_DDP}.forward",
+            wrap(_forward),
+            "what touches the buffers between passes has probably written them",
+        ),
+        Patch(
+            "core.models.common.model_chunk_schedule_plan:TransformerModelChunkSchedulePlan.run",
+            wrap(_guarded),
+            "the combined 1F1B schedule runs its passes without DDP's `forward`",
+            if_missing=IfMissing.SKIP,
+        ),
+    ],
+    only_adds_speed=True,
+)

@@ -1,0 +1,88 @@
+"""Sees writes to a buffer of weights, such as DDP's, that raise no version counter.
+
+Collectives and other people's kernels take the copy-on-write mark off the buffer, but so do most
+kernels that only read it. So the mark is put on when a model's pass ends, and looked for when the
+next one begins. Outside such passes, nothing vouches for the weights in a buffer.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# It changes with the state of any buffer, and is None outside a guarded pass.
+epoch: int | None = None
+
+_is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_all_writes = 0
+
+
+@dataclass
+class _Guard:
+    buffer: "weakref.ref[Tensor]"
+    is_being_gathered: Callable[[], bool]
+    holds_cast_weights: bool = False
+    writes: int = 0
+
+
+_guards = weakref.WeakKeyDictionary[torch.UntypedStorage, _Guard]()
+
+
+def guard(buffer: Tensor, is_being_gathered: Callable[[], bool]) -> None:
+    _guards[buffer.untyped_storage()] = _Guard(weakref.ref(buffer), is_being_gathered)
+
+
+def is_guarded(weight: Tensor) -> bool:
+    return weight.untyped_storage() in _guards
+
+
+def writes_to(weight: Tensor) -> int | None:
+    """A count that rises when the weight's buffer is written. None if that cannot be told."""
+    if epoch is None or (found := _guards.get(weight.untyped_storage())) is None:
+        return None
+    found.holds_cast_weights = True
+    return found.writes
+
+
+@contextlib.contextmanager
+def guarded_pass() -> Iterator[None]:
+    """The code inside must write no weight that it has used, unless it raises a version counter."""
+    begin_pass()
+    try:
+        yield
+    finally:
+        end_pass()
+
+
+def begin_pass() -> None:
+    global _all_writes, epoch
+    for found, buffer in _watched():
+        if buffer is None or not _is_copy_on_write(buffer):
+            found.writes += 1
+            _all_writes += 1
+    epoch = _all_writes
+
+
+def end_pass() -> None:
+    global epoch
+    if epoch is None:  # A pass inside this one has ended it, and a write may have followed.
+        return
+    epoch = None
+    for found, buffer in _watched():
+        # Marking makes a second owner for a moment, and gloo's thread would then move the memory.
+        if buffer is not None and not found.is_being_gathered():
+            # Memory that torch does not own alone cannot be marked, so it counts as written.
+            with contextlib.suppress(RuntimeError):
+                torch._lazy_clone(buffer)
+
+
+def _watched() -> Iterator[tuple[_Guard, Tensor | None]]:
+    """There is no buffer if it has been dropped or given other memory, leaving weights behind."""
+    for storage, found in _guards.items():
+        if found.holds_cast_weights:
+            buffer = found.buffer()
+            is_same = buffer is not None and buffer.untyped_storage() is storage
+            yield found, buffer if is_same else None
