@@ -254,8 +254,9 @@ USES = [  # Each hands back a gradient with other strides.
 ]
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
-def test_one_shape_takes_gradients_of_any_strides(device, compiler):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_one_shape_takes_gradients_of_any_strides(device, is_compiled):
+    backend = "inductor" if device == "cuda" else "aot_eager"
     layer, inputs = Attention(), views_of_qkv(256, 2, 4, 2, (64, 64), device)
     for use in USES:
 
@@ -263,7 +264,7 @@ def test_one_shape_takes_gradients_of_any_strides(device, compiler):
             return use(function(*inputs))
 
         ours = functools.partial(run, layer)
-        ours = torch.compile(ours, fullgraph=True, backend=compiler) if compiler else ours
+        ours = torch.compile(ours, fullgraph=True, backend=backend) if is_compiled else ours
         _, grads, grad = with_grads(ours, inputs)
         exactly = functools.partial(run, exact)
         _, wanted, _ = with_grads(exactly, [x.double() for x in inputs], grad)
