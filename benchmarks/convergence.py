@@ -4,6 +4,7 @@
 Usage: convergence.py CURVES.json [Megatron flags]
 
 The runs share one GPU. All start from one seed, apart from a second BF16 run that shows the noise.
+TE_BACKEND_CONFIG applies to the runs that have no options of their own.
 """
 
 import json
@@ -16,7 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import demo
-from compare import OPT_INS
+from compare import OPTIONS
 
 SIZE = """
     --num-layers 8 --hidden-size 512 --ffn-hidden-size 1536 --num-attention-heads 8
@@ -32,7 +33,7 @@ RUNS = {  # name: (flags, options file); JSON is YAML too
     "BF16": ("", ""),
     "BF16, second seed": ("--seed 4321", ""),
     **{name: (flags, "") for name, flags in FP8.items()},
-    **{f"{name}, all opt-ins": (flags, json.dumps(OPT_INS["all"])) for name, flags in FP8.items()},
+    **{f"{name}, all options": (flags, json.dumps(OPTIONS["all"])) for name, flags in FP8.items()},
     "delayed, FP8 attention": (f"{FP8['delayed']} --fp8-dot-product-attention", ""),
 }
 
@@ -40,11 +41,13 @@ RUNS = {  # name: (flags, options file); JSON is YAML too
 def train(name: str, data: Path) -> dict:
     flags, options = RUNS[name]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "options.yaml").write_text(options)
         command = [sys.executable, "-m", "megatron_plugin", "pretrain"]
         command += [*(demo.MODEL + SIZE + flags).split(), *sys.argv[2:]]
         command += ["--data-path", str(data), "--data-cache-path", folder]
-        environment = {**os.environ, "TE_BACKEND_CONFIG": f"{folder}/options.yaml"}
+        environment = dict(os.environ)
+        if options:
+            Path(folder, "options.yaml").write_text(options)
+            environment["TE_BACKEND_CONFIG"] = f"{folder}/options.yaml"
         job = subprocess.run(command, env=environment, capture_output=True, text=True)
     if job.returncode:
         sys.exit(f"{name} failed:\n{job.stderr[-4000:]}")

@@ -6,7 +6,6 @@ Usage: offload.py te_backend|te ROWS.jsonl
 It appends to ROWS.jsonl. For te-backend, it also profiles the copies, against plain pinned ones.
 """
 
-import gc
 import json
 import sys
 
@@ -18,7 +17,7 @@ from te_backend.offload.host_copier import copier_for
 FP8_FC1, AUTO = {"fp8_fc1_output": True}, {"offload_auto": True}
 ROWS = {  # (offloaded layers, options)
     "te": [(0, {}), (2, {})],
-    "te_backend": [(0, {}), (2, {}), (0, AUTO), (0, FP8_FC1), (3, FP8_FC1), (0, FP8_FC1 | AUTO)],
+    "te_backend": [(0, {}), (2, {}), (0, AUTO), (0, FP8_FC1 | AUTO)],
 }
 
 
@@ -29,8 +28,7 @@ def measure(backend, layers, options, split=False):
         megatron_plugin.enable(megatron_plugin.Options(**options))
     fields = {"num_layers": 8, "cpu_offloading": layers > 0, "cpu_offloading_num_layers": layers}
     row = step.measure(backend, "llama8b-layers", "tensorwise", split, fields)
-    gc.collect()
-    torch.cuda.empty_cache()
+    step.release_memory()
     return {"backend": backend, "layers": layers, "options": options, **row}
 
 
@@ -56,21 +54,12 @@ def main():
     if len(sys.argv) != 3 or sys.argv[1] not in ROWS:
         sys.exit(__doc__)
     backend, path = sys.argv[1:]
-    if backend == "te":
-        step.provide_apex_wgrad()
-    else:
+    if backend == "te_backend":
         sys.modules["transformer_engine"] = None  # as on a machine that does not have it
-    from megatron.core import parallel_state
-
-    torch.cuda.set_stream(torch.cuda.Stream())
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
-    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    for row in map(json.dumps, rows(backend)):
-        print(row, flush=True)
-        with open(path, "a") as file:
-            print(row, file=file)
-    torch.distributed.destroy_process_group()
+    with step.one_rank(backend), open(path, "a") as file:
+        for row in map(json.dumps, rows(backend)):
+            print(row, flush=True)
+            print(row, file=file, flush=True)
 
 
 if __name__ == "__main__":

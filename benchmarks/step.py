@@ -24,6 +24,9 @@ import sys
 import time
 import traceback
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -208,18 +211,18 @@ def measure(backend: str, workload: str, recipe: str, split: bool, overrides: di
     return {**memory, **checks, **cost}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("backend", choices=["te", "local", "te_backend"])
-    parser.add_argument("workloads")
-    parser.add_argument("recipes")
-    parser.add_argument("--split", action="store_true")
-    parser.add_argument("--set", action="append", default=[])
-    args = parser.parse_args()
-    overrides = {name: json.loads(value) for name, value in (s.split("=", 1) for s in args.set)}
-    if args.backend == "te":
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def one_rank(backend: str) -> Iterator[None]:
+    """Selects the backend, which must come before Megatron is imported, and starts its groups."""
+    if backend == "te":
+        os.environ.pop("TE_BACKEND", None)  # or both sides would be ours
         provide_apex_wgrad()
-    elif args.backend == "te_backend":
+    elif backend == "te_backend":
         import megatron_plugin
 
         megatron_plugin.enable()
@@ -232,9 +235,22 @@ def main() -> None:
         "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("backend", choices=["te", "local", "te_backend"])
+    parser.add_argument("workloads")
+    parser.add_argument("recipes")
+    parser.add_argument("--split", action="store_true")
+    parser.add_argument("--set", action="append", default=[])
+    args = parser.parse_args()
+    overrides = {name: json.loads(value) for name, value in (s.split("=", 1) for s in args.set)}
     failed = False
-    for workload in args.workloads.split(","):
-        for recipe in args.recipes.split(","):
+    with one_rank(args.backend):
+        for workload, recipe in product(args.workloads.split(","), args.recipes.split(",")):
             row = {"backend": args.backend, "workload": workload, "recipe": recipe, **overrides}
             try:
                 row.update(measure(args.backend, workload, recipe, args.split, overrides))
@@ -242,9 +258,7 @@ def main() -> None:
                 traceback.print_exc()
                 row["error"], failed = repr(error)[:300], True
             print(json.dumps(row), flush=True)
-            gc.collect()
-            torch.cuda.empty_cache()
-    torch.distributed.destroy_process_group()
+            release_memory()
     sys.exit(failed)
 
 

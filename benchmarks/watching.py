@@ -18,7 +18,7 @@ import torch
 
 import megatron_plugin
 
-WORKLOAD, ROUNDS, WARM_UP = "llama1b", 9, 2
+WORKLOAD, ROUNDS, WARM_UP = "llama1b", 5, 1
 
 
 def stepper(options: megatron_plugin.Options):
