@@ -31,6 +31,7 @@ WITHHELD = re.compile("TE_BACKEND$|OMPI_|PMIX?_|HYDRA_|MPI_LOCAL")
 # Of a check's timeout, which would end the job.
 SHARE_TO_RUN, SHARE_TO_DIE = 0.8, 0.1
 POLL = 0.1  # seconds
+MOST_SPREAD = 0.1  # of either side's steps; beyond it, a ratio says little
 
 
 def why_not(flags: Namespace, device: torch.device) -> str | None:
@@ -66,8 +67,10 @@ class Job(NamedTuple):
         theirs, own = found["step_seconds"], ours["step_seconds"]
         detail = (
             f"{theirs * 1e3:.1f} ms a step on TE {found['te_version']}, {own * 1e3:.1f} here, "
-            f"{theirs / own:.2f}x; last loss {found['loss'][-1]:.4f}, {ours['loss'][-1]:.4f} here"
+            f"{theirs / own:.2f}x; sixth loss {found['loss'][-1]:.4f}, {ours['loss'][-1]:.4f} here"
         )
+        if (spread := max(found["step_spread"], ours["step_spread"])) > MOST_SPREAD:
+            detail += f"\nsteps vary by {spread:.0%}, so this ratio is rough; is the machine busy?"
         return Outcome("measured", detail, {**found, "own_step_seconds": own})
 
     def _run(self, name: str, overlap: bool, folder: Path) -> dict[str, Any] | Outcome:

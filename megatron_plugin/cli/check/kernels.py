@@ -18,6 +18,7 @@ from te_backend import (
     TensorwiseScaling,
     begin_step,
 )
+from te_backend.attention import flash4
 from te_backend.attention.choice import FP8, KERNELS
 from te_backend.fp8.recipes import Recipe
 from te_backend.ops import activation, cast, cross_entropy, norm, rope, scale_update, sum_parts
@@ -180,41 +181,40 @@ def _router(draw: Draw) -> Results:
         yield from (weights, router.router_backward(draw(ROWS, 96), logits, chosen, kind))
 
 
-def _packed_attention(kernel: str, draw: Draw) -> Results:
-    """Its inputs are views of one tensor, as in Megatron."""
-    layer, inputs = Attention(), draw(256, 1, 8, 128).requires_grad_().split([4, 2, 2], 2)
-    layer._kernels = (kernel,)
-    packing = Packing(torch.tensor([0, 100, 101, 256], device=inputs[0].device))
+def _attend(
+    layer: Attention, kernel: str | None, draw: Draw, packing: Packing | None = None
+) -> Results:
+    """It must run on `kernel`, if one is named."""
+    if packing is None:
+        inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
+    else:  # views of one tensor, as in Megatron
+        inputs = [*draw(256, 1, 8, 128).requires_grad_().split([4, 2, 2], 2)]
     yield (output := layer(*inputs, packing=packing))
     yield from torch.autograd.grad(output, inputs, draw(*output.shape))
-    if output.is_cuda and layer.kernel != kernel:
-        raise RuntimeError(f"packed attention fell back from {kernel} to the {layer.kernel} kernel")
+    if kernel not in (None, layer.kernel):
+        raise RuntimeError(f"attention fell back from {kernel} to the {layer.kernel} kernel")
 
 
 def _attention(draw: Draw) -> Results:
     """The plain case goes through torch. A window builds a graph through cuDNN's frontend."""
     for layer in (Attention(), Attention(window=(100, 0))):
-        inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
-        yield (output := layer(*inputs))
-        yield from torch.autograd.grad(output, inputs, draw(*output.shape))
-        if output.is_cuda and layer.kernel != "cudnn":
-            raise RuntimeError(f"attention fell back from cuDNN to the {layer.kernel} kernel")
+        yield from _attend(layer, "cudnn" if draw(0).is_cuda else None, draw)
 
 
 def _soft_capped_attention(draw: Draw) -> Results:
-    """Even at this size it takes FlashAttention-4, where that is installed."""
-    inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
-    yield (output := Attention(softcap=50.0)(*inputs))
-    yield from torch.autograd.grad(output, inputs, draw(*output.shape))
+    """Even at this size it takes FlashAttention-4, where that is installed and runs."""
+    has_flash4 = flash4.is_installed() and runs_hopper_kernels(draw(0).get_device())
+    return _attend(Attention(softcap=50.0), "flash4" if has_flash4 else None, draw)
 
 
 def _fp8_attention(draw: Draw) -> Results:
-    layer = Attention(fp8=True)
-    inputs = [draw(256, 2, heads, 128).requires_grad_() for heads in (4, 2, 2)]
-    yield (output := layer(*inputs))
-    yield from torch.autograd.grad(output, inputs, draw(*output.shape))
-    if layer.kernel != FP8:
-        raise RuntimeError(f"FP8 attention fell back to the {layer.kernel} kernel")
+    return _attend(Attention(fp8=True), FP8, draw)
+
+
+def _packed_attention(kernel: str, draw: Draw) -> Results:
+    layer, sums = Attention(), torch.tensor([0, 100, 101, 256], device=draw(0).device)
+    layer._kernels = (kernel,)
+    return _attend(layer, kernel if sums.is_cuda else None, draw, Packing(sums))
 
 
 CASES: dict[str, tuple[Callable[[Draw], Results], float]] = {

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 LAYERS, VOCABULARY, MICROBATCHES = 2, 1024, 2
-STEPS, WARM_UP = 6, 3
+COMPARED = 6  # steps; later ones only serve the timing
+# The steps before the timed ones, and those. On a GPU, the output layer's GEMMs run once in each
+# microbatch, and so are the last to settle on an algorithm, in the ninth step.
+STEPS = {"cuda": (10, 11), "cpu": (3, 3)}
 
 
 def form_groups(tp: int, timeout: int) -> None:
@@ -93,7 +96,7 @@ def build(
 def train(
     model: "GPTModel", flags: Namespace, device: torch.device, overlaps_ddp: bool = False
 ) -> dict[str, Any]:
-    """Each step's loss and gradient norm, and the slowest rank's median time."""
+    """The first steps' losses and gradient norms, and the slowest rank's time for a step."""
     from megatron.core import parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -112,7 +115,9 @@ def train(
     adam = OptimizerConfig(lr=rate, bf16=True, params_dtype=torch.bfloat16, **sharded)
     optimizer = get_megatron_optimizer(adam, [ddp], use_gloo_process_groups=False)
     generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
-    data = torch.randint(VOCABULARY, (STEPS, MICROBATCHES, 1, tokens + 1), generator=generator)
+    warm_up, timed = STEPS[device.type]
+    shape = (warm_up + timed, MICROBATCHES, 1, tokens + 1)
+    data = torch.randint(VOCABULARY, shape, generator=generator)
     positions = torch.arange(tokens, device=device)[None]
 
     def forward(
@@ -141,9 +146,16 @@ def train(
         dist.all_reduce(loss)
         losses.append(loss.item() / dist.get_world_size())  # it waits for the whole step
         seconds.append(time.perf_counter() - start)
-    step = torch.tensor(statistics.median(seconds[WARM_UP:]), device=device)
-    dist.all_reduce(step, dist.ReduceOp.MAX)
-    return {"loss": losses, "gradient_norm": norms, "step_seconds": step.item()}
+    timing = _timing(seconds[warm_up:], device)
+    return {"loss": losses[:COMPARED], "gradient_norm": norms[:COMPARED], **timing}
+
+
+def _timing(seconds: list[float], device: torch.device) -> dict[str, float]:
+    """The median, and the quartiles' distance as a share of it. Each is the worst rank's."""
+    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+    worst = torch.tensor([median, (high - low) / median], device=device)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    return dict(zip(("step_seconds", "step_spread"), worst.tolist(), strict=True))
 
 
 def why_unsound(run: dict[str, Any]) -> str | None:

@@ -149,7 +149,7 @@ class _Plan:
             facts["groups"].append({"ranks": [*range(first, first + tp)], "shares_a_card": shares})
         if not on_gpus or machine.shares_a_card(machines):
             why = "Ranks share a GPU" if on_gpus else "The ranks run on CPUs"
-            facts["notes"].append(f"{why}, so these timings show no overlap gain.")
+            facts["notes"].append(f"{why}, so these timings show no overlap gain, or any other.")
 
     def _connect(self, machines: list[machine.Machine]) -> Outcome:
         session, device, tp = self._session, self._device, self._flags.tp

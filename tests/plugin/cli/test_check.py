@@ -9,10 +9,11 @@ import pytest
 import torch
 from support.jobs import DATA, preloaded_python, python
 
-from megatron_plugin.cli.check import kernels, machine, schedules
+from megatron_plugin.cli.check import kernels, machine, model, schedules
 from megatron_plugin.cli.check.outcome import within
 from megatron_plugin.cli.check.report import name_ranks
-from te_backend.ops import norm
+from te_backend.attention import choice, flash4
+from te_backend.ops import gemm_plan, gemm_trial, norm
 
 ON_GPU = torch.cuda.is_available()
 SMALL = ("--tokens", 256, "--hidden-size", 256, "--no-te") if ON_GPU else ("--tokens", 32)
@@ -199,6 +200,19 @@ def test_a_wrong_kernel_fails(monkeypatch, device, form):
 
     monkeypatch.setattr(norm, "norm_forward", wrong_at_first)
     assert kernels.compare("norm", torch.device(device)).status == "failed"
+
+
+def test_soft_capping_that_passes_an_installed_flash4_by_fails(monkeypatch, device):
+    monkeypatch.setattr(kernels, "runs_hopper_kernels", lambda _: True)
+    monkeypatch.setattr(flash4, "is_installed", lambda: True)
+    monkeypatch.setitem(choice.KERNELS, "flash4", flash4.KERNEL._replace(objection=lambda *_: "no"))
+    with pytest.raises(RuntimeError, match="fell back from flash4"):
+        kernels.compare("soft-capped attention", torch.device(device))
+
+
+def test_every_gemm_has_settled_on_an_algorithm_before_a_step_is_timed():
+    calls = gemm_plan.USES_BEFORE_TUNING + gemm_trial.FINALISTS * gemm_trial.ROUNDS
+    assert (model.STEPS["cuda"][0] - 1) * model.MICROBATCHES > calls
 
 
 def test_nan_is_never_within_a_bound():

@@ -21,11 +21,12 @@ from megatron_plugin.cli.check.outcome import Outcome
 
 CPU = torch.device("cpu")
 FLAGS = dict(tp=1, tokens=32, hidden_size=64, recipe="bf16", bootstrap="mpi", timeout=60)
-OURS = {"loss": [7.0, 6.5], "step_seconds": 0.2}
+OURS = {"loss": [7.0, 6.5], "step_seconds": 0.2, "step_spread": 0.01}
 PRELUDE = """
 import json, os, pathlib, signal, sys, time
 order = json.loads(sys.argv[1])
 run = {"loss": [7.0, 6.4], "gradient_norm": [1, 1], "step_seconds": 0.25, "te_version": "2.21"}
+run["step_spread"] = 0.02
 def finish(): pathlib.Path(order["result"]).write_text(json.dumps(run))
 """
 CRASHES = """
@@ -70,6 +71,12 @@ def test_tes_step_is_set_against_ours_in_a_process_that_selects_neither_us_nor_m
     [outcome] = time_with(seen)
     assert outcome.status == "measured" and outcome.figures["seen"] == ["NVTE_FUSED_ATTN"]
     assert outcome.detail.startswith("250.0 ms a step on TE 2.21, 200.0 here, 1.25x")
+    assert "rough" not in outcome.detail
+
+
+def test_uneven_steps_are_pointed_out(time_with):
+    [outcome] = time_with("run['step_spread'] = 0.4; finish()")
+    assert outcome.status == "measured" and "steps vary by 40%" in outcome.detail
 
 
 @pytest.mark.parametrize(
