@@ -4,9 +4,11 @@
 A kernel's bytes are what it must read and write once. A pass that measures amax counts its read.
 Calls rotate over several inputs, so that none is found in the cache, and are replayed in a graph.
 With --held-sms N it gives what each loses while other kernels hold N SMs: see held_sms.py.
+A second table then has the norms' backward at several widths, and attention.
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -15,9 +17,10 @@ import clock
 import held_sms
 import torch
 
+from te_backend import Attention
 from te_backend.ops import latent_rope
 from te_backend.ops.activation import Activation, Function, activation_backward, activation_forward
-from te_backend.ops.cast import cast
+from te_backend.ops.cast import cast, sum_rows
 from te_backend.ops.cross_entropy import cross_entropy_backward, softmax_statistics
 from te_backend.ops.dropout import Dropout, bias_dropout_add
 from te_backend.ops.norm import Norm, norm_backward, norm_forward, norm_rebuild
@@ -30,9 +33,11 @@ from te_backend.optimizer import FusedAdam, l2_norm, scale
 if clock.ON_GPU:
     TOKENS, HIDDEN, FFN, VOCABULARY, GROUPS, QUERIES, WIDTH = 8192, 4096, 14336, 128256, 8, 4, 128
     INPUT_SETS, COPIED = 4, 1 << 29
+    NORM_WIDTHS = (768, 2048, 4096, 7168, 16384)
 else:
     TOKENS, HIDDEN, FFN, VOCABULARY, GROUPS, QUERIES, WIDTH = 16, 32, 64, 128, 1, 2, 16
     INPUT_SETS, COPIED = 1, 1 << 16
+    NORM_WIDTHS = (HIDDEN,)
 SWIGLU = Activation(Function.SILU, gated=True)
 
 
@@ -166,14 +171,45 @@ def other_kernels():
     )
 
 
+def norm_gradients():
+    """Each norm's whole backward, with the sums of its parameters' gradients."""
+
+    def backward(total: torch.Tensor, *arguments: object) -> torch.Tensor:
+        grad_input, *partial_sums = norm_backward(*arguments)
+        for each in partial_sums:
+            if each is not None:
+                sum_rows(each, total, accumulate=True)
+        return grad_input
+
+    for width, name in itertools.product(NORM_WIDTHS, ("RMSNorm", "LayerNorm")):
+        norm = Norm(random(width), random(width) if name == "LayerNorm" else None, 1e-5, False)
+        x, grad, addend = (random(TOKENS, width) for _ in range(3))
+        total, (_, kept) = torch.zeros(width, device=x.device), norm_forward(x, norm, PLAIN)
+        call = partial(backward, total, grad, kept, norm, addend)
+        yield f"{name} backward, {width:,} features", 4 * x.nbytes, call
+
+
+def attention_kernels():
+    """Causal, forward and backward."""
+
+    def both_passes(layer: Attention, heads: list[torch.Tensor], grad: torch.Tensor) -> object:
+        return torch.autograd.grad(layer(*heads), heads, grad)
+
+    for name, fp8 in (("attention in BF16", False), ("attention in FP8", True)):
+        counts = (GROUPS * QUERIES, GROUPS, GROUPS)
+        heads = [random(TOKENS, 1, count, WIDTH).requires_grad_() for count in counts]
+        grad = random(TOKENS, 1, counts[0] * WIDTH)
+        yield name, partial(both_passes, Attention(fp8=fp8), heads, grad)
+
+
 def share_of(copy_rate: float, run: Callable[[], object], size: int) -> str:
     time = median_seconds(run) / INPUT_SETS
     return f"{size / time / copy_rate:.0%} ({time * 1e6:.0f} µs)"
 
 
-def slowdown(sms: int, run: Callable[[], object], _: int) -> str:
+def slowdown(sms: int, run: Callable[[], object], _: int = 0, calls: int = INPUT_SETS) -> str:
     alone, held = held_sms.alone_and_held(run, sms)
-    return f"{held / alone:.2f}x ({alone / INPUT_SETS * 1e6:.0f} µs)"
+    return f"{held / alone:.2f}x ({alone / calls * 1e6:.0f} µs)"
 
 
 def measure(make_kernels, cell: Callable[..., str]) -> dict[str, str]:
@@ -210,6 +246,12 @@ def main() -> None:
     print("| Kernel |", " | ".join(columns), "|\n" + "|---" * (1 + len(columns)) + "|")
     for name in {**columns["delayed"], **columns["BF16"]}:
         print(f"| {name} |", " | ".join(column.get(name, "") for column in columns.values()), "|")
+    if sms:
+        cells = measure(norm_gradients, cell)
+        cells |= {name: slowdown(sms, call, calls=1) for name, call in attention_kernels()}
+        print(f"\n| Kernel | {sms} SMs held |\n|---|---|")
+        for name, text in cells.items():
+            print(f"| {name} | {text} |")
 
 
 if __name__ == "__main__":

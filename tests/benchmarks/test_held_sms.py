@@ -15,12 +15,12 @@ held_sms = load("held_sms")
     ("script", "names"),
     [
         ("grouped_gemm.py", {"forward", "input gradient", "weight gradient", "blockwise"}),
-        ("kernels.py", {"cast, both layouts", "norm backward", "cross entropy", "Adam"}),
+        ("kernels.py", {"norm", "Adam", "LayerNorm backward, 32 features", "attention in FP8"}),
     ],
 )
 def test_every_kernel_gets_a_slowdown(script, names):
     log = rehearse(FOLDER / script, "--held-sms", 16, CUDA_DEVICE_MAX_CONNECTIONS="32")
-    _, *lines = table(log)
+    lines = [cells for cells in table(log) if cells[0] not in ("Experts", "Kernel")]
     assert names <= {cell for cells in lines for cell in cells}
     assert all(re.search(r"\d\.\d\dx", " ".join(cells)) for cells in lines)
 
