@@ -71,6 +71,15 @@ def one_layer(recipe, tokens, hidden, ffn, width, gated, device):
     assert x.grad.isfinite().all()
 
 
+def tall_norms(device):
+    """Only with many rows does a block of the backward kernel take turns, and prefetch."""
+    for kind, width in ((te_backend.RMSNorm, 4096), (te_backend.LayerNorm, 2056)):
+        norm = kind(width, device=device, dtype=torch.bfloat16)
+        x = torch.randn(1301, width, device=device).bfloat16().requires_grad_()
+        norm(x).sum().backward()
+        assert x.grad.isfinite().all() and norm.weight.grad.isfinite().all()
+
+
 def qk_norms(recipe, tokens, width, kind, device):
     settings = dict(device=device, dtype=torch.bfloat16)
     layer = te_backend.NormLinear(24, 5 * width, recipe=recipe, **settings)
@@ -197,6 +206,7 @@ def small_cases(device):
         experts(recipe, 71, 20, device)
         experts(recipe, 70, 24, device)
     long_experts(delayed, device)
+    tall_norms(device)
     with mock.patch("te_backend.ops.activation.LARGE_INPUT", 0):
         for gated in (False, True):
             one_layer(te_backend.TensorwiseScaling(), 133, 24, 136, 8, gated, device)
