@@ -71,6 +71,13 @@ PARTS = {
             "transformer/moe/token_dispatcher.py", _DISPATCHER_STEPS, ("MoEFlexTokenDispatcher",)
         ),
     ],
+    "all-to-all": [
+        Skipped(
+            "tensor_parallel/mappings.py",
+            ("all_to_all", "forward", "backward"),
+            only_classes=("_AllToAll",),
+        )
+    ],
     "DeepEP dispatcher": [
         Skipped(
             "transformer/moe/token_dispatcher.py",

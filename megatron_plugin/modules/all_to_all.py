@@ -1,25 +1,26 @@
 """The short path through Megatron's `alltoall` dispatcher, for routing that drops no token.
 
-The host must wait for the counts in every layer, so it cannot run ahead, and each of its steps may
-leave the GPU idle. Megatron sums the counts in five ways on the device, and copies four tensors
-back on another stream. Here one table is copied, and the host sums it.
+Megatron sums the counts in five ways on the device, and copies four tensors back on another
+stream. Here one table is copied, and the host sums it.
 
 The collectives are Megatron's, with the same contents and in the same order. So a rank that takes
 this path can work beside one that does not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
-import torch
+from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from megatron_plugin.modules import moe_dispatcher
-from megatron_plugin.modules.fusion import StockFunctions
-from te_backend.layers.moe.permutation import permute_tokens, row_weights, unpermute_rows
+from megatron_plugin.config.known_code import EDITED
+from megatron_plugin.modules import experts, moe_dispatcher
+from megatron_plugin.modules.fusion import StockFunctions, is_stock
+from te_backend.layers.moe.exchange import TokenExchange
+from te_backend.layers.moe.grouped_linear import groups_of
 from te_backend.ops.moe.token_permutation import TokenPermutation
 
 _CALLED = StockFunctions(
@@ -40,7 +41,10 @@ def can_stand_in(layer: MoELayer) -> bool:
         and config.moe_expert_capacity_factor is None
         and config.cuda_graph_impl == "none"
         and not any(map(vars(config).get, _OTHER_WAYS))
+        and "all-to-all" not in EDITED
         and _CALLED.are_in_place()
+        and is_stock(mappings._AllToAll, "forward")
+        and is_stock(mappings._AllToAll, "backward")
     )
 
 
@@ -49,41 +53,17 @@ def compute(
 ) -> Tensor:
     """The routed experts' output. Any `addends` are added in turn, and give it their shape."""
     dispatcher = cast(token_dispatcher.MoEAlltoAllTokenDispatcher, layer.token_dispatcher)
-    group, ranks = dispatcher.ep_group, dispatcher.ep_size
-    rank = dispatcher.local_expert_indices[0] // dispatcher.num_local_experts
-    tokens = x.view(-1, x.shape[-1])
-    by_rank = TokenPermutation.of_choices(routing_map, len(tokens) * layer.config.moe_router_topk)
-    counts = token_dispatcher.gather_from_sequence_parallel_region(
-        by_rank.counts, group=dispatcher.tp_ep_group
-    ).view(ranks, ranks, -1)  # [sender, receiver, the receiver's expert]
-    wait_for_counts = _start_reading(counts)
-
-    # The GPU permutes while the host waits, and then while it launches the exchange.
-    weights, rows = row_weights(probs, by_rank), permute_tokens(tokens, by_rank)
-    chunk_sizes = counts[:, rank].ravel()
-    on_host = wait_for_counts().numpy()
-    sent, received = on_host[rank].sum(1).tolist(), on_host[:, rank].sum(1).tolist()
-    rows = token_dispatcher.all_to_all(group, rows, received, sent)
-    weights = token_dispatcher.all_to_all(group, weights, received, sent)
-
-    per_expert = torch.from_numpy(on_host[:, rank].sum(0))
+    mlp, tokens = cast(TEGroupedMLP, layer.experts), x.view(-1, x.shape[-1])
+    exchange = TokenExchange(
+        TokenPermutation.of_choices(routing_map, len(tokens) * layer.config.moe_router_topk),
+        group=dispatcher.ep_group,
+        counts_group=dispatcher.tp_ep_group,
+        chunk_order=dispatcher.sort_input_by_local_experts,
+    )
+    rows, weights = exchange.dispatch(tokens, probs)
     if len(rows):
-        rows = moe_dispatcher.compute_on_arrivals(layer, rows, weights, chunk_sizes, per_expert)
+        groups = groups_of(rows, exchange.per_expert)
+        rows = experts.fused(mlp, rows, groups, weights.float(), exchange.by_expert)
     else:
-        rows, _ = cast(TEGroupedMLP, layer.experts)(rows, per_expert, weights)
-    rows = token_dispatcher.all_to_all(group, rows, sent, received)
-    return unpermute_rows(rows, by_rank, addends=addends)
-
-
-def _start_reading(values: Tensor) -> Callable[[], Tensor]:
-    """The returned function waits for the copy to the host, but for nothing launched after it."""
-    if not values.is_cuda:
-        return lambda: values
-    copy, arrived = values.to("cpu", non_blocking=True), torch.Event(values.device)
-    arrived.record()
-
-    def wait() -> Tensor:
-        arrived.synchronize()
-        return copy
-
-    return wait
+        rows, _ = mlp(rows, exchange.per_expert, weights)
+    return exchange.combine(rows, addends)

@@ -154,14 +154,6 @@ def compute_after_all_to_all(layer: MoELayer, rows: Tensor, probs: Tensor) -> Te
     sizes = dispatcher.num_global_tokens_per_local_expert.ravel()
     counts = dispatcher.tokens_per_expert
     dispatcher.tokens_per_expert = None  # type: ignore[assignment]
-    return compute_on_arrivals(layer, rows, probs, sizes, counts)
-
-
-def compute_on_arrivals(
-    layer: MoELayer, rows: Tensor, probs: Tensor, sizes: Tensor, counts: Tensor
-) -> Tensor:
-    """`sizes` counts the rows by sender and then by expert, and `counts` by expert alone."""
-    dispatcher = cast(token_dispatcher.MoEAlltoAllTokenDispatcher, layer.token_dispatcher)
     by_expert = TokenPermutation.of_chunks(sizes, dispatcher.sort_input_by_local_experts, len(rows))
     groups = groups_of(rows, counts)
     weights = row_weights(probs[:, None], by_expert).float()

@@ -51,7 +51,7 @@ pathlib.Path(path).write_text(json.dumps({**row, "losses": [5, 4 + is_te / 8], "
         (1, "compute", "LocalDispatcher"),
         (
             8,
-            "compute_on_arrivals",
+            "compute",
             "MoEAlltoAllTokenDispatcher, second permutation folded, counts summed on the host",
         ),
     ],

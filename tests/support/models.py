@@ -323,7 +323,8 @@ class Trainer:
         return torch.stack([self.step() for _ in range(steps)])
 
     def main_grads(self):
-        return {name: p.main_grad.cpu().clone() for name, p in self.model.named_parameters()}
+        learners = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
+        return {name: p.main_grad.cpu().clone() for name, p in learners}
 
 
 def train(model, steps=3, **settings):

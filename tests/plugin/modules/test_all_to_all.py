@@ -28,11 +28,19 @@ LONG = {
     "dropped": dict(moe_expert_capacity_factor=0.6),
     "shared-overlap": dict(SHARED, moe_shared_expert_overlap=True),
 }
+PARTLY_FROZEN = {"experts alone": ["experts"], "with the router": ["experts", "router"]}
 
 
 def hooked(model):
     """A hook on the MoE layer sends it through Megatron's dispatcher."""
     model.decoder.layers[0].mlp.register_forward_hook(lambda *_: None)
+    return model
+
+
+def training_only(model, *parts):
+    """Nothing before the MoE layer learns, so some of the gradients' exchanges fall away."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(any(part in name for part in parts))
     return model
 
 
@@ -51,6 +59,7 @@ def compare(short, long):
 
 def take_both_ways():
     start_megatron(ep=2)
+    from megatron.core.tensor_parallel import mappings
     from megatron.core.transformer.moe import token_dispatcher
 
     found = {
@@ -61,12 +70,17 @@ def take_both_ways():
     found["starved"] = compare(starved[0], hooked(starved[1]))
     mixed = hooked(make_model(**ONE_LAYER)) if dist.get_rank() else make_model(**ONE_LAYER)
     found["mixed"] = compare(mixed, hooked(make_model(**ONE_LAYER)))
+    for name, parts in PARTLY_FROZEN.items():
+        one, other = (training_only(make_model(**ONE_LAYER), *parts) for _ in range(2))
+        found[name] = compare(hooked(one) if dist.get_rank() else one, hooked(other))
     found |= {name: is_short(make_model(**ONE_LAYER | fields)) for name, fields in LONG.items()}
 
     model, unpermute = make_model(**ONE_LAYER), token_dispatcher.unpermute
     before = token_losses(model, batch(0))
     with mock.patch.object(token_dispatcher, "unpermute", lambda *a, **k: 2 * unpermute(*a, **k)):
         found["a patch takes effect"] = not torch.equal(token_losses(model, batch(0)), before)
+    with mock.patch.object(mappings._AllToAll, "backward", lambda *_: None):
+        found["patched collective"] = is_short(model)
     return found
 
 
@@ -75,7 +89,7 @@ def test_the_bits_are_those_of_megatrons_dispatcher():
     for rank, found in enumerate(run_ranks(2, take_both_ways)):
         assert found == {
             **dict.fromkeys([*SHORT, "starved"], (True, False)),
-            "mixed": (rank == 0, False),
-            **dict.fromkeys(LONG, False),
+            **dict.fromkeys(["mixed", *PARTLY_FROZEN], (rank == 0, False)),
+            **dict.fromkeys([*LONG, "patched collective"], False),
             "a patch takes effect": True,
         }
