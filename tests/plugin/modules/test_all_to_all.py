@@ -18,6 +18,9 @@ from support.models import (
 )
 from support.ranks import run_ranks
 
+from te_backend.layers.moe import exchange
+
+ON_GPU = torch.cuda.is_available()
 ONE_LAYER = dict(MOE, num_layers=1)
 SHARED = dict(moe_shared_expert_intermediate_size=32)
 SHORT = {
@@ -52,6 +55,25 @@ def is_short(model):
     return compute.called
 
 
+def reads_of_a_pass(model):
+    """The tables that the short path reads back. On a GPU, any other wait in it raises."""
+    from megatron_plugin.modules import all_to_all
+
+    def strictly(*args, compute=all_to_all.compute):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return compute(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with (
+        mock.patch.object(exchange, "_start_reading", wraps=exchange._start_reading) as read,
+        mock.patch.object(all_to_all, "compute", strictly if ON_GPU else all_to_all.compute),
+    ):
+        token_losses(model, batch(0))
+    return read.call_count
+
+
 def compare(short, long):
     assert_same_training(Trainer(short), Trainer(long), steps=2)
     return is_short(short), is_short(long)
@@ -77,6 +99,7 @@ def take_both_ways():
 
     model, unpermute = make_model(**ONE_LAYER), token_dispatcher.unpermute
     before = token_losses(model, batch(0))
+    found["reads"] = reads_of_a_pass(model)
     with mock.patch.object(token_dispatcher, "unpermute", lambda *a, **k: 2 * unpermute(*a, **k)):
         found["a patch takes effect"] = not torch.equal(token_losses(model, batch(0)), before)
     with mock.patch.object(mappings._AllToAll, "backward", lambda *_: None):
@@ -91,5 +114,6 @@ def test_the_bits_are_those_of_megatrons_dispatcher():
             **dict.fromkeys([*SHORT, "starved"], (True, False)),
             **dict.fromkeys(["mixed", *PARTLY_FROZEN], (rank == 0, False)),
             **dict.fromkeys([*LONG, "patched collective"], False),
+            "reads": 1,
             "a patch takes effect": True,
         }
