@@ -229,7 +229,7 @@ class _CudaTypeNames(torch.overrides.TorchFunctionMode):
     ) -> object:
         result = func(*args, **(kwargs or {}))
         if func is torch.Tensor.type and isinstance(result, str):
-            return result.replace("torch.", "torch.cuda.")
+            return f"torch.cuda.{result.rpartition('.')[2]}"  # The mode may be entered twice.
         return result
 
 
@@ -335,6 +335,12 @@ FEATURE = Feature(
             "core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
             wrap(_with_cuda_type_names),
             _TYPE_NAMES,
+        ),
+        Patch(
+            "core.optimizer.layer_wise_optimizer:LayerWiseDistributedOptimizer.__init__",
+            wrap(_with_cuda_type_names),
+            _TYPE_NAMES,
+            if_missing=IfMissing.SKIP,
         ),
         Patch(
             _CLIP,
