@@ -162,7 +162,18 @@ class TEGroupedLinear(LinearAttributes, EmptyExtraState, te_backend.GroupedLinea
     ) -> None:
         for local in range(1, self.num_groups):
             state_dict.pop(f"{prefix}_extra_state{local}", None)
+        for kind, names in (("weight", self._weight_names), ("bias", self._bias_names)):
+            if names and prefix + kind in state_dict and prefix + names[0] not in state_dict:
+                parts = self._unstacked(state_dict.pop(prefix + kind), prefix + kind)
+                state_dict.update(zip((prefix + name for name in names), parts, strict=True))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _unstacked(self, stacked: Any, key: str) -> tuple[Tensor, ...]:
+        """With `moe_single_grouped_weight` or its twin for biases, TE saves one for all experts."""
+        count = self.num_groups
+        if not stacked.dim() or len(stacked) % count:
+            raise Refusal(f"{key} is {list(stacked.shape)}, which is no stack of {count} experts")
+        return stacked.unbind() if len(stacked) == count else stacked.chunk(count)
 
     def _saved_histories(self, state_dict: dict[str, object], prefix: str) -> Tensor | None:
         saved = super()._saved_histories(state_dict, prefix)

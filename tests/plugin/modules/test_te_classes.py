@@ -364,3 +364,16 @@ def gemms_that_may_be_tuned():
 def test_no_ranks_timings_choose_a_replicated_layers_algorithm():
     found = run_ranks(2, gemms_that_may_be_tuned)[0]
     assert found == {"TELinear": [False] * 3, "TEColumnParallelLinear": [True] * 3}
+
+
+@pytest.mark.parametrize("join", [torch.stack, torch.cat])
+def test_experts_that_te_saved_as_one_parameter_load(join):
+    layer = build("TEGroupedLinear")
+    weights, biases = torch.randn(2, 24, 16), torch.randn(2, 24)
+    state = {key: x for key, x in layer.state_dict().items() if "_extra_state" in key}
+    layer.load_state_dict(dict(state, weight=join([*weights]), bias=join([*biases])))
+    for name, saved in (("weight", weights), ("bias", biases)):
+        found = torch.stack([layer.get_parameter(f"{name}{expert}") for expert in range(2)])
+        assert torch.equal(found.cpu(), saved.to(found.dtype))
+    with pytest.raises(ValueError, match="no stack of 2 experts"):
+        layer.load_state_dict(dict(state, weight=torch.zeros(3, 24, 16)))
