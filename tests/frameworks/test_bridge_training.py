@@ -173,3 +173,19 @@ def test_the_example_teaches_a_model_what_transformers_then_generates(source, tm
     log = preloaded_python(ROOT / "examples" / "finetune.py", *flags.split())
     assert "linear layers compute in FP8" in log
     assert log.count("after:  w50 w51 w52\n") == 4 and "before: w50 w51 w52" not in log
+
+
+def validated_graphs(source, folder):
+    from megatron.bridge.training.config import runtime_config_update
+
+    from megatron_plugin.config.validation import plans_for_gpu
+
+    plans_for_gpu.set(True)
+    job = configured("_pretrain_common", source, folder, "one", "bf16_mixed")
+    job.model.cuda_graph_impl, job.model.use_te_rng_tracker = "transformer_engine", True
+    runtime_config_update(job)
+    return job.model.cuda_graph_impl
+
+
+def test_tes_graphs_of_whole_layers_pass_bridges_checks(source, tmp_path):
+    assert run_ranks(1, validated_graphs, source, tmp_path) == ["local"]

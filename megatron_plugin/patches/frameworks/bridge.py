@@ -8,6 +8,7 @@ from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
 
 from megatron_plugin.config.recipe import building_bf16_layers
+from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules.fusion import wait_for_parameters
 from megatron_plugin.runtime.patching import Original, Patch, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
@@ -114,10 +115,22 @@ def _post_norm_last(original: Original, wrapper: Any, *args: object, **kwargs: o
     return norm(output), bias
 
 
+def _validate_graphs(original: Original, config: Any, **kwargs: object) -> None:
+    """Bridge checks a config again after TE's graphs have become local ones."""
+    if getattr(config, "cuda_graph_impl", None) != "local" or not uses_backend(config):
+        original(config, **kwargs)
+
+
 _NO_NORM = nn.Identity()
 _PEFT = "megatron.bridge.peft"
 
 PATCHES = [
+    Patch(
+        "megatron.bridge.utils.cuda_graph:validate_cuda_graph_configuration",
+        wrap(_validate_graphs),
+        "it allows graphs of whole layers only if they are TE's",
+        everywhere=True,
+    ),
     *(
         Patch(
             f"megatron.bridge.models.{home}:TERowParallelLinearLayerNorm.__init__",
