@@ -140,8 +140,8 @@ def flag_problems(args: Namespace) -> Iterator[str]:
         yield from fp8_param_optimizer_problems(args, is_plain and not args.use_megatron_fsdp)
     if args.use_megatron_fsdp and given("megatron_fsdp_version", 1) != 1:
         yield unsupported("--megatron-fsdp-version 2; leave it out")
-    if args.qk_clip:
-        yield from qk_clip_problems(args, args.use_megatron_fsdp or args.use_torch_fsdp2)
+    if args.use_megatron_fsdp:
+        yield from max_logit_problems_under_fsdp(args)
     if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
         yield (
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
@@ -201,12 +201,11 @@ def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
             yield f"te-backend's Adam does not support {name}={value} (use {' or '.join(allowed)})"
 
 
-def qk_clip_problems(config: OptimizerConfig | Namespace, has_fsdp: bool) -> Iterator[str]:
-    if has_fsdp or (config.use_distributed_optimizer and config.optimizer in ("adam", "sgd")):
-        yield (
-            "Megatron's --qk-clip cannot scale the flat shards of FSDP or of the distributed Adam; "
-            "do without those, or use Muon"
-        )
+def max_logit_problems_under_fsdp(config: TransformerConfig | Namespace) -> Iterator[str]:
+    """Megatron looks for the layers one wrapper too high, and fails in the first step."""
+    if config.qk_clip or config.log_max_attention_logit:
+        name = "qk_clip" if config.qk_clip else "log_max_attention_logit"
+        yield unsupported(f"{name} under Megatron's FSDP; use the distributed optimizer, or FSDP2")
 
 
 def fp8_param_optimizer_problems(
@@ -343,15 +342,12 @@ def _ends_with_experts(config: TransformerConfig) -> bool:
 
 def _unsupported_max_logits(config: TransformerConfig) -> Iterator[str]:
     name = "qk_clip" if config.qk_clip else "log_max_attention_logit"
-    obstacles = {
-        "CUDA graphs": config.cuda_graph_impl != "none",
-        "DSA": config.experimental_attention_variant == "dsa",
-    }
-    if config.qk_clip and not config.multi_latent_attention:  # Megatron would misread the weight.
-        obstacles["tensor parallelism"] = config.tensor_model_parallel_size > 1
-        obstacles["attention_output_gate"] = config.attention_output_gate
-    for obstacle in filter(obstacles.get, obstacles):
-        yield f"{name} with {obstacle} (turn one off)"
+    if config.experimental_attention_variant == "dsa":
+        yield f"{name} with DSA (turn one off)"
+    groups = config.num_query_groups or config.num_attention_heads
+    is_group_split = groups < config.tensor_model_parallel_size
+    if config.qk_clip and is_group_split and not config.multi_latent_attention:
+        yield "qk_clip with fewer query groups than tensor-parallel ranks (use fewer ranks)"
 
 
 def _unsupported_moe_graphs(config: TransformerConfig) -> Iterator[str]:

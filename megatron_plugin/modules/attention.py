@@ -131,7 +131,7 @@ class TEDotProductAttention(te_backend.Attention):
             softcap=getattr(config, "attn_logit_softcapping", None),
             fp8=self.fp8,
         )
-        self.current_max_attn_logits: Tensor | None = None  # Megatron reads and resets it.
+        self._top_logits: Tensor | None = None
         self.config, self.attn_mask_type = config, attn_mask_type
         self.layer_number, self._is_cross = layer_number, attention_type == "cross"
         self.tp_group = getattr(pg_collection, "tp", None)
@@ -269,11 +269,25 @@ class TEDotProductAttention(te_backend.Attention):
         """Whether TE would not read the mask."""
         return "causal" in kind and "padding" not in kind and not self._is_cross
 
+    @property
+    def current_max_attn_logits(self) -> Tensor | None:
+        """Each head's largest in the training passes since Megatron has set this to None."""
+        return self._top_logits
+
+    @current_max_attn_logits.setter
+    def current_max_attn_logits(self, logits: Tensor | None) -> None:
+        if self._top_logits is None or self.config.cuda_graph_impl == "none":
+            self._top_logits = logits
+        elif logits is None:  # Graphs go on writing to the tensor that they were captured with.
+            self._top_logits.zero_()
+        else:
+            self._top_logits.copy_(logits)
+
     def _max_logits(self, query: Tensor) -> Tensor:
         """They start at zero, since Megatron's clipping would take the root of a negative one."""
-        if self.current_max_attn_logits is None:
-            self.current_max_attn_logits = query.new_zeros(query.shape[2], dtype=torch.float32)
-        return self.current_max_attn_logits
+        if self._top_logits is None:
+            self._top_logits = query.new_zeros(query.shape[2], dtype=torch.float32)
+        return self._top_logits
 
     def _read_mask(
         self,

@@ -6,7 +6,6 @@ FP8 weights and the scales from fixed addresses, which are rewritten between rep
 
 import contextlib
 import weakref
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -17,10 +16,9 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import get_all_rng_states
 from megatron.core.transformer import cuda_graphs
 
-from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.patches.targets import BLOCKS
 from megatron_plugin.runtime import compat
-from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
     Feature,
     IfMissing,
@@ -72,16 +70,26 @@ def _runner_init(
         and module.core.weight_cast
         and not name.startswith(left_out)
     ]
+    vars(runner)["attention_layers"] = [
+        module
+        for _, module in named_modules()
+        if isinstance(module, TEDotProductAttention) and module.return_max_logit
+    ]
 
 
 def _fp8_layers(runner: cuda_graphs._CudaGraphRunner) -> list[Linear | GroupedLinear]:
     return vars(runner)["fp8_layers"]
 
 
+def _max_logits(runner: cuda_graphs._CudaGraphRunner) -> list[torch.Tensor]:
+    found = (layer.current_max_attn_logits for layer in vars(runner).get("attention_layers", ()))
+    return [logits for logits in found if logits is not None]
+
+
 def _replay(
     original: Original, runner: cuda_graphs._CudaGraphRunner, *args: object, **kwargs: object
 ) -> object:
-    if not vars(runner).get("fp8_layers"):
+    if not (vars(runner).get("fp8_layers") or vars(runner).get("attention_layers")):
         return original(runner, *args, **kwargs)
     trains = is_training_pass(getattr(runner.base_module, "training", False))
     outdated: list[AmaxHistory] = []  # of inputs, whose step has ended
@@ -104,10 +112,12 @@ def _replay(
             outdated.append(core.histories[0])
     if torch.is_grad_enabled() and trains:
         return original(runner, *args, **kwargs)
-    # Evaluation replays the training graph, whose kernels record amax and read this step's scales.
+    # Evaluation replays the training graph, whose kernels record amax and the largest logits,
+    # and read this step's scales.
     recorded = [
         history.recorded for layer in _fp8_layers(runner) for history in layer.core.histories
     ]
+    recorded += _max_logits(runner)
     with _restored_after([*recorded, *(history.expected for history in outdated)]):
         for history in outdated:
             history.expected.copy_(history.next_expected(history.recorded))
@@ -143,8 +153,14 @@ def _create_cudagraphs(original: Original) -> object:
     for layer in layers:  # The step has ended, but the graphs stand for the passes of later ones.
         layer.core.scale_choice.begin_step()
     rewinds = _same_random_numbers_after() if records.cudagraph_record else contextlib.nullcontext()
-    # `_replay` refreshes all copies, so none need be noted.
-    with rewinds, guarded_pass(), capturing_for_ddp(), refreshed_before_replays({}):
+    logits = [one for runner, *_ in records.cudagraph_record for one in _max_logits(runner)]
+    with (
+        rewinds,
+        _restored_after(logits),
+        guarded_pass(),
+        capturing_for_ddp(),
+        refreshed_before_replays({}),  # `_replay` refreshes all copies, so none need be noted.
+    ):
         result = original()
     for pool in pools:
         pool.recorded.zero_()
@@ -211,18 +227,6 @@ def _block_forward(
     return original(block, *args, **kwargs)
 
 
-def _with_local_graphs(
-    original: Original, args: Namespace, *others: object, **kwargs: object
-) -> Namespace:
-    """TE's graphs and Megatron's own both hold single layers, and take the same list of modules.
-    `args` are the flags, or a config."""
-    asked_for = "none" if getattr(args, "external_cuda_graph", False) else "transformer_engine"
-    if uses_backend(args) and args.cuda_graph_impl == asked_for:
-        args.cuda_graph_impl, args.external_cuda_graph = "local", False
-        notice("cuda_graph_impl='transformer_engine' runs as 'local', on Megatron's own graphs")
-    return original(args, *others, **kwargs)
-
-
 def _initialize_rng_tracker(
     original: Original,
     use_te_rng_tracker: bool = False,
@@ -237,23 +241,11 @@ def _initialize_rng_tracker(
 
 
 _GRAPHS = "core.transformer.cuda_graphs"
-_TE_GRAPHS = "that kind of graph is captured by TE"
 _TE_STATE = "under FP8, per-layer CUDA graphs reach for TE's global state"
 
 FEATURE = Feature(
     "CUDA graphs",
     [
-        Patch(
-            "core.transformer.transformer_config:TransformerConfig.__post_init__",
-            wrap(_with_local_graphs),
-            _TE_GRAPHS,
-        ),
-        Patch(
-            "training.arguments:validate_args",
-            wrap(_with_local_graphs),
-            _TE_GRAPHS,
-            everywhere=True,
-        ),
         Patch(
             "core.tensor_parallel.random:initialize_rng_tracker",
             wrap(_initialize_rng_tracker),

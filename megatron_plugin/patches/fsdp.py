@@ -14,12 +14,11 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
 
-from megatron_plugin.config.validation import uses_backend
+from megatron_plugin.config.validation import max_logit_problems_under_fsdp
 from megatron_plugin.patches.fp8_params import is_float8tensor
 from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
 from megatron_plugin.patches.te_names import any_version
 from megatron_plugin.runtime import compat
-from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import (
     Feature,
     IfMissing,
@@ -29,7 +28,7 @@ from megatron_plugin.runtime.patching import (
     replace_with,
     wrap,
 )
-from megatron_plugin.runtime.refusal import Refusal, unsupported
+from megatron_plugin.runtime.refusal import Refusal, refuse, unsupported
 from te_backend.fp8 import saved_state
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_store import Shard, write_shards
@@ -55,6 +54,8 @@ def _init(
     is_torchs = "Torch" in type(wrapper).__name__
     if is_torchs and any(map(is_float8tensor, module.parameters())):
         raise Refusal(unsupported("fp8_param under torch's FSDP2; turn one off"))
+    if not is_torchs:
+        refuse(max_logit_problems_under_fsdp(config))
     for layer in module.modules():
         if isinstance(layer, CoreOwner):
             layer.core.caches_weight, layer.core.is_fully_sharded = False, True
@@ -176,28 +177,6 @@ def _load_state_dict(
     return original(adapter, state_dict, *args, **kwargs)
 
 
-def _split_only_weights(
-    original: Original,
-    model: nn.Module,
-    model_state_dict: dict[str, object],
-    *args: object,
-    **kwargs: object,
-) -> tuple[object, object]:
-    histories = {key: x for key, x in model_state_dict.items() if saved_state.version_of(key)}
-    others = {key: x for key, x in model_state_dict.items() if key not in histories}
-    split, optimizer_state = original(model, others, *args, **kwargs)
-    return split | histories, optimizer_state
-
-
-def _with_two_down_projections(
-    original: Original, args: Namespace, *others: object, **kwargs: object
-) -> Namespace:
-    if args.use_torch_fsdp2 and getattr(args, "mla_down_proj_fusion", False) and uses_backend(args):
-        args.mla_down_proj_fusion = False
-        notice("mla_down_proj_fusion is turned off: FSDP2 could not save the fused weight")
-    return original(args, *others, **kwargs)
-
-
 def _local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -244,13 +223,6 @@ FEATURES = (
                 f"{_megatrons_adapter()}.load_state_dict",
                 wrap(_load_state_dict),
                 "an FP32 model would resume without its amax histories",
-            ),
-            Patch(
-                "core.transformer.fsdp_dtensor_checkpoint:handle_mla_down_proj_in_state_dict",
-                wrap(_split_only_weights),
-                "it would take the fused down-projection's amax histories for a weight",
-                everywhere=True,
-                if_missing=IfMissing.SKIP,
             ),
             *(
                 Patch(
@@ -317,12 +289,6 @@ FEATURES = (
                 everywhere=True,
             ),
             Patch("training.checkpointing:_load_base_checkpoint", wrap(_load_base), _IN_PLACE),
-            Patch(
-                "training.arguments:validate_args",
-                wrap(_with_two_down_projections),
-                "checkpoints hold MLA's fused weight in two halves, which its shards cut across",
-                everywhere=True,
-            ),
             Patch(
                 "core.dist_checkpointing.optimizer:to_local_if_dtensor",
                 replace_with(_local_shard),

@@ -1,5 +1,6 @@
 """Multi-latent attention."""
 
+from argparse import Namespace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,10 +12,13 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
 from megatron_plugin.checkpoints import mla_down_projection
+from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules import latent_rope
 from megatron_plugin.modules.attention import TEDotProductAttention
 from megatron_plugin.modules.linear import TELinear
+from megatron_plugin.runtime.log import notice
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
+from te_backend.fp8 import saved_state
 
 if TYPE_CHECKING:
     from megatron.core.transformer.multi_latent_attention import FusedMLASelfAttention
@@ -100,6 +104,28 @@ def _prepare_value(
     return original(parallel_attention, query, value, None if is_ours else packed_seq_params)
 
 
+def _split_only_weights(
+    original: Original,
+    model: nn.Module,
+    model_state_dict: dict[str, object],
+    *args: object,
+    **kwargs: object,
+) -> tuple[object, object]:
+    histories = {key: x for key, x in model_state_dict.items() if saved_state.version_of(key)}
+    others = {key: x for key, x in model_state_dict.items() if key not in histories}
+    split, optimizer_state = original(model, others, *args, **kwargs)
+    return split | histories, optimizer_state
+
+
+def _with_two_down_projections(
+    original: Original, args: Namespace, *others: object, **kwargs: object
+) -> Namespace:
+    if args.use_torch_fsdp2 and getattr(args, "mla_down_proj_fusion", False) and uses_backend(args):
+        args.mla_down_proj_fusion = False
+        notice("mla_down_proj_fusion is turned off: FSDP2 could not save the fused weight")
+    return original(args, *others, **kwargs)
+
+
 _MLA = "core.transformer.multi_latent_attention"
 _ROPE = "our fused blocks must give the bits of the single layers, and Triton needs a GPU"
 
@@ -133,6 +159,19 @@ FEATURE = Feature(
             wrap(mla_down_projection.load),
             "a strict load would not know the two keys under which it saves `_extra_state`",
             if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            "core.transformer.fsdp_dtensor_checkpoint:handle_mla_down_proj_in_state_dict",
+            wrap(_split_only_weights),
+            "Megatron's FSDP would take the fused down-projection's amax histories for a weight",
+            everywhere=True,
+            if_missing=IfMissing.SKIP,
+        ),
+        Patch(
+            "training.arguments:validate_args",
+            wrap(_with_two_down_projections),
+            "checkpoints hold MLA's fused weight in two halves, which FSDP2's shards cut across",
+            everywhere=True,
         ),
         Patch(
             f"{_MLA}:fused_apply_mla_rope_for_q", replace_with(latent_rope.rotate_queries), _ROPE

@@ -1,19 +1,12 @@
 """Adam, the gradient norm and clipping, which Megatron takes from TE or Apex."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
-from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
 from torch import Tensor
 
-from megatron_plugin.config.validation import qk_clip_problems
-from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
-from megatron_plugin.runtime.refusal import refuse
+from megatron_plugin.runtime.patching import Feature, IfMissing, Patch, replace_with
 from te_backend import optimizer
-
-if TYPE_CHECKING:
-    from megatron.core.transformer.module import MegatronModule
 
 TensorLists = Sequence[Sequence[Tensor]]
 
@@ -30,31 +23,12 @@ def multi_tensor_scale(
     optimizer.scale(tensor_lists[0], tensor_lists[1], scale)
 
 
-def _get_megatron_optimizer(
-    original: Original,
-    config: OptimizerConfig,
-    model_chunks: "Sequence[MegatronModule]",
-    *args: object,
-    **kwargs: object,
-) -> MegatronOptimizer:
-    for chunk in model_chunks[:1]:
-        if getattr(getattr(chunk, "config", None), "qk_clip", False):
-            refuse(qk_clip_problems(config, has_fsdp="FullySharded" in type(chunk).__name__))
-    return original(config, model_chunks, *args, **kwargs)
-
-
 _ADAM = "without TE or Apex, Adam is unfused and the distributed optimizer resumes wrongly"
 _NORMS = "without TE or Apex, gradient norm and clipping go tensor by tensor"
 
 FEATURE = Feature(
     "Megatron's optimizers",
     [
-        Patch(
-            "core.optimizer:get_megatron_optimizer",
-            wrap(_get_megatron_optimizer),
-            "qk_clip would fail only at the first step that clips",
-            everywhere=True,
-        ),
         *(
             Patch(f"core.optimizer{target}", replace_with(value), _ADAM)
             for target, value in {

@@ -25,6 +25,25 @@ TINY = """
     --lr 3e-3 --tokenizer-type NullTokenizer --vocab-size 256 --log-interval 1
     --eval-iters 1 --eval-interval 3 --num-workers 0
 """
+# Megatron takes Muon from an optional package. torch's own serves as well here.
+WITH_TORCHS_MUON = """
+import torch
+from megatron.core import optimizer
+from megatron_plugin.cli import main
+
+def make_state(muon, config=None):
+    for weight in (weight for group in muon.param_groups for weight in group["params"]):
+        muon.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+
+optimizer.HAVE_EMERGING_OPTIMIZERS = True
+vars(optimizer._EMERGING_OPTIMIZERS["muon"]).update(
+    optimizer_cls=torch.optim.Muon,
+    config_to_cls=None,
+    config_to_kwargs=lambda *_: {},
+    init_state_fn=make_state,
+)
+main()
+"""
 # NCCL refuses two ranks on one GPU of one host, so each claims a host of its own.
 SHARE_THE_GPU = 'NCCL_HOSTID="rank${RANK:-$OMPI_COMM_WORLD_RANK}" LOCAL_RANK=0 exec "$@"'
 # Its own time limit ends the ranks too, which killing mpirun would not.

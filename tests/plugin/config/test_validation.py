@@ -44,7 +44,6 @@ def announce(config):
         (dict(fp4="e2m1"), "fp4='e2m1' .set it to None.*nearest .*'blockwise'"),
         (dict(use_kitchen=True, flash_decode=True), "(?s)use_kitchen=True.*flash_decode"),
         (dict(num_moe_experts=2, moe_mlp_glu_interleave_size=32), "moe_mlp_glu_interleave_size=32"),
-        (dict(qk_clip=True, attention_output_gate=True), "qk_clip with attention_output_gate"),
         (dict(rmsnorm_impl="liger"), "rmsnorm_impl='liger'"),
     ],
 )

@@ -66,7 +66,10 @@ def max_logits_by_hand(model, seeds):
 
 
 @pytest.mark.every_release
-@pytest.mark.parametrize("fields", [LLAMA, MLA], ids=["gqa", "mla"])
+@pytest.mark.parametrize(
+    "fields", [LLAMA, dict(LLAMA, attention_output_gate=True), MLA], ids=["gqa", "gated", "mla"]
+)
+@torch.compiler.set_stance("force_eager")  # Megatron compiles the gate, which takes long.
 def test_clipping_brings_the_top_logit_down_to_the_threshold(megatron, fields):
     from megatron.core.optimizer.qk_clip import clip_qk
 
@@ -98,5 +101,3 @@ def test_a_clipped_and_capped_job_in_fp8_resumes_exactly(tmp_path):
     logs = pretrain(flags), pretrain(f"{flags} --load {tmp_path} --ckpt-step 3")
     whole, resumed = (re.findall(r"lm loss: .*grad norm: \S+", log) for log in logs)
     assert len(resumed) == 3 and whole[3:] == resumed
-    refusal = pretrain(f"{flags} --use-distributed-optimizer", check=False)
-    assert "--qk-clip cannot scale the flat shards" in refusal

@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 from support import checkpoints
-from support.jobs import TINY, losses, preloaded_python, pretrain
+from support.jobs import TINY, WITH_TORCHS_MUON, losses, preloaded_python, pretrain
 from support.models import (
     FP8,
     FP32,
@@ -321,27 +321,6 @@ def test_pretrain_resumes_exactly(tmp_path):
     whole = losses(pretrain(flags))
     again = losses(pretrain(f"{flags} --load {tmp_path} --ckpt-step 3"))
     assert whole[6] < whole[1] and again == {step: whole[step] for step in (4, 5, 6)}
-
-
-# Megatron takes Muon from an optional package. torch's own serves as well here.
-WITH_TORCHS_MUON = """
-import torch
-from megatron.core import optimizer
-from megatron_plugin.cli import main
-
-def make_state(muon, config=None):
-    for weight in (weight for group in muon.param_groups for weight in group["params"]):
-        muon.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-
-optimizer.HAVE_EMERGING_OPTIMIZERS = True
-vars(optimizer._EMERGING_OPTIMIZERS["muon"]).update(
-    optimizer_cls=torch.optim.Muon,
-    config_to_cls=None,
-    config_to_kwargs=lambda *_: {},
-    init_state_fn=make_state,
-)
-main()
-"""
 
 
 def test_muon_gathers_whole_weights_to_the_same_bits_and_resumes_exactly(tmp_path):

@@ -225,3 +225,25 @@ def with_dropout():
 @pytest.mark.gpu
 def test_they_draw_eagers_dropout_masks():
     run_ranks(1, with_dropout)
+
+
+def with_tes_helper():
+    from megatron.core.transformer.cuda_graphs import TECudaGraphHelper
+
+    start()
+    expected = outcome(Trainer(make_model(**LLAMA)))
+    enter_capture_stream()
+    trainer = Trainer(model := make_model(**LLAMA, **graphs_of([])))
+    helper = TECudaGraphHelper([trainer.ddp], model.config, 32, 2, [trainer.optimizer])
+    trainer.step()
+    assert not helper.graphs_created()
+    helper.create_cudagraphs()
+    helper.cuda_graph_set_manual_hooks()
+    assert all(torch.equal(*pair) for pair in zip(outcome(trainer), expected, strict=True))
+    assert helper.graphs_created() and len(captured(model)) == 2
+    helper.delete_cuda_graphs()
+    assert not helper.graphs_created() and not captured(model)
+
+
+def test_a_loop_that_was_written_for_tes_graphs_runs_on_them():
+    run_ranks(1, with_tes_helper)

@@ -133,11 +133,6 @@ def test_pairs_of_which_one_would_be_lost_are_refused(fields, problem):
     assert any(problem in found for found in config_problems(config))
 
 
-def test_qk_clip_is_refused_with_the_distributed_adam_in_the_core_api_too():
-    with pytest.raises(ValueError, match="cannot scale the flat shards"):
-        Trainer(make_model(**LLAMA, qk_clip=True), use_distributed_optimizer=True)
-
-
 @pytest.mark.every_release
 def test_latent_experts_train_as_on_plain_torch():
     fields = dict(EXPERTS, **FP32, moe_latent_size=24, num_layers=1, init_method_std=0.1)
