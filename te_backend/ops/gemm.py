@@ -35,7 +35,8 @@ Matrix = Tensor | Fp8Matrix | Fp8Rows
 
 # Fast accumulation drops low bits at every step, so its error grows with the length of the sum.
 LONGEST_FAST_SUM = 16384
-# Longer FP32 sums go to the tuner, which may split them along K.
+# Up to here, an FP32 GEMM that does not split K loses no more than a launch takes: under 5 us on an
+# H200, for 16 to 8,192 rows and 8 to 4,096 features. It loses up to 12 us at 128, and 290 at 4,096.
 LONGEST_UNDIVIDED_SUM = 64
 EMULATION = (
     "blockwise FP8 GEMMs are emulated in BF16, which is slower than training without FP8: "
@@ -231,8 +232,8 @@ batch_invariance.on_change.append(_plan.cache_clear)
 
 def _sums_rows_alike(a: Layout) -> bool:
     """Whether a row's result must not depend on the number of rows. An FP32 result shows the order
-    of its sum, so Megatron's chunked MLP would differ from the whole one. For short sums, that is
-    cheap to prevent."""
+    of its sum, so Megatron's chunked MLP would differ from the whole one. That is prevented where
+    it costs next to nothing; only `batch_invariance` promises it for every shape."""
     if batch_invariance.enabled:
         return True
     is_fp32 = isinstance(a, PlainLayout) and a.dtype == torch.float32 and a.by_row
