@@ -64,7 +64,8 @@ class Turn:
         chunks = [x for one in self._arguments if isinstance(one, list) for x in one]
         modules = [x for one in chunks if isinstance(one, torch.nn.Module) for x in one.modules()]
         for owner in [*(p for module in modules for p in module.parameters(False)), *modules]:
-            vars(owner).clear()
+            if not hasattr(owner, "bucket_groups"):  # A DDP is asked for those while it lives.
+                vars(owner).clear()
 
     def __call__(self, *args: object, **kwargs: object) -> tuple:
         iteration = partial(self._train_step, *args, **kwargs)

@@ -66,11 +66,15 @@ def megatrons_switch():
     return batch_invariant_kernels.set_batch_invariant_mode(True)
 
 
+def no_choice_of_attention():
+    """Megatron keeps it in the environment, and refuses a model that chooses otherwise."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("NVTE_")}
+    return mock.patch.dict(os.environ, others, clear=True)
+
+
 @pytest.fixture(autouse=True)
 def own_choice_of_attention():
-    """Older releases keep it in the environment, and refuse a model that chooses otherwise."""
-    others = {name: value for name, value in os.environ.items() if not name.startswith("NVTE_")}
-    with mock.patch.dict(os.environ, others, clear=True):
+    with no_choice_of_attention():
         yield
 
 
@@ -190,7 +194,7 @@ def on_four_ranks():
     start_megatron(tp=4)
     group = torch.distributed.group.WORLD
     parts = torch.randn(4, 7, 16, generator=torch.Generator().manual_seed(0)).to(DEVICE, BF16)
-    with megatrons_switch():
+    with no_choice_of_attention(), megatrons_switch():  # The fork server may have inherited one.
         total = sum_partial(parts[group.rank()].clone(), group, scatter=False).wait()
         assert torch.equal(total, sum(parts.float()).to(BF16))
         fields = invariant(**LLAMA | dict(num_query_groups=4))

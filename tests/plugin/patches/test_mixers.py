@@ -140,8 +140,8 @@ def train_all(folder, tp):
     return found | {"packed mamba, across ranks": (own, norms)}
 
 
-def test_tensor_sequence_and_context_parallelism_match_one_rank(one_rank, tmp_path):
-    expected = train_all(tmp_path, 1)
+def test_tensor_sequence_and_context_parallelism_match_one_rank(tmp_path):
+    [expected] = run_ranks(1, train_all, tmp_path, 1)  # Forked ranks never use the packages.
     for name, found in run_ranks(2, train_all, tmp_path, 2)[0].items():
         assert error(found[0], expected[name][0]) < 1e-4, name
         assert error(found[1], expected[name][1]) < 1e-4, name
