@@ -16,6 +16,7 @@ MOST_TABLES = 4  # for each embedding; under context parallelism every length ha
 Angles = Tensor | tuple[Tensor, float]  # YaRN gives its scale too.
 
 
+@torch.compiler.disable
 def get_cached_cos_sin(
     self: RotaryEmbedding,
     seq_len: int,

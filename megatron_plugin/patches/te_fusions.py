@@ -1,6 +1,7 @@
 """Settings that only choose one of TE's fusions. The model and its checkpoints are the same
 without them, and our own blocks fuse that work unasked."""
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
 from megatron_plugin.config.validation import uses_backend
@@ -33,8 +34,12 @@ def _config_post_init(original: Original, config: TransformerConfig) -> None:
 
 
 def _off_under_the_backend(default: bool) -> property:
+    @torch.compiler.disable  # Dynamo takes `vars(config)[name]` for the property, and recurses.
+    def given(config: TransformerConfig) -> bool:
+        return vars(config).get(FIELDS[0], default)
+
     def get(config: TransformerConfig) -> bool:
-        return vars(config).get(FIELDS[0], default) and not uses_backend(config)
+        return not uses_backend(config) and given(config)
 
     return property(get, lambda config, value: vars(config).update({FIELDS[0]: value}))
 

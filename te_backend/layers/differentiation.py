@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 Grads = tuple[torch.Tensor | None, ...]
 
@@ -14,9 +15,16 @@ class DirectFunction(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
+        if is_dynamo_compiling():  # After a graph break, Dynamo starts anew in this frame.
+            return _apply_uncompiled(cls, *args)
         if torch._C._are_functorch_transforms_active():  # torch says why they cannot run
             return super().apply(*args)
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
+@torch.compiler.disable
+def _apply_uncompiled(function: type[DirectFunction], *args: Any) -> Any:
+    return function.apply(*args)
 
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:

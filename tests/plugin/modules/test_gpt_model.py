@@ -11,6 +11,7 @@ from support.models import (
     FP32,
     GPT,
     LLAMA,
+    MLA,
     PRECISIONS,
     STOCK,
     YARN,
@@ -173,6 +174,21 @@ def test_opt_ins_change_gradients_a_little(recipe, options):
 def test_settings_that_change_no_bit(fields):
     plain = dict(LLAMA, **FP8["delayed"])
     assert_same_training(Trainer(make_model(**plain)), Trainer(make_model(**plain, **fields)))
+
+
+@pytest.mark.parametrize("fields", [GPT, MLA], ids=["gpt", "mla"])
+def test_a_model_that_is_compiled_whole_trains_like_the_eager_one(fields):
+    def compiled_losses(run, tokens):
+        return token_losses(torch.compile(run, backend="eager"), tokens)
+
+    torch.compiler.reset()
+    fields = dict(fields, **FP32, num_layers=1)
+    compiled, eager = (
+        Trainer(make_model(**fields), forward=forward, use_distributed_optimizer=True)
+        for forward in (compiled_losses, token_losses)
+    )
+    assert error(compiled.gradients(), eager.gradients()) < 1e-5
+    assert max(map(error, compiled.main_grads().values(), eager.main_grads().values())) < 1e-4
 
 
 def test_megatrons_fp8_input_store_is_the_fc1_option():
