@@ -8,7 +8,7 @@ from megatron.core.distributed import DistributedDataParallel
 
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
 from te_backend.fp8 import buffer_guard
-from te_backend.layers.backward_hooks import around_backward
+from te_backend.layers.backward_hooks import AtEnd, around_backward
 
 _DDP = "core.distributed.distributed_data_parallel:DistributedDataParallel"
 
@@ -32,8 +32,13 @@ def _forward(original: Original, *args: object, **kwargs: object) -> object:
     if not torch.is_grad_enabled():
         return original(*args, **kwargs)
     outputs = _guarded(original, *args, **kwargs)
-    around_backward(outputs, before=buffer_guard.begin_pass, after=buffer_guard.end_pass)
+    around_backward(outputs, _begin_backward)
     return outputs
+
+
+def _begin_backward() -> AtEnd:
+    buffer_guard.begin_pass()
+    return buffer_guard.end_pass
 
 
 def _guarded(original: Original, *args: object, **kwargs: object) -> object:

@@ -11,58 +11,97 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from te_backend.fp8.delayed import share_recorded
-from te_backend.layers.backward_hooks import around_backward
+from te_backend.layers.backward_hooks import AtEnd, around_backward
 from te_backend.layers.core import LinearCore
 from te_backend.parallel.collectives import group_size
 
-# Ordered alike on all ranks. A core may lead back to its model, which must stay free to go.
-_waiting = weakref.WeakKeyDictionary[nn.Module, list["weakref.ref[LinearCore]"]]()
+
+class _OpenStep:
+    def __init__(self, cores: Sequence[LinearCore]) -> None:
+        # A core may lead back to its model, which must stay free to go.
+        self._cores = [*map(weakref.ref, cores)]
+        self.is_shared = False
+        self.optimizer_id: int | None = None  # of the first that has begun to step
+
+    def cores(self) -> list[LinearCore]:
+        return [core for reference in self._cores if (core := reference()) is not None]
+
+    def share(self) -> None:
+        self.is_shared = True
+        share_recorded(history for core in self.cores() for history in core.histories)
+
+
+_steps = weakref.WeakKeyDictionary[nn.Module, _OpenStep]()  # in the same order on all ranks
+_will_average = weakref.WeakSet[DistributedDataParallel]()  # in their next backward pass
 
 
 def share_when_ranks_meet(model: nn.Module, cores: Sequence[LinearCore]) -> None:
-    """It replaces the model's earlier request, so an empty `cores` withdraws that."""
-    _waiting.pop(model, None)
+    """It replaces the model's earlier request."""
+    _steps.pop(model, None)
     if shared := [c for c in cores if c.histories and group_size(c.histories[0].group) > 1]:
         _install_hooks()
-        _waiting[model] = [*map(weakref.ref, shared)]
+        _steps[model] = _OpenStep(shared)
+
+
+def withdraw(cores: Sequence[LinearCore]) -> None:
+    for model in [model for model, step in _steps.items() if {*step.cores()} <= {*cores}]:
+        del _steps[model]
 
 
 @functools.cache
 def _install_hooks() -> None:
-    register_optimizer_step_pre_hook(_before_optimizer_step)
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_optimizer_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
     original = DistributedDataParallel._post_forward
 
     @torch.compiler.disable
     def post_forward(ddp: DistributedDataParallel, *args: Any) -> object:
         outputs = original(ddp, *args)
-        if _waiting and ddp.require_backward_grad_sync:
-            around_backward(outputs, after=functools.partial(_after_grad_sync, ddp))
+        if _steps and ddp.require_backward_grad_sync and torch.is_grad_enabled():
+            _will_average.add(ddp)
+            around_backward(outputs, functools.partial(_begin_backward, ddp))
         return outputs
 
     DistributedDataParallel._post_forward = post_forward  # type: ignore[method-assign]
 
 
-def _after_grad_sync(ddp: DistributedDataParallel) -> None:
-    for model in _models_with(ddp.parameters()):
-        _share(_waiting[model])
+def _begin_backward(ddp: DistributedDataParallel) -> AtEnd | None:
+    """DDP averages once for any number of forward passes, and never in `torch.autograd.grad`."""
+    if ddp not in _will_average or not torch.autograd._is_checkpoint_valid():
+        return None
+    _will_average.remove(ddp)
+    return functools.partial(_after_averaging, ddp)
 
 
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Only the first counts, since ZeRO's inner optimizer has other weights on each rank."""
-    if _waiting:
-        for model in _models_with(p for group in optimizer.param_groups for p in group["params"]):
-            _share(_waiting.pop(model))
+def _after_averaging(ddp: DistributedDataParallel) -> None:
+    for step in _steps_of(ddp.parameters()):
+        step.share()
 
 
-def _models_with(parameters: Iterable[Tensor]) -> list[nn.Module]:
+def _before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
+    """Only the outermost counts, since ZeRO's inner optimizer has other weights on each rank."""
+    if any(not step.is_shared for step in _steps.values()):
+        for step in _steps_of(p for group in optimizer.param_groups for p in group["params"]):
+            step.optimizer_id = step.optimizer_id or id(optimizer)
+
+
+def _after_optimizer_step(optimizer: Optimizer, *_: object) -> None:
+    """Not before it, since a closure runs its passes inside the step."""
+    for step in [*_steps.values()]:
+        if step.optimizer_id == id(optimizer) and not step.is_shared:
+            step.share()
+
+
+def _steps_of(parameters: Iterable[Tensor]) -> list[_OpenStep]:
     """One rank may train another model by itself, and that must start no collective."""
     given = {*map(id, parameters)}
-    return [model for model in _waiting if not given.isdisjoint(map(id, model.parameters()))]
-
-
-def _share(references: Sequence["weakref.ref[LinearCore]"]) -> None:
-    cores = filter(None, (reference() for reference in references))
-    share_recorded(history for core in cores for history in core.histories)
+    return [
+        step for model, step in _steps.items() if not given.isdisjoint(map(id, model.parameters()))
+    ]

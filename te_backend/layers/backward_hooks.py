@@ -4,22 +4,22 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.nn.parallel.distributed import _find_tensors
+
+AtEnd = Callable[[], None]
 
 
-def around_backward(
-    outputs: object, *, after: Callable[[], None], before: Callable[[], None] | None = None
-) -> None:
-    """Each is called once in every backward pass that reaches one of the tensors in `outputs`."""
+def around_backward(outputs: object, begin: Callable[[], AtEnd | None]) -> None:
+    """Calls `begin` once in every backward pass that reaches one of the tensors in `outputs`, and
+    what it returns when that pass is over."""
     tasks: set[int] = set()
 
-    def begin(_: Tensor) -> None:
+    def hook(_: Tensor) -> None:
         if (task := torch._C._current_graph_task_id()) not in tasks:
             tasks.add(task)
-            if before:
-                before()
-            torch.autograd.Variable._execution_engine.queue_callback(after)
+            if end := begin():
+                torch.autograd.Variable._execution_engine.queue_callback(end)
 
-    for output in tree_leaves(outputs):
-        if isinstance(output, Tensor) and output.grad_fn:
-            output.register_hook(begin)
+    for output in _find_tensors(outputs):
+        if output.grad_fn:
+            output.register_hook(hook)

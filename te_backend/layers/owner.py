@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import share_recorded, update_histories
 from te_backend.fp8.weight_snapshot import WeightSnapshot
-from te_backend.layers.amax_sharing import share_when_ranks_meet
+from te_backend.layers import amax_sharing
 from te_backend.layers.core import LinearCore
 from te_backend.ops.groups import raise_if_bad_counts
 
@@ -67,7 +67,7 @@ def announce_step(model: nn.Module, async_amax_reduction: bool, will_end: bool =
     for core in cores:
         core.begin_step(snapshot)
     update_histories((h for core in cores for h in core.histories), async_amax_reduction)
-    share_when_ranks_meet(model, () if will_end else cores)
+    amax_sharing.share_when_ranks_meet(model, () if will_end else cores)
 
 
 def end_step(models: Iterable[nn.Module]) -> None:
@@ -75,4 +75,5 @@ def end_step(models: Iterable[nn.Module]) -> None:
     cores = [m.core for model in models for m in model.modules() if isinstance(m, CoreOwner)]
     for core in cores:
         core.scale_choice.end_step()
+    amax_sharing.withdraw(cores)
     share_recorded(history for core in cores for history in core.histories)

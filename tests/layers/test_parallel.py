@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import time
 from itertools import product
 
@@ -96,46 +98,70 @@ def test_amax_is_the_maximum_over_the_group():
     assert run_ranks(2, amax_with_a_skipping_slow_rank) == [[4, 3], [4, 3]]
 
 
+@dataclasses.dataclass
+class Outputs:
+    values: torch.Tensor
+
+
+class Boxed(nn.Sequential):
+    def forward(self, x):
+        return Outputs(super().forward(x))
+
+
 def score_alone_between_steps(averaging, update):
-    """Each rank has its own data. Rank 0 also trains another model, by itself."""
+    """Each rank has its own data, and does some things by itself."""
     torch.manual_seed(0)
     settings = dict(recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
-    model, rank = nn.Sequential(*(Linear(16, 16, **settings) for _ in range(2))), dist.get_rank()
+    model, rank = Boxed(*(Linear(16, 16, **settings) for _ in range(2))), dist.get_rank()
     run = nn.parallel.DistributedDataParallel(model) if averaging == "ddp" else model
     parameters = [*model.parameters()]
     optimizer = torch.optim.SGD(parameters, lr=0.1)
     if update == "zero":
         optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1)
     unrelated = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
+
+    def gradients(x, scores):
+        output = run(x).values
+        assert scores is None or torch.equal(output, scores), (averaging, update)
+        loss = output.square().mean()
+        if rank == 0:
+            unrelated.step()
+            torch.autograd.grad(loss, parameters, retain_graph=True)
+        else:
+            loss = loss + run(x / 2).values.mean()
+        loss.backward()
+        for parameter in parameters if averaging == "by-hand" else ():
+            dist.all_reduce(parameter.grad.div_(2))
+
     for step in range(4):
         x = torch.randn(8, 16, device=DEVICE) * (1 + step + 2.3 * rank)
         with torch.no_grad():
-            scores = model.eval()(x) if rank == step % 2 else None
+            scores = model.eval()(x).values if rank == step % 2 else None
         begin_step(model.train())
-        if rank == 0:
-            unrelated.step()
-        output = run(x)
-        assert scores is None or torch.equal(output, scores), (averaging, update, step)
-        output.square().mean().backward()
+        model.zero_grad()
+        if update == "closure":
+            optimizer.step(functools.partial(gradients, x, scores))
+            continue
+        gradients(x, scores)
+        if update in ("sgd", "zero") or (update == "broadcast" and rank == 0):
+            optimizer.step()
         for parameter in parameters:
-            if averaging == "by-hand":
-                dist.all_reduce(parameter.grad.div_(2))
             if update == "by-hand":
                 parameter.data.sub_(parameter.grad, alpha=0.1)
-        if update != "by-hand":
-            optimizer.step()
-        model.zero_grad()
+            elif update == "broadcast":
+                dist.broadcast(parameter.data, 0)
 
 
 def score_in_every_loop():
-    loops = [("ddp", "sgd"), ("ddp", "by-hand"), ("by-hand", "sgd"), ("by-hand", "zero")]
+    loops = [("ddp", update) for update in ("sgd", "closure", "by-hand", "broadcast")]
+    loops += [("by-hand", update) for update in ("sgd", "closure", "zero")]
     for loop in loops:
         score_alone_between_steps(*loop)
     return len(loops)
 
 
 def test_a_data_parallel_rank_scores_alone_as_it_will_train():
-    assert run_ranks(2, score_in_every_loop) == [4, 4]
+    assert run_ranks(2, score_in_every_loop) == [7, 7]
 
 
 def shards_under_one_seed():

@@ -79,6 +79,8 @@ def scores_equal_training_in_a_loop_of_ones_own(fields, end, **sizes):
         assert torch.equal(losses.cpu(), scores), (end, step)
         if end == "finish_grad_sync":
             trainer.ddp.finish_grad_sync()
+            if torch.distributed.get_rank() == 0:  # The step has ended, so no rank waits for this.
+                torch.optim.SGD(model.parameters(), lr=0).step()
         elif end == "optimizer":
             optimizer.step()
         elif end == "by-hand":
