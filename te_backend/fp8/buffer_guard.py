@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# It changes with the state of any buffer, and is None outside a guarded pass.
-epoch: int | None = None
-
 _is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 _all_writes = 0
+_depth = 0  # of `guarded_pass`
+_is_open = False  # from `begin_pass` to `end_pass`
 
 
 @dataclass
@@ -39,9 +39,17 @@ def is_guarded(weight: Tensor) -> bool:
     return weight.untyped_storage() in _guards
 
 
+def epoch() -> int | None:
+    """A count that rises when any buffer is written. None outside a guarded pass."""
+    global _is_open
+    if not _depth and _backward_id() == -1:  # A backward pass that raises never ends its guard.
+        _is_open = False
+    return _all_writes if _is_open else None
+
+
 def writes_to(weight: Tensor) -> int | None:
     """A count that rises when the weight's buffer is written. None if that cannot be told."""
-    if epoch is None or (found := _guards.get(weight.untyped_storage())) is None:
+    if epoch() is None or (found := _guards.get(weight.untyped_storage())) is None:
         return None
     found.holds_cast_weights = True
     return found.writes
@@ -50,27 +58,32 @@ def writes_to(weight: Tensor) -> int | None:
 @contextlib.contextmanager
 def guarded_pass() -> Iterator[None]:
     """The code inside must write no weight that it has used, unless it raises a version counter."""
-    begin_pass()
+    global _depth
+    if not _depth:
+        begin_pass()
+    _depth += 1
     try:
         yield
     finally:
-        end_pass()
+        _depth -= 1
+        if not _depth:
+            end_pass()
 
 
 def begin_pass() -> None:
-    global _all_writes, epoch
+    global _all_writes, _is_open
     for found, buffer in _watched():
         if buffer is None or not _is_copy_on_write(buffer):
             found.writes += 1
             _all_writes += 1
-    epoch = _all_writes
+    _is_open = True
 
 
 def end_pass() -> None:
-    global epoch
-    if epoch is None:  # A pass inside this one has ended it, and a write may have followed.
+    global _is_open
+    if not _is_open:  # A pass inside this one has ended it, and a write may have followed.
         return
-    epoch = None
+    _is_open = False
     for found, buffer in _watched():
         # Marking makes a second owner for a moment, and gloo's thread would then move the memory.
         if buffer is not None and not found.is_being_gathered():

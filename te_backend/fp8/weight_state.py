@@ -71,7 +71,7 @@ class BufferWatch:
     """
 
     def __init__(self, weights: Sequence[Tensor] = ()) -> None:
-        self._counts = untracked_writes.watched_accesses, buffer_guard.epoch
+        self._counts = untracked_writes.watched_accesses, buffer_guard.epoch()
         self._weights: list[tuple[int, int, int]] = []
         self._aliases: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         if all(type(weight) is nn.Parameter and _lies_in_buffer(weight) for weight in weights):
@@ -84,7 +84,7 @@ class BufferWatch:
             }
 
     def sees_no_change(self, weights: Sequence[Tensor]) -> bool:
-        counts = untracked_writes.watched_accesses, buffer_guard.epoch
+        counts = untracked_writes.watched_accesses, buffer_guard.epoch()
         if not self._weights or self._counts != counts:
             return False
         for reference, version in self._aliases.values():

@@ -365,3 +365,20 @@ def test_a_write_that_raises_no_version_is_seen_between_passes(device, buffer_is
             outputs.append(layer(x, [0, 4, 0]))
         alias.mul_(2)
     assert torch.equal(outputs[1], 2 * outputs[0]) and torch.equal(outputs[2], 4 * outputs[0])
+
+
+def test_a_guard_outlasts_a_pass_inside_it_but_not_a_backward_pass_that_raises(device, monkeypatch):
+    layer, [buffer], x = experts_in_a_buffer(device)
+    buffer_guard.guard(buffer, is_being_gathered=lambda: False)
+    casts = count_calls(monkeypatch, weight_cast, "cast_stack")
+    begin_step(layer)
+    with buffer_guard.guarded_pass():
+        with buffer_guard.guarded_pass():
+            before = layer(x, [0, 4, 0])
+        layer(x, [0, 4, 0])
+    assert len(casts) == 1
+    before.register_hook(lambda _: buffer_guard.begin_pass() or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        before.sum().backward()
+    buffer.data.mul_(2)
+    assert torch.equal(layer(x, [0, 4, 0]), 2 * before)
