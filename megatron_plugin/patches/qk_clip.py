@@ -78,6 +78,8 @@ def _clip_qk(original: Original, attention: Layer) -> None:
         top = top.view(attention.num_query_groups_per_partition, -1).amax(1)
     # The caller has reduced the logits, so all data-parallel ranks take the same branch.
     if (top > config.qk_clip_threshold).any():
+        if top.isnan().any():  # Megatron's own code stops too, before the weights take it.
+            raise RuntimeError(f"qk_clip: a logit of layer {attention.layer_number} is NaN")
         eta = (config.qk_clip_threshold / top).clamp(max=1.0)
         attention.qk_clip_balancing_eta = eta.view(-1, 1, 1)
         for linear, clip in projections.items():
@@ -124,7 +126,10 @@ def _scale_shard(optimizer: DistributedOptimizer, weight: Tensor, factors: Tenso
     """Returns this rank's part of the master. The precision-aware Adam keeps that in its state,
     and the offloading optimizer in a copy."""
     inner: Any = optimizer.optimizer
-    group, place = optimizer.model_param_group_index_map[weight]
+    group, _ = optimizer.model_param_group_index_map[weight]
+    # Before 0.20, that map's place ignores that a group's FP32 weights come first.
+    weights = (*optimizer.model_fp32_groups[group], *optimizer.model_float16_groups[group])
+    place = [*map(id, weights)].index(id(weight))
     shard = inner.param_groups[group]["params"][place]
     is_in_state = getattr(inner, "master_weights", False) and MASTER in inner.state.get(shard, ())
     if is_in_state:

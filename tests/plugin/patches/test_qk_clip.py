@@ -42,6 +42,7 @@ OPTIMIZERS = {
     "remainders": ({}, AWARE),
     "offload": ({}, OFFLOAD),
     "offload-of-others": ({}, dict(OFFLOAD, optimizer_offload_fraction=0.1)),
+    "fp32-neighbour": ({}, {}),
     "fp8-params": (dict(FP8["blockwise"], fp8_param=True), {}),
 }
 
@@ -55,7 +56,9 @@ def clip(model):
 
 def master_of(trainer, weight):
     [optimizer] = trainer.optimizer.chained_optimizers
-    master = optimizer._get_main_param_and_optimizer_states(weight)["param"]
+    master = getattr(weight, "main_param", None)
+    if master is None:
+        master = optimizer._get_main_param_and_optimizer_states(weight)["param"]
     return master.detach().to(DEVICE, copy=True).view(weight.shape)
 
 
@@ -64,6 +67,8 @@ def master_of(trainer, weight):
 def test_the_distributed_optimizers_masters_are_scaled_and_stay_so(megatron, name):
     fields, adam = OPTIMIZERS[name]
     model = make_model(**LLAMA, **CLIPPED, **fields)
+    if name == "fp32-neighbour":  # as an FP32 router is, in the same group of parameters
+        model.decoder.layers[0].mlp.unused = torch.nn.Linear(8, 8, device=DEVICE)
     sharding = dict(use_distributed_optimizer=True, fp8_param_gather="fp8_param" in fields)
     trainer, attention = (
         Trainer(model, adam=adam, **sharding),
@@ -85,6 +90,11 @@ def test_the_distributed_optimizers_masters_are_scaled_and_stay_so(megatron, nam
     trainer.step()  # It only writes the weights from the masters again.
     assert torch.equal(master_of(trainer, weight), clipped)
     assert torch.equal(weight.detach().clone(), values)
+    logits[2] = torch.nan
+    attention.core_attention.current_max_attn_logits = logits
+    with pytest.raises(RuntimeError, match="a logit of layer 1 is NaN"):
+        attention.clip_qk()
+    assert torch.equal(master_of(trainer, weight), clipped)
 
 
 def clipped_steps(model, is_gathering=False, **ddp):
