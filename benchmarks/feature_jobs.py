@@ -33,7 +33,7 @@ from timed_job import RandomText
 
 from te_backend.ops import gemm, gemm_plan
 
-WARM, TIMED = 4, 5  # iterations
+WARM, TIMED = 4, 5  # iterations; a larger --train-iters times more
 QUEUES = "8"  # FSDP refuses 1.
 COMMON = f"""
     --cross-entropy-loss-fusion --cross-entropy-fusion-impl te --lr 1e-5 --init-method-std 0.02
@@ -68,9 +68,11 @@ class Turn:
                 vars(owner).clear()
 
     def __call__(self, *args: object, **kwargs: object) -> tuple:
+        from megatron.training import get_args
+
         iteration = partial(self._train_step, *args, **kwargs)
         self._arguments = [*args, *kwargs.values()]
-        if len(self._seconds) == WARM + TIMED:
+        if len(self._seconds) == get_args().train_iters - 1:
             self.row["ms"] = round(statistics.median(self._seconds[WARM:]) * 1e3, 1)
             self.row["fastest_ms"] = round(min(self._seconds[WARM:]) * 1e3, 1)
             if self._profiles and clock.ON_GPU:
