@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Runs step.py in a CUDA graph for Transformer Engine and te-backend, and tabulates the rows.
 
-Usage: compare.py ROWS.jsonl
+Usage: compare.py ROWS.jsonl [WORKLOAD ...]
+
+WORKLOAD  llama1b or llama8b-layers. The default is both.
 
 Needs both installed. Each backend and workload gets a process of its own, so that peak memory can
 be compared. If ROWS.jsonl exists, it is only tabulated.
@@ -58,9 +60,9 @@ def run(backend: str, workload: str, path: Path) -> None:
                 print(json.dumps(row), file=file, flush=True)
 
 
-def run_all(path: Path) -> None:
+def run_all(workloads: list[str], path: Path) -> None:
     context = multiprocessing.get_context("spawn")
-    for workload in CASES:
+    for workload in workloads:
         for backend in BACKENDS:
             worker = context.Process(target=run, args=(backend, workload, path))
             worker.start()
@@ -99,12 +101,12 @@ def tabulate(rows: list[dict]) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    if len(arguments) != 1 or arguments[0].startswith("-"):
+    if not arguments or arguments[0].startswith("-") or set(arguments[1:]) - set(CASES):
         sys.exit(__doc__)
     path = Path(arguments[0])
     if not path.exists():
         path.touch()
-        run_all(path)
+        run_all(arguments[1:] or list(CASES), path)
     tabulate([json.loads(line) for line in path.read_text().splitlines()])
 
 
