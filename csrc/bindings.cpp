@@ -18,6 +18,7 @@ FROM_INTEGER(Normalize);
 FROM_TUPLE(DeviceStream, int, Address);
 FROM_TUPLE(Matrix, DType, int64_t, int);
 FROM_TUPLE(Groups, Address, int, int);
+FROM_TUPLE(Fingerprint, Address, int, int64_t, Address);
 FROM_TUPLE(Gate, float, float);
 FROM_TUPLE(Dropout, Address, unsigned, float);
 FROM_TUPLE(RowBiases, Address, Address, Groups);
@@ -103,6 +104,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("master_adam_step", &master_adam_step);
   module.def("cast_masters", &cast_masters);
   module.def("add_checksums", &add_checksums);
+  module.def("take_fingerprint", &take_fingerprint);
+  module.def("compare_fingerprint", &compare_fingerprint);
   module.def("update_scales", &update_scales);
   module.def("accumulate_stats", &accumulate_stats);
   module.def("norm_forward", &norm_forward);

@@ -127,6 +127,14 @@ struct ChecksumPointers {
   int64_t size;
 };
 
+// A 64-bit sum for each segment of `count` tensors, whose `addresses` are a table on the device.
+struct Fingerprint {
+  Address addresses;
+  int count;
+  int64_t bytes;  // of each tensor
+  Address sums;
+};
+
 // A [token, group, head, width] view whose last stride is 1.
 struct Heads {
   Address data;
@@ -192,6 +200,10 @@ void master_adam_step(DeviceStream stream, const std::vector<MasterPointers>& te
 void cast_masters(DeviceStream stream, const std::vector<ShardPointers>& shards, DType weights);
 // Adds to each 64-bit `sum`.
 void add_checksums(DeviceStream stream, const std::vector<ChecksumPointers>& tensors);
+void take_fingerprint(DeviceStream stream, Fingerprint print);
+// If a sampled segment differs, it sets the 32-bit `report` and fills the FP32 `spoilt` with NaN.
+void compare_fingerprint(DeviceStream stream, Fingerprint print, int first, int stride,
+                         Address report, Address spoilt, int spoilt_size);
 void update_scales(DeviceStream stream, int slots, int history_length, Address recorded,
                    Address history, Address expected, float headroom, bool most_recent);
 // Adds to FP64 `totals`. `moment` dates any value that is not finite.

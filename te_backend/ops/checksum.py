@@ -41,7 +41,11 @@ def checksums(tensors: Sequence[Tensor]) -> Tensor:
     return sums
 
 
+def multipliers(start: int, count: int, device: torch.device) -> Tensor:
+    """The hashes of `count` indices, which are odd and below 2^32."""
+    spread = torch.arange(start + 1, start + 1 + count, device=device) * 0x9E3779B1 & 0xFFFFFFFF
+    return spread ^ spread >> 15 | 1
+
+
 def _reference(chunk: Tensor, start: int) -> Tensor:
-    counts = torch.arange(start + 1, start + 1 + len(chunk), device=chunk.device)
-    spread = counts * 0x9E3779B1 & 0xFFFFFFFF
-    return (chunk.view(torch.uint16).long() * (spread ^ spread >> 15 | 1)).sum()
+    return (chunk.view(torch.uint16).long() * multipliers(start, len(chunk), chunk.device)).sum()

@@ -25,6 +25,7 @@ from te_backend.ops.cast import cast, measure_amax
 from te_backend.ops.cast_masters import cast_masters
 from te_backend.ops.checksum import checksums
 from te_backend.ops.dropout import Dropout, bias_dropout_add
+from te_backend.ops.fingerprint import Fingerprint, Report
 from te_backend.ops.groups import Groups, raise_if_bad_counts
 from te_backend.ops.latent_rope import LatentRotation
 from te_backend.ops.master_adam import MasterUpdate, master_adam
@@ -162,6 +163,8 @@ def masters(size, offset, grad_dtype, device):
     master_adam(AdamStep(1, 1e-3, (0.9, 0.95), 1e-8, 0.1, True), [update], clip=clip)
     cast_masters([update.master], amax, torch.bfloat16, [shard(torch.uint8)])
     checksums([update.weight])
+    for part in (update.weight, update.master):
+        Fingerprint([part, part]).compare([part, part], Report(), (1, 2))
 
 
 def fp8_attention(device):
