@@ -25,14 +25,13 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import product
 
 import torch
 import torch.nn.functional as F
 
 from megatron_plugin.cli.check.apex_wgrad import provide_apex_wgrad
-from te_backend.layers.owner import end_step
 
 MICROBATCHES = 4
 LLAMA = dict(
@@ -161,6 +160,15 @@ def time_microbatch(step) -> dict:
     }
 
 
+def as_in_a_job(backend: str, model):
+    """Megatron's schedule tells our layers how many microbatches a step has, and when it ends."""
+    if backend != "te_backend":
+        return nullcontext()
+    from megatron_plugin.patches.fp8_state import scheduled_step
+
+    return scheduled_step([model], MICROBATCHES)
+
+
 def measure(backend: str, workload: str, recipe: str, split: bool, overrides: dict) -> dict:
     from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
@@ -175,8 +183,7 @@ def measure(backend: str, workload: str, recipe: str, split: bool, overrides: di
     hidden = hidden.bfloat16()
     saved, outputs = [], []
 
-    def step() -> None:
-        ddp.zero_grad_buffer()
+    def passes() -> None:
         model.set_is_first_microbatch()
         for index, row in enumerate(tokens):
             before = torch.cuda.memory_allocated()
@@ -189,8 +196,11 @@ def measure(backend: str, workload: str, recipe: str, split: bool, overrides: di
             saved.append(torch.cuda.memory_allocated() - before)
             output.backward(gradient)
         outputs[:] = [output.detach()]
-        if backend == "te_backend":
-            end_step([model])  # as `finalize_model_grads` does in a job
+
+    def step() -> None:
+        ddp.zero_grad_buffer()
+        with as_in_a_job(backend, model):
+            passes()
 
     for _ in range(2):
         step()

@@ -32,6 +32,7 @@ from te_backend import GroupedLinear, Linear
 from te_backend.fp8.buffer_guard import guarded_pass
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.scale_choice import Scales
+from te_backend.fp8.weight_audit import raise_if_stale
 from te_backend.fp8.weight_cast import FrozenCopies, refreshed_before_replays
 from te_backend.layers.core import LinearCore, is_training_pass
 from te_backend.layers.gradients import capturing_for_ddp, placeholder_grad
@@ -101,7 +102,7 @@ def _replay(
         if not trains:
             core.weight_cast.invalidate()
         if core.caches_weight:
-            core.weight_cast.refresh(weights if is_grouped else weights[0])
+            core.weight_cast.refresh(weights if is_grouped else weights[0], trains)
         if not trains:  # weights that were swapped in for it may be swapped out again
             core.weight_cast.invalidate()
         for history in core.histories:
@@ -186,11 +187,12 @@ def _whole_iteration(
     copies: FrozenCopies = {} if graph is None else _frozen_copies.get(graph, {})
     for weight_cast, weight in copies.items():
         weight_cast.invalidate()
-        weight_cast.refresh(weight)
+        weight_cast.refresh(weight, trains=stage == "training")
     with refreshed_before_replays(copies):
         result = original(wrapper, *args, **kwargs)
     if (graph := wrapper.cuda_graph[stage]) is not None:
         _frozen_copies[graph] = copies
+    raise_if_stale()
     return result
 
 

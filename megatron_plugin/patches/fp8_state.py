@@ -1,6 +1,7 @@
 """Tells the layers their recipe, and where a step begins and ends. There is no global FP8 state."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +16,12 @@ from megatron_plugin.patches.targets import BLOCKS, SCHEDULES
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, replace_with, wrap
 from te_backend.layers.owner import announce_step, end_step
 
-_step = SimpleNamespace(is_scheduled=False, is_finalizing=False, was_finalized=False)
+_step = SimpleNamespace(microbatches=None, is_finalizing=False, was_finalized=False)
 
 
 def _set_is_first_microbatch(original: Original, model: MegatronModule) -> None:
     original(model)
-    announce_step(model, options.selected().async_amax_reduction, will_end=_step.is_scheduled)
+    announce_step(model, options.selected().async_amax_reduction, _step.microbatches)
 
 
 def _finalize_model_grads(
@@ -45,15 +46,21 @@ def _finish_grad_sync(
 def _schedule(original: Original, *args: object, **kwargs: Any) -> object:
     if kwargs.get("forward_only"):
         return original(*args, **kwargs)
-    _step.is_scheduled, _step.was_finalized = True, False
+    model = kwargs["model"]
+    with scheduled_step(model if isinstance(model, list) else [model], kwargs["num_microbatches"]):
+        return original(*args, **kwargs)
+
+
+@contextmanager
+def scheduled_step(models: list[MegatronModule], microbatches: int) -> Iterator[None]:
+    """Surrounds all the passes of one training step."""
+    _step.microbatches, _step.was_finalized = microbatches, False
     try:
-        result = original(*args, **kwargs)
+        yield
     finally:
-        _step.is_scheduled = False
+        _step.microbatches = None
     if not _step.was_finalized:
-        model = kwargs["model"]
-        end_step(model if isinstance(model, list) else [model])
-    return result
+        end_step(models)
 
 
 def _block_init(
@@ -114,7 +121,7 @@ FEATURE = Feature(
         *(
             Patch(
                 schedule,
-                wrap(_schedule, reads=["model", "forward_only"]),
+                wrap(_schedule, reads=["model", "num_microbatches", "forward_only"]),
                 "it ends a step, even if it is given no `finalize_model_grads`",
                 everywhere=True,
             )

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -9,6 +10,9 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron_plugin.runtime.patching import Feature, IfMissing, Original, Patch, wrap
 from te_backend.fp8 import buffer_guard
 from te_backend.layers.backward_hooks import AtEnd, around_backward
+
+if TYPE_CHECKING:
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 
 _DDP = "core.distributed.distributed_data_parallel:DistributedDataParallel"
 
@@ -22,10 +26,13 @@ def _ddp_init(
             buffer_guard.guard(buffer.param_data, partial(_is_gathering, weakref.ref(ddp)))
 
 
+def groups_being_gathered(ddp: DistributedDataParallel) -> list["_ParamAndGradBucketGroup"]:
+    groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
+    return [group for group in groups if group.param_gather_handle is not None]
+
+
 def _is_gathering(reference: "weakref.ref[DistributedDataParallel]") -> bool:
-    ddp = reference()
-    groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups) if ddp else ()
-    return any(group.param_gather_handle is not None for group in groups)
+    return (ddp := reference()) is not None and bool(groups_being_gathered(ddp))
 
 
 def _forward(original: Original, *args: object, **kwargs: object) -> object:

@@ -13,6 +13,7 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from megatron_plugin.patches.param_buffers import groups_being_gathered
 from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.optimizer import MASTER
@@ -117,9 +118,8 @@ def _scale_rows(linear: Any, factors: Tensor) -> None:
 def _finish_gathers(optimizer: DistributedOptimizer) -> None:
     """One that the step has started would bring back the unclipped weights."""
     chunks: list[Any] = optimizer.model_chunks
-    for buckets in (one for chunk in chunks for one in chunk.bucket_groups):
-        if buckets.param_gather_handle is not None:
-            buckets.finish_param_sync(skip_next_bucket_dispatch=True)
+    for group in (one for chunk in chunks for one in groups_being_gathered(chunk)):
+        group.finish_param_sync(skip_next_bucket_dispatch=True)
 
 
 def _scale_shard(optimizer: DistributedOptimizer, weight: Tensor, factors: Tensor) -> Tensor:

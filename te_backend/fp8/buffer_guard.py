@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+from te_backend.fp8.backward_pass import is_in_backward
+from te_backend.ops import copy_on_write
+
 _all_writes = 0
 _depth = 0  # of `guarded_pass`
 _is_open = False  # from `begin_pass` to `end_pass`
@@ -42,7 +43,7 @@ def is_guarded(weight: Tensor) -> bool:
 def epoch() -> int | None:
     """A count that rises when any buffer is written. None outside a guarded pass."""
     global _is_open
-    if not _depth and _backward_id() == -1:  # A backward pass that raises never ends its guard.
+    if not _depth and not is_in_backward():  # A backward pass that raises never ends its guard.
         _is_open = False
     return _all_writes if _is_open else None
 
@@ -73,7 +74,7 @@ def guarded_pass() -> Iterator[None]:
 def begin_pass() -> None:
     global _all_writes, _is_open
     for found, buffer in _watched():
-        if buffer is None or not _is_copy_on_write(buffer):
+        if buffer is None or not copy_on_write.is_marked(buffer):
             found.writes += 1
             _all_writes += 1
     _is_open = True
@@ -87,9 +88,7 @@ def end_pass() -> None:
     for found, buffer in _watched():
         # Marking makes a second owner for a moment, and gloo's thread would then move the memory.
         if buffer is not None and not found.is_being_gathered():
-            # Memory that torch does not own alone cannot be marked, so it counts as written.
-            with contextlib.suppress(RuntimeError):
-                torch._lazy_clone(buffer)
+            copy_on_write.mark(buffer)
 
 
 def _watched() -> Iterator[tuple[_Guard, Tensor | None]]:

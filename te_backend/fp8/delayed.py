@@ -7,6 +7,7 @@ pass that is recomputed gives the same bits and records nothing new.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,9 @@ from te_backend.ops.operand import Scaling
 from te_backend.ops.scale_update import update_scales
 from te_backend.parallel.collectives import Pending, largest_amax
 
+if TYPE_CHECKING:
+    from te_backend.fp8.amax_board import AmaxBoard
+
 
 class AmaxHistory:
     """The state of one tensor, with a slot for each group of its rows. It is no buffer, so
@@ -27,6 +31,7 @@ class AmaxHistory:
         self.recipe = recipe
         self.group = group
         self.pool: Pool | None = None
+        self.board: AmaxBoard | None = None  # in a step whose ranks may never meet to reduce
         self.recorded = torch.zeros(slots, dtype=torch.float32, device="cpu")  # in this step
         self.expected = torch.zeros_like(self.recorded)  # zero until there is a history
         self.entries = self.recorded.new_zeros(slots, recipe.history_length)  # newest first
@@ -58,6 +63,8 @@ class AmaxHistory:
         """`current` made delayed. It goes on measuring until the host knows of a history."""
         if record:
             self.has_recorded, self.is_reduced, self.is_pending = True, False, True
+            if self.board:
+                self.board.post_after_backward()
         recorded = self.recorded if record else None
         measure = must_measure or not self.known_to_expect
         return Scaling(
@@ -81,6 +88,11 @@ class AmaxHistory:
         update_scales(recorded, entries, expected, self.recipe.margin, most_recent)
         return expected
 
+    def catch_up(self) -> None:
+        """Takes in the amax that other ranks have posted in this step."""
+        if self.board:
+            self.board.read(self)
+
     def wait_for_amax(self) -> None:
         """Ends an asynchronous update. It comes before anything reads or writes the state."""
         if self.pool is not None and self.pool.reduction is not None:
@@ -99,7 +111,7 @@ class AmaxHistory:
         for tensor in (self.recorded, self.expected, self.entries):
             tensor.zero_()
         self.has_recorded = self.known_to_expect = self.is_reduced = self.is_pending = False
-        self._waits = 0
+        self.board, self._waits = None, 0
 
     def state(self, slot: int) -> Tensor:
         """A copy of this step's amax, and then of the entries."""

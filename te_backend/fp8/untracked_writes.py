@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from te_backend.ops.copy_on_write import storage_address
+
 optimizer_steps = 0  # of all torch optimizers, which Megatron's are built on
 watched_accesses = 0  # the sum of all `data_accesses`
 
 _DATA = vars(torch._C.TensorBase)["data"]
 _COUNTER = "_data_accesses"
-# Unlike `data_ptr`, it leaves the copy-on-write mark on.
-_storage_address = torch._C._data_address  # type: ignore[attr-defined]
 # `.data` gives a parameter's memory to a tensor with another version counter, such as DDP's buffer.
 # These are the living ones, by the parameter's id and their own. A parameter must stay picklable.
 _aliases: dict[int, dict[int, "weakref.ref[Tensor]"]] = {}
@@ -28,7 +28,7 @@ def start_counting() -> None:
 
 def state_of(weight: Tensor) -> tuple[object, ...]:
     """It changes when torch writes the weight in place, by itself or through an alias."""
-    state: tuple[int, ...] = (_storage_address(weight), weight._version, data_accesses(weight))
+    state: tuple[int, ...] = (storage_address(weight), weight._version, data_accesses(weight))
     if references := _aliases.get(id(weight)):
         for reference in [*references.values()]:  # A collection may remove one meanwhile.
             if (alias := reference()) is not None:

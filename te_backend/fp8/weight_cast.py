@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_backend.fp8 import untracked_writes, weight_state
+from te_backend.fp8.backward_pass import is_in_backward
 from te_backend.fp8.fp8_parameter import Fp8Parameter
+from te_backend.fp8.weight_audit import WeightAudit
 from te_backend.fp8.weight_store import WeightStore
 from te_backend.ops.cast import cast, cast_stack
 from te_backend.ops.extension import is_capturing
@@ -54,12 +56,16 @@ class WeightCast:
         self.has_learnt = False  # whether any pass has wanted the weight's gradient
         self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
         self._is_written_by_graph = False
+        self._audit = WeightAudit()
+        self._is_step_captured = False  # whether a CUDA graph holds the step's first pass
 
     def if_unchanged(self, weight: Any) -> Operand | None:
         """The copy that `of` has made in this step, if a quick look shows that it is current."""
         if self._made_from is None or self._announced_at != untracked_writes.optimizer_steps:
             return None
-        return self._copy if self._watch.sees_no_change(self._members(weight)) else None
+        members = self._members(weight)
+        is_current = self._watch.sees_no_change(members) and self._may_reuse(members)
+        return self._copy if is_current else None
 
     def of_resting(self, weight: Any, transposed: bool, trains: bool) -> Operand | None:
         """The copy of a weight that is frozen, or in inference mode, which outlasts steps."""
@@ -83,8 +89,11 @@ class WeightCast:
             if not (_refreshed and can_refresh and is_current):
                 return None
             _refreshed[-1][self] = weight
-        elif not is_current:
+            return self._copy
+        scored = None if trains else self._copy.rowwise
+        if not (is_current and self._audit.allows_reuse(members, scored)):
             self._recast(weight, transposed or has_transposed)
+            self._audit.note_cast(members, is_frozen=True)
             self._rests_on = states
         return self._copy
 
@@ -101,13 +110,21 @@ class WeightCast:
         members = self._members(weight)
         if (source := self._source(weight)) is None:
             return False
-        if source != self._made_from:
+        if source != self._made_from or not self._may_reuse(members):
             if not all(map(weight_state.can_follow_aliases, members)):
                 return False
             self._recast(weight, transposed=True)
+            self._audit.note_cast(members)
             self._made_from = source
         self._watch = weight_state.BufferWatch(members)
         return True
+
+    def _may_reuse(self, members: Sequence[Tensor]) -> bool:
+        """Asked once torch shows no change. A graph's replays ask nothing, so it must hold the
+        cast itself, unless the copy is rewritten between them."""
+        if is_capturing(members[0].device):
+            return bool(_refreshed) or self._is_step_captured or is_in_backward()
+        return self._audit.allows_reuse(members)
 
     def _recast(self, weight: Any, transposed: bool) -> None:
         """In place, since a captured graph may hold these addresses."""
@@ -117,15 +134,19 @@ class WeightCast:
         weight_state.seal(self._members(weight))
         self._made_from = self._rests_on = None
 
-    def refresh(self, weight: Any) -> None:
+    def refresh(self, weight: Any, trains: bool) -> None:
         """Brings the reused copy up to date, ahead of a graph that reads it."""
-        if self._announced_at is None or self.of_resting(weight, transposed=False, trains=True):
+        # The graph reads a copy even of experts that are stored in FP8.
+        trains |= isinstance(self._members(weight)[0], Fp8Parameter)
+        if self._announced_at is None or self.of_resting(weight, transposed=False, trains=trains):
             return
         if not self._keep_current(weight):
             self._recast(weight, transposed=True)
 
-    def begin_step(self) -> None:
+    def begin_step(self, device: torch.device, microbatches: int | None) -> None:
         self._announced_at = untracked_writes.optimizer_steps
+        self._is_step_captured = is_capturing(device)
+        self._audit.begin_step(microbatches)
         self.invalidate()
 
     def invalidate(self) -> None:
@@ -140,6 +161,7 @@ class WeightCast:
         """Frees the copies. No captured graph may hold them."""
         self.invalidate()
         self._copy, self._rests_on = EMPTY, None
+        self._audit.release()
 
     def _members(self, weight: Any) -> Sequence[Tensor]:
         return (weight,)
@@ -181,7 +203,9 @@ class Fp8ParameterCast(WeightCast):
     def __init__(self, replaced: WeightCast) -> None:
         super().__init__(replaced.scaling)
         self._forms: dict[bool, Operand] = {}  # both by whether they are transposed
-        self._versions: dict[bool, object] = {}
+        self._current: set[bool] = set()
+        self._state: object = None  # of the weight, when the current forms were made
+        self._has_copy = False  # whether one of those is more than a view of the bytes
 
     def of(self, weight: Tensor, transposed: bool = False) -> Operand:
         if not isinstance(weight, Fp8Parameter):  # autocast has converted it, or it was replaced
@@ -189,22 +213,35 @@ class Fp8ParameterCast(WeightCast):
         if not _is_whole(weight):
             return self.afresh(weight, transposed)
         state = weight_state.state_within_step(weight)
-        if state is None or self._versions.get(transposed) != state:
+        is_same = state is not None and state == self._state
+        if not is_same or (self._has_copy and not self._may_reuse((weight,))):
+            self._current, self._state, self._has_copy = set(), state, False
+        return self._current_form(weight, transposed)
+
+    def _current_form(self, weight: Fp8Parameter, transposed: bool) -> Operand:
+        if transposed not in self._current:
             # Written in place, since a captured graph may hold these addresses.
             with torch.inference_mode(mode=False):
                 form = _form(weight.store, transposed, self._forms.get(transposed, EMPTY))
-            self._forms[transposed], self._versions[transposed] = form, state
+            self._forms[transposed] = form
+            self._current.add(transposed)
+            is_kept_copy = self._state is not None and not isinstance(form.rowwise, BorrowedFp8)
+            if is_kept_copy and not self._has_copy:
+                self._has_copy = True
+                self._audit.note_cast((weight,))
         return self._forms[transposed]
 
-    def refresh(self, weight: Tensor) -> None:
-        for transposed in tuple(self._forms):
-            self.of(weight, transposed)
+    def refresh(self, weight: Tensor, trains: bool) -> None:
         if not isinstance(weight, Fp8Parameter):
-            super().refresh(weight)
+            super().refresh(weight, trains)
+        elif self._forms and _is_whole(weight):
+            self.of(weight, next(iter(self._forms)))
+            for transposed in self._forms:
+                self._current_form(weight, transposed)
 
     def invalidate(self) -> None:
         super().invalidate()
-        self._versions.clear()  # so that the graph of a whole iteration holds the copying
+        self._state = None  # so that the graph of a whole iteration holds the copying
 
     def move(self, device: torch.device) -> None:
         super().move(device)

@@ -1,14 +1,12 @@
 """Tells when a weight is still the one that was cast.
 
 torch's version counter misses collectives, aliases from `.data` and other people's kernels. But a
-copy-on-write storage loses that mark as soon as anybody asks for a pointer to write through. With
-no second owner, neither marking it nor losing the mark copies anything.
+storage's copy-on-write mark shows those.
 
 torch's own multi-tensor kernels for CUDA write through a constant pointer, and keep the mark. Of
 those, the `_foreach` operators raise the version, and the fused optimizers count as steps.
 """
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -18,9 +16,9 @@ from torch import Tensor, nn
 
 from te_backend.fp8 import buffer_guard, untracked_writes
 from te_backend.fp8.fp8_parameter import Fp8Parameter
+from te_backend.ops import copy_on_write
 
 _TOKEN = "_resting_token"
-_is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _tokens = itertools.count()
 _SOLE_OWNER = 2  # The parameter holds its storage, and so does the object by which we ask.
 
@@ -111,11 +109,9 @@ def can_follow_aliases(weight: Tensor) -> bool:
 
 def seal(weights: Sequence[Tensor]) -> None:
     """Comes after the cast, which may take the mark off."""
-    # Memory that torch does not own alone cannot be marked, and so is cast every time.
-    with contextlib.suppress(RuntimeError), torch.no_grad():
-        for weight in weights:
-            if type(weight) is nn.Parameter and (_owns_storage(weight) or _fills_storage(weight)):
-                torch._lazy_clone(weight)
+    for weight in weights:
+        if type(weight) is nn.Parameter and (_owns_storage(weight) or _fills_storage(weight)):
+            copy_on_write.mark(weight)
 
 
 def _owns_storage(weight: Tensor) -> bool:
@@ -138,6 +134,6 @@ def _guarded_state(memory: Tensor, state: object) -> object:
 
 
 def _marked_state(weight: Tensor) -> object:
-    if not (_is_copy_on_write(weight) and _TOKEN in vars(weight)):
+    if not (copy_on_write.is_marked(weight) and _TOKEN in vars(weight)):
         vars(weight)[_TOKEN] = next(_tokens)  # Other layers that share the weight see this too.
     return vars(weight)[_TOKEN], untracked_writes.state_of(weight)

@@ -1,6 +1,7 @@
 """Reduces a step's amax where all ranks meet, in a loop that will not say when the step ends.
 
-A rank may then evaluate alone, with the scales that the next training pass will have.
+A rank may then evaluate alone, with the scales that the next training pass will have. Until a
+loop has shown that its ranks meet, they also post their amax on a board.
 """
 
 import functools
@@ -17,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from te_backend.fp8.amax_board import open_boards
 from te_backend.fp8.delayed import share_recorded
 from te_backend.layers.backward_hooks import AtEnd, around_backward
 from te_backend.layers.core import LinearCore
@@ -24,10 +26,10 @@ from te_backend.parallel.collectives import group_size
 
 
 class _OpenStep:
-    def __init__(self, cores: Sequence[LinearCore]) -> None:
+    def __init__(self, cores: Sequence[LinearCore], expects_meeting: bool) -> None:
         # A core may lead back to its model, which must stay free to go.
         self._cores = [*map(weakref.ref, cores)]
-        self.is_shared = False
+        self.is_shared, self.expects_meeting = False, expects_meeting
         self.optimizer_id: int | None = None  # of the first that has begun to step
 
     def cores(self) -> list[LinearCore]:
@@ -42,17 +44,25 @@ _steps = weakref.WeakKeyDictionary[nn.Module, _OpenStep]()  # in the same order 
 _will_average = weakref.WeakSet[DistributedDataParallel]()  # in their next backward pass
 
 
-def share_when_ranks_meet(model: nn.Module, cores: Sequence[LinearCore]) -> None:
-    """It replaces the model's earlier request."""
-    _steps.pop(model, None)
-    if shared := [c for c in cores if c.histories and group_size(c.histories[0].group) > 1]:
-        _install_hooks()
-        _steps[model] = _OpenStep(shared)
+def share_when_ranks_meet(model: nn.Module, cores: Sequence[LinearCore], will_end: bool) -> None:
+    """Comes before the histories take in the last step. It replaces the model's earlier request."""
+    last = _steps.pop(model, None)
+    cores = [core for core in cores if core.histories and group_size(core.histories[0].group) > 1]
+    histories = [history for core in cores for history in core.histories]
+    if will_end or not cores:
+        for history in histories:
+            history.board = None
+        return
+    is_idle = not any(history.is_pending for history in histories)
+    expects_meeting = bool(last and (last.is_shared or (last.expects_meeting and is_idle)))
+    open_boards(histories, is_needed=not expects_meeting)
+    _install_hooks()
+    _steps[model] = _OpenStep(cores, expects_meeting)
 
 
-def withdraw(cores: Sequence[LinearCore]) -> None:
-    for model in [model for model, step in _steps.items() if {*step.cores()} <= {*cores}]:
-        del _steps[model]
+def note_shared(cores: Sequence[LinearCore]) -> None:
+    for step in _steps.values():
+        step.is_shared |= {*step.cores()} <= {*cores}
 
 
 @functools.cache

@@ -115,13 +115,13 @@ class LinearCore:
         has_parts = shares_amax if split == "row" else sequence_parallel
         self.input_amax_group = group if has_parts else None
 
-    def begin_step(self, snapshot: WeightSnapshot | None = None) -> None:
+    def begin_step(self, snapshot: WeightSnapshot | None, microbatches: int | None) -> None:
         self.refresh_recipe()
         if self.weight_cast:
             untracked_writes.start_counting()  # A layer that was unpickled has not been built here.
             may_watch = bool(self.histories) and not self.is_fully_sharded
             self.scale_choice.begin_step(snapshot if may_watch else None)
-            self.weight_cast.begin_step()
+            self.weight_cast.begin_step(self.device, microbatches)
 
     def move(self, device: torch.device) -> None:
         self.device = device
@@ -204,6 +204,8 @@ class LinearCall:
             # Each rank would gather bytes that were made with a scale of its own.
             ranks_agree=not gathers or core.must_measure or history.is_reduced or bool(group),
         )
+        if self._scales is Scales.NEXT:
+            history.catch_up()
         self._recorded = history.recorded
         if group:
             # An amax of zero changes no scale, so it stands for a step that is not over.

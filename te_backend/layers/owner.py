@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from te_backend.fp8 import saved_state
 from te_backend.fp8.delayed import share_recorded, update_histories
+from te_backend.fp8.weight_audit import raise_if_stale
 from te_backend.fp8.weight_snapshot import WeightSnapshot
 from te_backend.layers import amax_sharing
 from te_backend.layers.core import LinearCore
@@ -26,6 +27,8 @@ class CoreOwner(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self.core.refresh_recipe()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for history in self.core.histories:
+            history.catch_up()
         for slot, place in enumerate(self._history_prefixes(prefix) if self.core.histories else ()):
             destination[place + saved_state.KEY] = saved_state.pack(self.core.histories, slot)
 
@@ -59,15 +62,20 @@ def begin_step(model: nn.Module) -> None:
     announce_step(model, async_amax_reduction=False)
 
 
-def announce_step(model: nn.Module, async_amax_reduction: bool, will_end: bool = False) -> None:
-    """`will_end` promises an `end_step`, which saves watching the weights for an update."""
+def announce_step(
+    model: nn.Module, async_amax_reduction: bool, microbatches: int | None = None
+) -> None:
+    """Who knows the step's `microbatches` promises an `end_step`. That saves watching the weights
+    for an update, and comparing all of them in every pass."""
+    raise_if_stale()
     raise_if_bad_counts()
     cores = [module.core for module in model.modules() if isinstance(module, CoreOwner)]
+    will_end = microbatches is not None
     snapshot = None if will_end else WeightSnapshot(model.parameters())
     for core in cores:
-        core.begin_step(snapshot)
+        core.begin_step(snapshot, microbatches)
+    amax_sharing.share_when_ranks_meet(model, cores, will_end)
     update_histories((h for core in cores for h in core.histories), async_amax_reduction)
-    amax_sharing.share_when_ranks_meet(model, () if will_end else cores)
 
 
 def end_step(models: Iterable[nn.Module]) -> None:
@@ -75,5 +83,6 @@ def end_step(models: Iterable[nn.Module]) -> None:
     cores = [m.core for model in models for m in model.modules() if isinstance(m, CoreOwner)]
     for core in cores:
         core.scale_choice.end_step()
-    amax_sharing.withdraw(cores)
+    amax_sharing.note_shared(cores)
     share_recorded(history for core in cores for history in core.histories)
+    raise_if_stale()

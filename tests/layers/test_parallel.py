@@ -118,6 +118,9 @@ def score_alone_between_steps(averaging, update):
     optimizer = torch.optim.SGD(parameters, lr=0.1)
     if update == "zero":
         optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1)
+    masters = [parameter.detach().clone() for parameter in parameters]
+    if update == "masters":
+        optimizer = torch.optim.SGD(masters, lr=0.1)
     unrelated = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
 
     def gradients(x, scores):
@@ -143,10 +146,14 @@ def score_alone_between_steps(averaging, update):
             optimizer.step(functools.partial(gradients, x, scores))
             continue
         gradients(x, scores)
-        if update in ("sgd", "zero") or (update == "broadcast" and rank == 0):
+        for master, parameter in zip(masters, parameters, strict=True):
+            master.grad = parameter.grad
+        if update in ("sgd", "zero", "masters") or (update == "broadcast" and rank == 0):
             optimizer.step()
-        for parameter in parameters:
-            if update == "by-hand":
+        for master, parameter in zip(masters, parameters, strict=True):
+            if update == "masters":
+                parameter.data.copy_(master)
+            elif update == "by-hand":
                 parameter.data.sub_(parameter.grad, alpha=0.1)
             elif update == "broadcast":
                 dist.broadcast(parameter.data, 0)
@@ -154,14 +161,35 @@ def score_alone_between_steps(averaging, update):
 
 def score_in_every_loop():
     loops = [("ddp", update) for update in ("sgd", "closure", "by-hand", "broadcast")]
-    loops += [("by-hand", update) for update in ("sgd", "closure", "zero")]
+    loops += [("by-hand", update) for update in ("sgd", "closure", "zero", "by-hand", "masters")]
     for loop in loops:
         score_alone_between_steps(*loop)
     return len(loops)
 
 
 def test_a_data_parallel_rank_scores_alone_as_it_will_train():
-    assert run_ranks(2, score_in_every_loop) == [7, 7]
+    assert run_ranks(2, score_in_every_loop) == [9, 9]
+
+
+def save_alone_in_a_loop_without_an_optimizer():
+    """Returns this step's amax in the first rank's checkpoints, and the growth of the store."""
+    layer = Linear(1, 1, recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
+    rank, saved, keys = dist.get_rank(), [], []
+    for step in range(4):
+        begin_step(layer)
+        for size in range(1 + rank):
+            layer(torch.tensor([[3.0 + 2 * size - step]], device=DEVICE)).backward()
+        dist.all_reduce(layer.weight.grad)
+        layer.weight.data.sub_(layer.weight.grad, alpha=0.01)
+        if rank == 0:
+            saved.append(layer.state_dict()["amax_history_v1"][0, 0].item())
+        keys.append(dist.group.WORLD.get_group_store().num_keys())
+        dist.barrier()
+    return saved, keys[-1] - keys[1]
+
+
+def test_one_rank_saves_the_groups_amax_though_the_ranks_never_met_for_it():
+    assert run_ranks(2, save_alone_in_a_loop_without_an_optimizer) == [([5, 4, 3, 2], 0), ([], 0)]
 
 
 def shards_under_one_seed():

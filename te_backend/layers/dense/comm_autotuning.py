@@ -1,5 +1,6 @@
 """Times each site of a layer with and without overlap, and keeps the faster."""
 
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def time_sites(
     )
 
     def begin_step() -> LinearCall:
-        core.begin_step()
+        core.begin_step(snapshot=None, microbatches=sys.maxsize)  # No timed pass is a step's last.
         update_histories(core.histories, asynchronous=False)
         with torch.enable_grad():
             return LinearCall(core, weight, None, training=True, learns=True)

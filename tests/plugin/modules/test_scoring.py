@@ -85,6 +85,7 @@ def scores_equal_training_in_a_loop_of_ones_own(fields, end, **sizes):
             optimizer.step()
         elif end == "by-hand":
             norm = model.decoder.final_layernorm.weight
+            torch.distributed.all_reduce(norm.grad)
             norm.data.sub_(0.125)
 
 
@@ -98,7 +99,7 @@ def score_on_two_ranks():
     for end, splits_tokens in itertools.product(("optimizer", "by-hand"), (False, True)):
         fields = dict(LLAMA, sequence_parallel=splits_tokens)
         scores_equal_training_in_a_loop_of_ones_own(fields, end, tp=2)
-    for end in ("schedule", "finish_grad_sync", "optimizer"):
+    for end in ("schedule", "finish_grad_sync", "optimizer", "by-hand"):
         scores_equal_training_in_a_loop_of_ones_own(LLAMA, end)
     scores_equal_training(dict(LLAMA, sequence_parallel=True), tp=2)
     scores_equal_training(LLAMA)
@@ -216,6 +217,27 @@ def test_a_raw_write_inside_a_pass_is_seen_once_the_version_is_raised(fp8_param)
     assert all(map(torch.equal, inside.main_grads().values(), outside.main_grads().values()))
 
 
+@pytest.mark.parametrize("fields", [MOE, dict(LLAMA, fp8_param=True)], ids=["moe", "fp8_param"])
+@pytest.mark.parametrize("written_before", [(2,), (1, 2)], ids=["last", "undone"])
+def test_a_raw_write_inside_a_pass_stops_the_step_before_its_update(fields, written_before):
+    model = make_model(**fields, **FP8["tensorwise"])
+    gathers = fields.get("fp8_param", False)
+    trainer = Trainer(
+        model, microbatches=3, use_distributed_optimizer=True, fp8_param_gather=gathers
+    )
+    trainer.train(2)
+    passes = itertools.count()
+
+    def write(*_):
+        if next(passes) in written_before:
+            for buffer in trainer.ddp.buffers:
+                FLIPS["data"](buffer.param_data)
+
+    model.register_forward_pre_hook(write)
+    with pytest.raises(RuntimeError, match="increment_version"):
+        trainer.forward_backward(range(3))
+
+
 def test_ddps_buffer_can_be_freed_and_refilled_after_a_pass():
     moved, plain = (
         Trainer(make_model(**LLAMA, **FP8["tensorwise"]), use_distributed_optimizer=True)
@@ -246,7 +268,7 @@ OFFLOAD = dict(cpu_offloading=True, cpu_offloading_num_layers=1, min_offloaded_t
     [({}, {}), (OFFLOAD, {}), ({}, OVERLAP), (RECOMPUTE, OVERLAP)],
     ids=["plain", "offload", "overlap", "recompute"],
 )
-def test_an_ordinary_step_casts_each_weight_once_and_takes_no_checksum(
+def test_an_ordinary_step_casts_each_weight_once_and_takes_no_snapshot(
     fields, settings, monkeypatch
 ):
     from megatron.core.distributed import param_and_grad_buffer

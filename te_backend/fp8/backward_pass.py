@@ -1,0 +1,26 @@
+"""Tells whether autograd is running a backward pass, and puts work off until its end."""
+
+from collections.abc import Callable
+
+import torch
+
+_backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+_queued: set[Callable[[], None]] = set()
+_queued_in = -1
+
+
+def is_in_backward() -> bool:
+    return _backward_id() != -1
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """It runs once, however often a pass asks. Outside a backward pass, nothing happens."""
+    global _queued_in
+    if (task := _backward_id()) == -1:
+        return
+    if task != _queued_in:
+        _queued_in = task
+        _queued.clear()
+    if callback not in _queued:
+        _queued.add(callback)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
