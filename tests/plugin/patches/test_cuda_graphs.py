@@ -131,6 +131,24 @@ def test_a_frozen_weight_is_cast_only_when_it_has_changed(impl, extra):
     assert eager[1] == graphed[1] == [16, 24]
 
 
+def write_between_replays():
+    start_megatron(graphs=True)
+    enter_capture_stream()
+    fields = dict(LLAMA, **PRECISIONS["tensorwise"], use_cpu_initialization=False)
+    model = make_model(**fields, **graphs("local"))
+    with torch.cuda.graph(negation := torch.cuda.CUDAGraph()):
+        model.decoder.layers[0].mlp.linear_fc2.weight.detach().neg_()
+    trainer = Trainer(model, microbatches=3)
+    trainer.train(3)
+    model.register_forward_hook(lambda *_: negation.replay())
+    with pytest.raises(RuntimeError, match="increment_version"):
+        trainer.step()
+
+
+def test_a_write_without_a_trace_between_two_replays_stops_the_step():
+    run_ranks(1, write_between_replays)
+
+
 def test_tes_kind_of_graph_runs_on_megatrons_own():
     require(has_field("cuda_graph_modules"), "cuda_graph_modules")
     [results] = run_ranks(1, eager_and_graphed, "transformer_engine", DROPOUT)
