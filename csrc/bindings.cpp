@@ -9,6 +9,14 @@ using namespace te_backend;
 
 void bind_userbuffers(py::module_ module);
 
+// Of the CUDA graph that the stream is capturing. No two captures in a process have the same.
+static unsigned long long capture_id(DeviceStream stream) {
+  cudaStreamCaptureStatus status;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(stream.get(), &status, &id));
+  return id;
+}
+
 namespace pybind11::detail {
 
 FROM_INTEGER(DType);
@@ -143,6 +151,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("softmax_statistics", &softmax_statistics);
   module.def("cross_entropy_backward", &cross_entropy_backward);
   module.def("driver_version", &driver_version);
+  module.def("capture_id", &capture_id);
   module.def("choose_cublas", &choose_cublas);
   module.def("cublas_version", &cublas_version);
   py::class_<Gemm>(module, "Gemm")

@@ -1,7 +1,7 @@
 """Shares a step's amax through the process group's store, in a loop whose ranks meet nowhere else.
 
-Each rank posts its amax when a backward pass ends, which is before its gradients can be averaged.
-So a rank whose weights have been updated finds the maximum there, and needs no collective.
+Each rank posts its amax before its gradients can be averaged. So a rank whose weights have been
+updated finds the maximum there, and needs no collective.
 """
 
 import contextlib
@@ -28,13 +28,27 @@ class AmaxBoard:
 
     def __init__(self, members: Sequence[AmaxHistory], store: dist.Store, key: str) -> None:
         self._members, self._store, self._key = members, store, key
-        self._old_keys = {board._key for member in members if (board := member.board)}
+        earlier = {member.board for member in members if member.board}
+        self._old_keys: set[str] = {key for one in earlier for key in (one._key, *one._old_keys)}
+        self._has_backward: bool = any(board._has_backward for board in earlier)
         self._readers: set[int] = set()
         self._is_read = False
 
-    def post_after_backward(self) -> None:
-        if not is_capturing(self._members[0].recorded.device):
-            at_end_of_backward(self._post)
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of a model takes no part in its step."""
+        return type(None), ()
+
+    def post_in_backward(self) -> None:
+        """At its start for the inputs, since hooks may average before its end, and at its end for
+        the gradients."""
+        if at_end_of_backward(self._post):
+            self._has_backward = True
+            self._post()
+
+    def post_after_frozen_forward(self) -> None:
+        """No backward pass may ever cross the layer, as when only a head on top of it learns."""
+        if not self._has_backward:
+            self._post()
 
     def read(self, reader: AmaxHistory) -> None:
         """One exchange serves a pass over the model, which is over when a layer asks again."""
@@ -43,17 +57,19 @@ class AmaxBoard:
         if id(reader) in self._readers or not self._is_read:
             self._readers.clear()
             self._is_read = True
-            # The rank that keeps the store may have finished, and then no step will follow.
-            with contextlib.suppress(dist.DistNetworkError):
+            with _unless_store_is_gone():
                 self._take_in(self._exchange())
         self._readers.add(id(reader))
 
     def _post(self) -> None:
-        self._exchange()
+        if is_capturing(self._members[0].recorded.device):
+            return
         self._is_read = False
-        # That waited for this step's all-reduce, so all ranks have left the earlier step.
-        while self._old_keys:
-            self._store.delete_key(self._old_keys.pop())
+        with _unless_store_is_gone():
+            self._exchange()
+            # That waited for this step's all-reduce, so all ranks have left the earlier steps.
+            while self._old_keys:
+                self._store.delete_key(self._old_keys.pop())
 
     def _exchange(self) -> np.ndarray:
         """Returns the maximum as integers, in which magnitudes keep their order and NaN wins."""
@@ -80,6 +96,11 @@ class AmaxBoard:
                 member.recorded.copy_(part)
 
 
+def _unless_store_is_gone() -> contextlib.suppress:
+    """The rank that keeps the store may have finished, and then no step will follow."""
+    return contextlib.suppress(dist.DistNetworkError)
+
+
 def open_boards(histories: Iterable[AmaxHistory], is_needed: bool) -> None:
     """Every rank of the histories' groups must call it when a step begins."""
     by_group: dict[Any, list[AmaxHistory]] = defaultdict(list)
@@ -87,7 +108,7 @@ def open_boards(histories: Iterable[AmaxHistory], is_needed: bool) -> None:
         by_group[history.group].append(history)
     for group, members in by_group.items():
         device, board = members[0].recorded.device, None
-        if not is_capturing(device) and dist.get_backend(group) != "mpi":  # MPI has no store.
+        if dist.get_backend(group) != "mpi":  # That has no store.
             _steps[group] = step = (_steps.get(group) or _random_start(group, device)) + 1
             if is_needed:
                 board = AmaxBoard(members, group.get_group_store(), f"te_backend/amax/{step}")

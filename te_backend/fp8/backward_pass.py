@@ -13,14 +13,16 @@ def is_in_backward() -> bool:
     return _backward_id() != -1
 
 
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """It runs once, however often a pass asks. Outside a backward pass, nothing happens."""
+def at_end_of_backward(callback: Callable[[], None]) -> bool:
+    """It runs once, however often a pass asks. True for the first request within a pass."""
     global _queued_in
     if (task := _backward_id()) == -1:
-        return
+        return False
     if task != _queued_in:
         _queued_in = task
         _queued.clear()
-    if callback not in _queued:
-        _queued.add(callback)
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    if callback in _queued:
+        return False
+    _queued.add(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    return True

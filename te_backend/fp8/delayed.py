@@ -64,7 +64,7 @@ class AmaxHistory:
         if record:
             self.has_recorded, self.is_reduced, self.is_pending = True, False, True
             if self.board:
-                self.board.post_after_backward()
+                self.board.post_in_backward()
         recorded = self.recorded if record else None
         measure = must_measure or not self.known_to_expect
         return Scaling(

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_backend.fp8 import untracked_writes, weight_state
-from te_backend.fp8.backward_pass import is_in_backward
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.fp8.weight_audit import WeightAudit
 from te_backend.fp8.weight_store import WeightStore
@@ -57,7 +56,6 @@ class WeightCast:
         self._rests_on: object = None  # the state of a resting weight that `_copy` was made from
         self._is_written_by_graph = False
         self._audit = WeightAudit()
-        self._is_step_captured = False  # whether a CUDA graph holds the step's first pass
 
     def if_unchanged(self, weight: Any) -> Operand | None:
         """The copy that `of` has made in this step, if a quick look shows that it is current."""
@@ -90,9 +88,9 @@ class WeightCast:
                 return None
             _refreshed[-1][self] = weight
             return self._copy
-        scored = None if trains else self._copy.rowwise
-        if not (is_current and self._audit.allows_reuse(members, scored)):
+        if not (is_current and self._audit.allows_reuse(members, trains, self._copy.rowwise)):
             self._recast(weight, transposed or has_transposed)
+            self._audit.note_pass()
             self._audit.note_cast(members, is_frozen=True)
             self._rests_on = states
         return self._copy
@@ -114,17 +112,16 @@ class WeightCast:
             if not all(map(weight_state.can_follow_aliases, members)):
                 return False
             self._recast(weight, transposed=True)
+            self._audit.note_pass()
             self._audit.note_cast(members)
             self._made_from = source
         self._watch = weight_state.BufferWatch(members)
         return True
 
     def _may_reuse(self, members: Sequence[Tensor]) -> bool:
-        """Asked once torch shows no change. A graph's replays ask nothing, so it must hold the
-        cast itself, unless the copy is rewritten between them."""
-        if is_capturing(members[0].device):
-            return bool(_refreshed) or self._is_step_captured or is_in_backward()
-        return self._audit.allows_reuse(members)
+        """Asked once torch shows no change."""
+        is_refreshed = bool(_refreshed) and is_capturing(members[0].device)
+        return is_refreshed or self._audit.allows_reuse(members)
 
     def _recast(self, weight: Any, transposed: bool) -> None:
         """In place, since a captured graph may hold these addresses."""
@@ -143,9 +140,8 @@ class WeightCast:
         if not self._keep_current(weight):
             self._recast(weight, transposed=True)
 
-    def begin_step(self, device: torch.device, microbatches: int | None) -> None:
+    def begin_step(self, microbatches: int | None) -> None:
         self._announced_at = untracked_writes.optimizer_steps
-        self._is_step_captured = is_capturing(device)
         self._audit.begin_step(microbatches)
         self.invalidate()
 
@@ -216,6 +212,8 @@ class Fp8ParameterCast(WeightCast):
         is_same = state is not None and state == self._state
         if not is_same or (self._has_copy and not self._may_reuse((weight,))):
             self._current, self._state, self._has_copy = set(), state, False
+        if not self._has_copy:
+            self._audit.note_pass()
         return self._current_form(weight, transposed)
 
     def _current_form(self, weight: Fp8Parameter, transposed: bool) -> Operand:

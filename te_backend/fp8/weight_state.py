@@ -35,7 +35,7 @@ def resting_states(weights: Sequence[Tensor], has_learnt: bool) -> list[object] 
         if weight.requires_grad and not may_rest:
             return None
         if isinstance(weight, Fp8Parameter) and not weight.store.is_relocated:
-            states.append((weight.store, weight.store.version))
+            states.append((weight.store.state(), weight.is_inference() or weight._version))
             continue
         if type(weight) is not nn.Parameter or weight.is_inference():
             return None

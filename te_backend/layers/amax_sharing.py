@@ -22,6 +22,7 @@ from te_backend.fp8.amax_board import open_boards
 from te_backend.fp8.delayed import share_recorded
 from te_backend.layers.backward_hooks import AtEnd, around_backward
 from te_backend.layers.core import LinearCore
+from te_backend.ops.extension import is_capturing
 from te_backend.parallel.collectives import group_size
 
 
@@ -39,8 +40,13 @@ class _OpenStep:
         self.is_shared = True
         share_recorded(history for core in self.cores() for history in core.histories)
 
+    def close_boards(self) -> None:
+        for history in (history for core in self.cores() for history in core.histories):
+            history.board = None
+
 
 _steps = weakref.WeakKeyDictionary[nn.Module, _OpenStep]()  # in the same order on all ranks
+_captured = weakref.WeakSet[nn.Module]()  # whose step signal a CUDA graph holds
 _will_average = weakref.WeakSet[DistributedDataParallel]()  # in their next backward pass
 
 
@@ -49,20 +55,26 @@ def share_when_ranks_meet(model: nn.Module, cores: Sequence[LinearCore], will_en
     last = _steps.pop(model, None)
     cores = [core for core in cores if core.histories and group_size(core.histories[0].group) > 1]
     histories = [history for core in cores for history in core.histories]
-    if will_end or not cores:
-        for history in histories:
-            history.board = None
+    if not cores:
         return
     is_idle = not any(history.is_pending for history in histories)
-    expects_meeting = bool(last and (last.is_shared or (last.expects_meeting and is_idle)))
-    open_boards(histories, is_needed=not expects_meeting)
-    _install_hooks()
-    _steps[model] = _OpenStep(cores, expects_meeting)
+    has_met = bool(last and (last.is_shared or (last.expects_meeting and is_idle)))
+    _steps[model] = step = _OpenStep(cores, expects_meeting=will_end or has_met)
+    if is_capturing(cores[0].device):
+        _captured.add(model)
+    if will_end or model in _captured:  # A graph's replays begin steps unseen, and outdate a board.
+        step.close_boards()
+    else:
+        open_boards(histories, is_needed=not has_met)
+    if not will_end:
+        _install_hooks()
 
 
 def note_shared(cores: Sequence[LinearCore]) -> None:
     for step in _steps.values():
-        step.is_shared |= {*step.cores()} <= {*cores}
+        if {*step.cores()} <= {*cores}:
+            step.is_shared = True
+            step.close_boards()
 
 
 @functools.cache

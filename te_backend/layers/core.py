@@ -21,6 +21,7 @@ from te_backend.fp8 import recipes, untracked_writes
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.recipes import DelayedScaling, Recipe
 from te_backend.fp8.scale_choice import ScaleChoice, Scales
+from te_backend.fp8.weight_audit import raise_after_backward
 from te_backend.fp8.weight_cast import StackCast, WeightCast
 from te_backend.fp8.weight_snapshot import WeightSnapshot
 from te_backend.layers.delayed_grads import DelayedGrads
@@ -121,7 +122,7 @@ class LinearCore:
             untracked_writes.start_counting()  # A layer that was unpickled has not been built here.
             may_watch = bool(self.histories) and not self.is_fully_sharded
             self.scale_choice.begin_step(snapshot if may_watch else None)
-            self.weight_cast.begin_step(self.device, microbatches)
+            self.weight_cast.begin_step(microbatches)
 
     def move(self, device: torch.device) -> None:
         self.device = device
@@ -291,6 +292,7 @@ class LinearCall:
     def weight_grad(self, grad: PendingInput, x: PendingInput) -> Tensor | None:
         if self.needs_weight_grad and self._scales is not Scales.MEASURED and not self._records:
             self.core.scale_choice.note_unrecorded_weight_grad()
+        raise_after_backward()  # The input may need no gradient, and the copy then goes unused.
         whole_grad = grad.wait()  # even if unused: an all-gather that has begun must end
         return self._weight_product(whole_grad, x.wait()) if self.needs_weight_grad else None
 
@@ -310,6 +312,9 @@ class LinearCall:
         else:
             output = x.matmul(product)
         self._input_scaling = x.scaling()
+        is_frozen = self._delayed and self._records and not self.needs_weight_grad
+        if is_frozen and (board := self.histories[0].board):
+            board.post_after_frozen_forward()
         return output
 
     def _bound_gemm(self, *, transposed: bool, bias: Tensor | None, fast: bool) -> BoundGemm:

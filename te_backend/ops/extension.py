@@ -128,6 +128,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def current_capture(tensor: Tensor) -> object:
+    """Asked during a capture, which it tells from all others. Without kernels it equals nothing."""
+    return kernels().capture_id(device_stream(tensor)) if runs_kernels(tensor) else object()
+
+
 def device_stream(tensor: Tensor) -> DeviceStream:
     device = tensor.get_device()
     # The public way to ask builds a Stream object, and costs as much as the launch itself.

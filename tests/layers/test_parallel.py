@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import functools
 import time
@@ -164,6 +165,8 @@ def score_in_every_loop():
     loops += [("by-hand", update) for update in ("sgd", "closure", "zero", "by-hand", "masters")]
     for loop in loops:
         score_alone_between_steps(*loop)
+    for kind in ("trained", "frozen"):
+        score_where_backward_ends_too_late_or_never_comes(kind)
     return len(loops)
 
 
@@ -171,12 +174,39 @@ def test_a_data_parallel_rank_scores_alone_as_it_will_train():
     assert run_ranks(2, score_in_every_loop) == [9, 9]
 
 
+def score_where_backward_ends_too_late_or_never_comes(kind):
+    torch.manual_seed(0)
+    settings = dict(recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
+    layers = [Linear(16, 16, **settings).requires_grad_(kind != "frozen") for _ in range(2)]
+    model, rank = nn.Sequential(*layers, nn.Linear(16, 4, device=DEVICE)), dist.get_rank()
+    learners = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def average(parameter):
+        dist.all_reduce(parameter.grad)
+        time.sleep(0.02 * rank)
+
+    for parameter in learners:
+        parameter.register_post_accumulate_grad_hook(average)
+    for step in range(3):
+        x = torch.randn(8, 16, device=DEVICE) * (1 + step + 2.3 * rank)
+        with torch.no_grad():
+            scores = model.eval()(x) if rank == 0 else None
+        begin_step(model.train())
+        (output := model(x)).square().mean().backward()
+        assert scores is None or torch.equal(output, scores), (kind, step)
+        for parameter in learners:
+            parameter.data.sub_(parameter.grad, alpha=0.01)
+    assert torch.equal(
+        copy.deepcopy(model, {id(dist.group.WORLD): dist.group.WORLD})[0].weight, layers[0].weight
+    )
+
+
 def save_alone_in_a_loop_without_an_optimizer():
     """Returns this step's amax in the first rank's checkpoints, and the growth of the store."""
     layer = Linear(1, 1, recipe=RECIPES["delayed"], amax_group=dist.group.WORLD, device=DEVICE)
     rank, saved, keys = dist.get_rank(), [], []
     for step in range(4):
-        begin_step(layer)
+        begin_step(layer), begin_step(layer)
         for size in range(1 + rank):
             layer(torch.tensor([[3.0 + 2 * size - step]], device=DEVICE)).backward()
         dist.all_reduce(layer.weight.grad)

@@ -8,6 +8,9 @@ from support.numerics import RECIPES
 
 from te_backend import GroupedLinear, Linear, TensorwiseScaling, begin_step
 from te_backend.fp8 import weight_audit
+from te_backend.fp8.fp8_parameter import Fp8Parameter
+from te_backend.fp8.weight_cast import Fp8ParameterCast
+from te_backend.fp8.weight_store import WeightStore
 from te_backend.layers.owner import announce_step, end_step
 from te_backend.ops.fingerprint import Fingerprint
 
@@ -140,6 +143,58 @@ def test_a_frozen_layer_scores_nan_and_then_says_why(device, grouped, recipe):
         assert torch.equal(run(), -before)
 
 
+def test_one_element_of_a_large_frozen_weight_is_found_at_once(device):
+    layer, run = build(device, size=WIDE)
+    negate = negation_of(layer.requires_grad_(False).weight, slice(-5, -4))
+    with torch.inference_mode():
+        run(), negate()
+        assert run().isnan().all()
+        with pytest.raises(RuntimeError, match=MESSAGE):
+            run()
+
+
+@pytest.mark.parametrize("learner", ["layer", "head"])
+def test_no_update_follows_though_the_input_needs_no_gradient(device, learner):
+    layer, _ = build(device)
+    head, x = torch.nn.Linear(32, 1, device=device), torch.randn(16, 32, device=device)
+    negate = negation_of(layer.requires_grad_(learner == "layer").weight)
+    optimizer, before = torch.optim.SGD(head.parameters(), lr=1), head.weight.clone()
+    begin_step(layer)
+    head(layer(x)).sum().backward()
+    negate()
+    with pytest.raises(RuntimeError, match=MESSAGE):
+        head(layer(x)).sum().backward()
+        assert learner == "head"
+        optimizer.step()
+    assert torch.equal(head.weight, before)
+
+
+def with_fp8_parameter(layer, learns):
+    layer.weight = torch.nn.Parameter(Fp8Parameter(WeightStore(layer.weight, False)), learns)
+    layer.core.weight_cast = Fp8ParameterCast(layer.core.weight_cast)
+    return layer.weight.store.bytes.data
+
+
+def test_raising_a_frozen_fp8_parameters_version_is_enough(device):
+    layer, run = build(device)
+    memory = with_fp8_parameter(layer, learns=False)
+    (before := run()).sum().backward()
+    memory.bitwise_xor_(128)
+    torch.autograd.graph.increment_version(layer.weight)
+    (after := run()).sum().backward()
+    assert torch.equal(after, -before)
+
+
+def test_a_pipelines_last_pass_compares_all_of_an_fp8_parameter(device):
+    layer, run = build(device, size=2 * WIDE)
+    memory = with_fp8_parameter(layer, learns=True)
+    announce_step(layer, False, microbatches=3)
+    run(), run().sum().backward()
+    memory[-1, -1] ^= 128
+    with pytest.raises(RuntimeError, match=MESSAGE):
+        run().sum().backward()
+
+
 def test_a_frozen_layer_in_training_raises_in_backward(device):
     layer, run = build(device)
     negate = negation_of(layer.requires_grad_(False).weight)
@@ -156,9 +211,11 @@ def test_a_graph_of_one_microbatch_casts_for_itself(grouped):
         layer, run = build("cuda", grouped)
         begin_step(layer)
         before = run().detach()
-        graphs, outputs = [torch.cuda.CUDAGraph() for _ in range(2)], []
+        graphs, outputs = [torch.cuda.CUDAGraph() for _ in range(3)], []
         for graph in graphs:
             with torch.cuda.graph(graph, stream=stream):
+                if graph is graphs[1]:
+                    begin_step(layer)
                 outputs.append(run())
         for graph, output in zip(graphs[::-1], outputs[::-1], strict=True):
             for weight in layer.parameters():

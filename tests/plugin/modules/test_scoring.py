@@ -51,6 +51,9 @@ def scores_equal_training(fields, **sizes):
             with torch.no_grad():
                 scores.append(scored.forward_backward(seeds, forward_only=True))
             scored.model.train()
+            # A whole-iteration graph's replays would leave a board outdated.
+            cores = [module.core for module in scored.model.modules() if hasattr(module, "core")]
+            assert not any(history.board for core in cores for history in core.histories)
         losses = scored.step()
         assert all(torch.equal(losses, other) for other in (*scores, plain.step())), step
 
