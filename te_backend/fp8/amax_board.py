@@ -28,7 +28,7 @@ class AmaxBoard:
 
     def __init__(self, members: Sequence[AmaxHistory], store: dist.Store, key: str) -> None:
         self._members, self._store, self._key = members, store, key
-        earlier = {member.board for member in members if member.board}
+        earlier = {member.board for member in members if isinstance(member.board, AmaxBoard)}
         self._old_keys: set[str] = {key for one in earlier for key in (one._key, *one._old_keys)}
         self._has_backward: bool = any(board._has_backward for board in earlier)
         self._readers: set[int] = set()

@@ -7,7 +7,7 @@ pass that is recomputed gives the same bits and records nothing new.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,13 @@ from te_backend.ops.operand import Scaling
 from te_backend.ops.scale_update import update_scales
 from te_backend.parallel.collectives import Pending, largest_amax
 
-if TYPE_CHECKING:
-    from te_backend.fp8.amax_board import AmaxBoard
+
+class Board(Protocol):
+    """Where ranks leave a step's amax for each other, as in `amax_board.py`."""
+
+    def post_in_backward(self) -> None: ...
+    def post_after_frozen_forward(self) -> None: ...
+    def read(self, reader: "AmaxHistory") -> None: ...
 
 
 class AmaxHistory:
@@ -31,7 +36,7 @@ class AmaxHistory:
         self.recipe = recipe
         self.group = group
         self.pool: Pool | None = None
-        self.board: AmaxBoard | None = None  # in a step whose ranks may never meet to reduce
+        self.board: Board | None = None  # in a step whose ranks may never meet to reduce
         self.recorded = torch.zeros(slots, dtype=torch.float32, device="cpu")  # in this step
         self.expected = torch.zeros_like(self.recorded)  # zero until there is a history
         self.entries = self.recorded.new_zeros(slots, recipe.history_length)  # newest first
