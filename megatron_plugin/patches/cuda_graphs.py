@@ -29,11 +29,12 @@ from megatron_plugin.runtime.patching import (
     wrap,
 )
 from te_backend import GroupedLinear, Linear
-from te_backend.fp8.buffer_guard import guarded_pass
+from te_backend.fp8.buffer_guard import guarded_pass, is_guarded
 from te_backend.fp8.delayed import AmaxHistory
 from te_backend.fp8.scale_choice import Scales
 from te_backend.fp8.weight_audit import raise_if_stale
 from te_backend.fp8.weight_cast import FrozenCopies, refreshed_before_replays
+from te_backend.fp8.weight_state import seal
 from te_backend.layers.core import LinearCore, is_training_pass
 from te_backend.layers.gradients import capturing_for_ddp, placeholder_grad
 
@@ -94,6 +95,7 @@ def _replay(
         return original(runner, *args, **kwargs)
     trains = is_training_pass(getattr(runner.base_module, "training", False))
     outdated: list[AmaxHistory] = []  # of inputs, whose step has ended
+    refreshed: list[torch.Tensor] = []
     for layer in _fp8_layers(runner):
         core, is_grouped = layer.core, isinstance(layer, GroupedLinear)
         weights = layer._weights() if isinstance(layer, GroupedLinear) else [layer.weight]
@@ -103,6 +105,8 @@ def _replay(
             core.weight_cast.invalidate()
         if core.caches_weight:
             core.weight_cast.refresh(weights if is_grouped else weights[0], trains)
+            if not is_guarded(weights[0]):
+                refreshed += [weight for weight in weights if weight.requires_grad]
         if not trains:  # weights that were swapped in for it may be swapped out again
             core.weight_cast.invalidate()
         for history in core.histories:
@@ -112,7 +116,9 @@ def _replay(
         if core.histories and runner.grad_enabled and _takes_next_scales(core, weights, trains):
             outdated.append(core.histories[0])
     if torch.is_grad_enabled() and trains:
-        return original(runner, *args, **kwargs)
+        outputs = original(runner, *args, **kwargs)
+        seal(refreshed)  # Megatron has compared their addresses, which would pass for a write.
+        return outputs
     # Evaluation replays the training graph, whose kernels record amax and the largest logits,
     # and read this step's scales.
     recorded = [

@@ -1,4 +1,5 @@
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -131,22 +132,28 @@ def test_a_frozen_weight_is_cast_only_when_it_has_changed(impl, extra):
     assert eager[1] == graphed[1] == [16, 24]
 
 
-def write_between_replays():
+def write_between_replays(distributed):
+    from te_backend.fp8 import weight_cast
+
     start_megatron(graphs=True)
     enter_capture_stream()
     fields = dict(LLAMA, **PRECISIONS["tensorwise"], use_cpu_initialization=False)
     model = make_model(**fields, **graphs("local"))
+    trainer = Trainer(model, microbatches=3, use_distributed_optimizer=distributed)
     with torch.cuda.graph(negation := torch.cuda.CUDAGraph()):
         model.decoder.layers[0].mlp.linear_fc2.weight.detach().neg_()
-    trainer = Trainer(model, microbatches=3)
-    trainer.train(3)
+    trainer.train(2)
+    with mock.patch.object(weight_cast, "cast", wraps=weight_cast.cast) as cast:
+        trainer.step()
+    assert cast.call_count == 8
     model.register_forward_hook(lambda *_: negation.replay())
     with pytest.raises(RuntimeError, match="increment_version"):
         trainer.step()
 
 
-def test_a_write_without_a_trace_between_two_replays_stops_the_step():
-    run_ranks(1, write_between_replays)
+@pytest.mark.parametrize("distributed", [False, True])
+def test_replays_share_one_cast_and_a_write_without_a_trace_stops_the_step(distributed):
+    run_ranks(1, write_between_replays, distributed)
 
 
 def test_tes_kind_of_graph_runs_on_megatrons_own():
