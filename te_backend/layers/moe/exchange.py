@@ -5,7 +5,8 @@ leave the GPU idle. Each way is therefore a single autograd node, and one table 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,14 @@ from te_backend.ops.operand import PLAIN
 from te_backend.parallel.collectives import gather_rows
 
 
+class _HostCounts(NamedTuple):
+    """This rank's rows."""
+
+    sent: list[int]  # to each rank
+    received: list[int]  # from each rank
+    per_expert: Tensor  # received for each of its experts
+
+
 class TokenExchange:
     """One pass of one layer. Its constructor and both methods are collectives.
 
@@ -28,9 +37,6 @@ class TokenExchange:
         counts_group: The same ranks, which gather the counts in it.
         chunk_order: Sorts chunks that lie by sender, and then by expert, the other way round.
     """
-
-    by_expert: TokenPermutation  # sorts the rows that have arrived
-    per_expert: Tensor  # their counts, on the host
 
     def __init__(
         self,
@@ -42,8 +48,20 @@ class TokenExchange:
         self.by_rank, self._group, self._chunk_order = by_rank, group, chunk_order
         ranks = group.size()
         # [sender, receiver, the receiver's expert]
-        self._counts = gather_rows(by_rank.counts, counts_group).view(ranks, ranks, -1)
-        self._wait_for_counts = _start_reading(self._counts)
+        counts = gather_rows(by_rank.counts, counts_group).view(ranks, ranks, -1)
+        self._wait_for_counts = _start_reading(counts)
+        self._chunk_sizes = counts[:, group.rank()].ravel()
+
+    @cached_property
+    def by_expert(self) -> TokenPermutation:
+        """Sorts the rows that arrive."""
+        rows = sum(self._counts.received)
+        return TokenPermutation.of_chunks(self._chunk_sizes, self._chunk_order, rows)
+
+    @property
+    def per_expert(self) -> Tensor:
+        """The counts of the rows that arrive, on the host."""
+        return self._counts.per_expert
 
     def dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """The rows as they arrive, and their weights in the order of `by_expert`."""
@@ -54,23 +72,19 @@ class TokenExchange:
         and give the result their [..., features] shape."""
         return _Combine.apply(self, rows, *addends)
 
-    def _send_first(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        rank = self._group.rank()
-        chunk_sizes = self._counts[:, rank].ravel()
-        counts = self._wait_for_counts().numpy()
+    @cached_property
+    def _counts(self) -> _HostCounts:
+        """The first use waits for the GPU."""
+        counts, rank = self._wait_for_counts().numpy(), self._group.rank()
         arriving = counts[:, rank]
-        self._sent, self._received = counts[rank].sum(1).tolist(), arriving.sum(1).tolist()
-        # The rows' exchange takes longest, and so hides most of what the host does next.
-        rows, weights = self._send(rows), self._send(weights)
-        self.per_expert = torch.from_numpy(arriving.sum(0))
-        self.by_expert = TokenPermutation.of_chunks(chunk_sizes, self._chunk_order, len(rows))
-        return rows, torch.take(weights, self.by_expert.choice_of_row)
+        sent, received = counts[rank].sum(1).tolist(), arriving.sum(1).tolist()
+        return _HostCounts(sent, received, torch.from_numpy(arriving.sum(0)))
 
     def _send(self, values: Tensor) -> Tensor:
-        return self._all_to_all(values, self._received, self._sent)
+        return self._all_to_all(values, self._counts.received, self._counts.sent)
 
     def _send_back(self, values: Tensor) -> Tensor:
-        return self._all_to_all(values, self._sent, self._received)
+        return self._all_to_all(values, self._counts.sent, self._counts.received)
 
     def _all_to_all(self, values: Tensor, incoming: list[int], outgoing: list[int]) -> Tensor:
         arrived = values.new_empty(sum(incoming), *values.shape[1:])
@@ -86,7 +100,9 @@ class _Dispatch(DirectFunction):
         ctx.exchange, by_rank = exchange, exchange.by_rank
         # The GPU permutes while the host waits, and then while it launches the exchange.
         weights = by_rank.per_row(probs)
-        arrived = exchange._send_first(permute(as_rows(tokens), by_rank, PLAIN).values, weights)
+        # The rows' exchange takes longest, and so hides most of what the host does next.
+        rows = exchange._send(permute(as_rows(tokens), by_rank, PLAIN).values)
+        arrived = rows, torch.take(exchange._send(weights), exchange.by_expert.choice_of_row)
         pairs = zip(arrived, ctx.needs_input_grad[1:], strict=True)
         ctx.mark_non_differentiable(*[output for output, is_needed in pairs if not is_needed])
         return arrived
