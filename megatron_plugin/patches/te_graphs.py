@@ -24,8 +24,9 @@ def _with_local_graphs(
     return original(args, *others, **kwargs)
 
 
-def _is_local(config: TransformerConfig) -> bool:
-    return uses_backend(config) and config.cuda_graph_impl == "local"
+def is_local(config: TransformerConfig) -> bool:
+    """It also takes a framework's config of a model that knows no graphs."""
+    return getattr(config, "cuda_graph_impl", None) == "local" and uses_backend(config)
 
 
 def _helper_init(
@@ -37,7 +38,7 @@ def _helper_init(
     **kwargs: object,
 ) -> None:
     """It gets no layers, since the schedule captures them at the end of the first step."""
-    if not _is_local(config):
+    if not is_local(config):
         return original(helper, model, config, *args, **kwargs)
     helper.model, helper.config, helper.callables_per_chunk = model, config, []
     helper._capture_finished = helper._graphs_created = False
@@ -45,14 +46,14 @@ def _helper_init(
 
 
 def _create(original: Original, helper: TECudaGraphHelper) -> None:
-    if not _is_local(helper.config):
+    if not is_local(helper.config):
         return original(helper)
     helper._capture_finished = helper._graphs_created = True
     return None
 
 
 def _delete(original: Original, helper: TECudaGraphHelper) -> None:
-    if not _is_local(helper.config):
+    if not is_local(helper.config):
         return original(helper)
     cuda_graphs.delete_cuda_graphs()
     helper._graphs_created = False

@@ -107,19 +107,22 @@ def test_tensor_parallel_overlap_takes_bridges_settings(
     assert losses == pytest.approx(in_bf16, rel=0.02)
 
 
-def finetuned(source, folder, layout, peft, step=None):
+def make_deterministic(job):
+    """On a GPU, only this mode repeats exactly. Bridge demands the other two settings."""
+    job.model.deterministic_mode, job.model.cross_entropy_loss_fusion = True, False
+    os.environ["NCCL_ALGO"] = "Ring"
+
+
+def finetuning_job(source, folder, layout, peft, step):
     from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
     from megatron.bridge.data.packing import PackedSequenceSpecs
     from megatron.bridge.data.sft_processing import PromptCompletionSFTPreprocessingConfig
     from megatron.bridge.recipes.utils.dataset_utils import default_peft_config
-    from megatron.bridge.training.finetune import finetune
 
     start = "_peft_common" if peft else "_sft_common"
     job = configured(start, source, folder, layout, "bf16_with_fp8_delayed_scaling_mixed")
     job.peft, job.checkpoint.ckpt_step = peft and default_peft_config(peft), step
-    # On a GPU, only deterministic mode resumes exactly. Bridge demands the other two settings.
-    job.model.deterministic_mode, job.model.cross_entropy_loss_fusion = True, False
-    os.environ["NCCL_ALGO"] = "Ring"
+    make_deterministic(job)
     job.dataset = GPTSFTDatasetConfig(
         dataset_root=folder,
         seq_length=32,
@@ -130,7 +133,13 @@ def finetuned(source, folder, layout, peft, step=None):
         do_test=False,
         num_workers=0,
     )
-    return run(finetune, job)
+    return job
+
+
+def finetuned(source, folder, layout, peft, step=None):
+    from megatron.bridge.training.finetune import finetune
+
+    return run(finetune, finetuning_job(source, folder, layout, peft, step))
 
 
 def write_examples(path):
@@ -177,6 +186,7 @@ def test_the_example_teaches_a_model_what_transformers_then_generates(source, tm
 
 def validated_graphs(source, folder):
     from megatron.bridge.training.config import runtime_config_update
+    from megatron.bridge.training.gpt_step import _validate_inter_document_masking
 
     from megatron_plugin.config.validation import plans_for_gpu
 
@@ -184,8 +194,71 @@ def validated_graphs(source, folder):
     job = configured("_pretrain_common", source, folder, "one", "bf16_mixed")
     job.model.cuda_graph_impl, job.model.use_te_rng_tracker = "transformer_engine", True
     runtime_config_update(job)
+    with pytest.raises(ValueError, match="CUDA graphs that capture attention"):
+        _validate_inter_document_masking(job)
     return job.model.cuda_graph_impl
 
 
 def test_tes_graphs_of_whole_layers_pass_bridges_checks(source, tmp_path):
     assert run_ranks(1, validated_graphs, source, tmp_path) == ["local"]
+
+
+def graphed(source, folder, is_packed, impl, step=None):
+    """Each step's loss, and the number of replays."""
+    from megatron.bridge.training.finetune import finetune
+    from megatron.bridge.training.pretrain import pretrain
+
+    if is_packed:
+        job = finetuning_job(source, folder, "one", None, step)
+        job.dataset.offline_packing_specs.pad_cu_seqlens = True
+        job.dataset.dataset_kwargs = dict(pad_to_max_length=True)
+    else:
+        precision = "bf16_with_fp8_delayed_scaling_mixed"
+        job = configured("_pretrain_common", source, folder, "one", precision)
+        job.checkpoint.ckpt_step = step
+        make_deterministic(job)
+    if impl == "none":
+        job.checkpoint.save = job.checkpoint.load = None
+    job.model.cuda_graph_impl = impl
+    job.model.use_te_rng_tracker = job.rng.te_rng_tracker = impl != "none"
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: replays.append(1) or replay(graph)
+    losses, layers = run(finetune if is_packed else pretrain, job)
+    assert {recipe for recipe, _ in layers} == {"DelayedScaling"}
+    return losses, len(replays)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_packed", [False, True], ids=["pretraining", "packed"])
+def test_tes_graphs_of_whole_layers_equal_eager_and_resume_exactly(source, tmp_path, is_packed):
+    write_examples(tmp_path / "training.jsonl")
+    arguments = (1, graphed, source, tmp_path, is_packed)
+    [(losses, replays)] = run_ranks(*arguments, "transformer_engine")
+    assert run_ranks(*arguments, "none") == [(losses, 0)]
+    assert run_ranks(*arguments, "transformer_engine", STEPS // 2)[0][0] == losses[STEPS // 2 :]
+    assert replays == (STEPS - 1) * 2 * 3 * 2  # two microbatches, three layers, both directions
+
+
+def build_with_vision_graphs():
+    from megatron.bridge import AutoBridge
+    from transformers import Qwen3VLConfig
+
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[4, 2, 2])
+    config = Qwen3VLConfig(
+        architectures=["Qwen3VLForConditionalGeneration"],
+        text_config=hugging_face.SIZES | dict(head_dim=16, rope_parameters=rope),
+        vision_config=dict(
+            depth=1, hidden_size=32, num_heads=2, out_hidden_size=64, deepstack_visual_indexes=[0]
+        ),
+    )
+    provider = AutoBridge.from_hf_config(config).to_megatron_provider(load_weights=False)
+    provider.vision_cuda_graph_impl = "transformer_engine"
+    provider.finalize()
+    with pytest.raises(ValueError, match=r"vision_cuda_graph_impl=.* \(set it to 'none'\)"):
+        provider.provide_distributed_model(wrap_with_ddp=False)
+    provider.vision_cuda_graph_impl = "none"
+    provider.provide_distributed_model(wrap_with_ddp=False)
+
+
+def test_graphs_of_a_vision_encoder_are_refused_by_their_own_name():
+    run_ranks(1, build_with_vision_graphs)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from megatron_plugin.config.recipe import building_bf16_layers
 from megatron_plugin.config.validation import uses_backend
 from megatron_plugin.modules.fusion import wait_for_parameters
+from megatron_plugin.patches.te_graphs import is_local
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Original, Patch, wrap
 from megatron_plugin.runtime.refusal import Refusal, unsupported
 from te_backend.fp8 import saved_state
@@ -117,8 +119,21 @@ def _post_norm_last(original: Original, wrapper: Any, *args: object, **kwargs: o
 
 def _validate_graphs(original: Original, config: Any, **kwargs: object) -> None:
     """Bridge checks a config again after TE's graphs have become local ones."""
-    if getattr(config, "cuda_graph_impl", None) != "local" or not uses_backend(config):
+    if not is_local(config):
         original(config, **kwargs)
+
+
+def _captures_attention(original: Original, config: Any) -> bool:
+    return original(config) or (is_local(config) and not compat.cuda_graph_modules(config))
+
+
+def _vision_config(original: Original, *args: object, **kwargs: object) -> object:
+    """Megatron's graphs cannot stand in: they need the same shapes in every microbatch, while the
+    encoder pads only in training, and does not run without an image."""
+    config: Any = original(*args, **kwargs)
+    if uses_backend(config) and config.cuda_graph_impl == "transformer_engine":
+        raise Refusal(unsupported("vision_cuda_graph_impl='transformer_engine' (set it to 'none')"))
+    return config
 
 
 _NO_NORM = nn.Identity()
@@ -129,6 +144,19 @@ PATCHES = [
         "megatron.bridge.utils.cuda_graph:validate_cuda_graph_configuration",
         wrap(_validate_graphs),
         "it allows graphs of whole layers only if they are TE's",
+        everywhere=True,
+    ),
+    Patch(
+        "megatron.bridge.utils.cuda_graph:cuda_graph_captures_attention",
+        wrap(_captures_attention),
+        "it would let document masking into graphs of whole layers, which need fixed shapes",
+        everywhere=True,
+    ),
+    Patch(
+        "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.transformer_config"
+        ":get_vision_model_config",
+        wrap(_vision_config),
+        "the encoder's graphs would be refused under the name of the language model's",
         everywhere=True,
     ),
     *(
