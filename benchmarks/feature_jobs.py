@@ -74,6 +74,7 @@ class Turn:
         self._arguments = [*args, *kwargs.values()]
         if len(self._seconds) == get_args().train_iters - 1:
             self.row["ms"] = round(statistics.median(self._seconds[WARM:]) * 1e3, 1)
+            self.row["mean_ms"] = round(statistics.mean(self._seconds[WARM:]) * 1e3, 1)
             self.row["fastest_ms"] = round(min(self._seconds[WARM:]) * 1e3, 1)
             if self._profiles and clock.ON_GPU:
                 self.row |= step.split_by_kernel(iteration, microbatches=1)
@@ -157,9 +158,8 @@ def forget_the_job(environment: dict[str, str]) -> None:
     if te := sys.modules.get("transformer_engine.pytorch.quantization"):
         te.FP8GlobalStateManager.reset()
         sys.modules["transformer_engine.pytorch.distributed"].set_all_rng_states({})
-    else:  # The next job tunes its GEMMs as a new process would.
-        gemm._plan.cache_clear()
-        gemm_plan.Plan.tunings = 0
+    gemm._plan.cache_clear()  # The next job tunes its GEMMs as a new process would.
+    gemm_plan.restart_tuning()
     for name in os.environ.keys() - environment.keys():  # Megatron chooses TE's kernels by these.
         del os.environ[name]
     gc.collect()

@@ -100,8 +100,8 @@ FEATURES = {
     "packing": f"""
         {DENSE} --use-varlen-dataset --varlen-mock-dataset-config-json {SAMPLES}
         --calculate-per-token-loss --max-seqlen-per-dp-cp-rank 8192 --micro-batch-size 1
-        --global-batch-size 32 --pad-packed-seq-alignment 128
-    """,
+        --global-batch-size 32 --pad-packed-seq-alignment 128 --train-iters 55
+    """,  # Its iterations differ in their lengths, and so in their time.
 }
 
 

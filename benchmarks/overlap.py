@@ -25,7 +25,7 @@ from torch import Tensor
 
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import BoundGemm, gemm
-from te_backend.ops.gemm_plan import Plan
+from te_backend.ops.gemm_plan import restart_tuning
 from te_backend.ops.operand import PLAIN, Request, Scaling
 from te_backend.ops.quantized import E4M3, Granularity
 from te_backend.parallel.tensor.comm import PendingInput, ReadyInput, TensorParallelComm
@@ -208,7 +208,7 @@ def microseconds(works: dict[str, Work]) -> dict[str, float]:
 def measure(
     peers: OwnPeers, recipe: str, buffer: str, does: str, schedule: Schedule, set_up: Callable
 ) -> dict:
-    Plan.tunings = 0
+    restart_tuning()
     works = set_up(Site(peers, recipe, buffer.split("_")[0]), schedule)
 
     def run(puts: Puts, signals: bool = True) -> None:

@@ -17,6 +17,10 @@ USES_BEFORE_TUNING = 3  # a shape that comes only once or twice is not worth tim
 # Each tuning waits for the GPU. A job with fixed lengths needs fewer than this many, and beyond
 # them a shape must come back ever more often, so that changing lengths soon stop costing any.
 PROMPT_TUNINGS, TUNINGS_TO_DOUBLE = 64, 8
+# Between two powers of two, a model has at most so many widths that meet the same other two sizes.
+# Any more are lengths that change, and tuning one of those, which takes up to 160 launches, is put
+# off until it has proved common.
+STEADY_SIZES, USES_OF_A_CHANGING_LENGTH = 4, 1024
 ROUNDS = 9
 FACTOR_SPACING = 4  # elements between the zero and the one, so that both are aligned to 16 bytes
 TUNING = "timing cuBLASLt's algorithms for each new GEMM shape, which slows the first steps"
@@ -54,6 +58,8 @@ class Plan:
         self._problem, self._accumulate = (a, b, k, output, fast, self._hides_factors), accumulate
         self._gemm: Any = None
         self._uses = 0
+        # The tokens are the rows of an activation, and the terms of a weight gradient's sum.
+        self._similar = _similar_sizes(a[1], None, b[1], k), _similar_sizes(k, a[1], b[1], None)
         self._trial: Trial | None = None
 
     def run(
@@ -66,8 +72,7 @@ class Plan:
             return self._launch(stream, 0, data, output)
         if self.fastest is None:
             self._uses += 1
-            doublings = max(Plan.tunings - PROMPT_TUNINGS, 0) // TUNINGS_TO_DOUBLE
-            if self._uses >= USES_BEFORE_TUNING << doublings and not is_capturing(output.device):
+            if self._is_worth_tuning() and not is_capturing(output.device):
                 notice(TUNING)
                 Plan.tunings += 1
                 self.fastest = self._time_algorithms(stream, data, output)
@@ -77,6 +82,12 @@ class Plan:
         if winner is not None:
             self.fastest, self._trial = winner, None
         return None
+
+    def _is_worth_tuning(self) -> bool:
+        if self._uses < USES_OF_A_CHANGING_LENGTH and max(map(len, self._similar)) > STEADY_SIZES:
+            return False
+        doublings = max(Plan.tunings - PROMPT_TUNINGS, 0) // TUNINGS_TO_DOUBLE
+        return self._uses >= USES_BEFORE_TUNING << doublings
 
     def _time_algorithms(self, stream: DeviceStream, data: GemmData, output: Tensor) -> int:
         """Times the candidates in turns on the real operands, so that clock drift hits all.
@@ -121,6 +132,24 @@ class Plan:
         step = FACTOR_SPACING * 4
         alpha_address, beta_address = zero + alpha * step, zero + self._accumulate * step
         self._gemm.run(stream, algorithm, data, alpha_address, beta_address, workspace)
+
+
+def restart_tuning() -> None:
+    """New shapes are then tuned as promptly as in a new process."""
+    Plan.tunings = 0
+    _sizes_seen.cache_clear()
+
+
+def _similar_sizes(size: int, *shape: int | None) -> set[int]:
+    """Notes `size`, which stands for the None in `shape`. The set goes on growing with others."""
+    seen = _sizes_seen(shape, (size - 1).bit_length())
+    seen.add(size)
+    return seen
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes_seen(shape: tuple[int | None, ...], power_of_two: int) -> set[int]:
+    return set()
 
 
 @functools.cache

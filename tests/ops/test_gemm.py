@@ -6,7 +6,7 @@ from support.numerics import DTYPES, ROUNDING, error
 from te_backend.ops import gemm as gemms
 from te_backend.ops.cast import cast
 from te_backend.ops.gemm import LONGEST_FAST_SUM, gemm, row_pieces, rows_of
-from te_backend.ops.gemm_plan import TUNING, Plan
+from te_backend.ops.gemm_plan import TUNING, Plan, restart_tuning
 from te_backend.ops.one_group_plan import OWN_KERNEL
 from te_backend.ops.operand import Request, Scaling
 from te_backend.ops.quantized import E4M3, E5M2, Granularity
@@ -89,7 +89,7 @@ def test_tuning_changes_neither_the_sum_nor_a_deterministic_result(monkeypatch, 
     a, b = (torch.randn(n, 4096, device="cuda").bfloat16() for n in (72, 88))
     fixed = gemm(a, b, torch.float32, deterministic=True)
     tuned, time_algorithms = [], Plan._time_algorithms
-    monkeypatch.setattr(Plan, "tunings", 0)
+    restart_tuning()
     monkeypatch.setattr(
         Plan, "_time_algorithms", lambda *a: tuned.append(a[0]) or time_algorithms(*a)
     )

@@ -8,7 +8,7 @@ import torch
 
 from te_backend.ops import gemm_plan
 from te_backend.ops.gemm import gemm
-from te_backend.ops.gemm_plan import Plan
+from te_backend.ops.gemm_plan import Plan, restart_tuning
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda _: None)
     monkeypatch.setattr(gemm_plan, "is_capturing", lambda _: state.is_capturing)
     monkeypatch.setattr(Plan, "_launch", launch)
-    monkeypatch.setattr(Plan, "tunings", 0)
+    restart_tuning()
     return state
 
 
@@ -90,10 +90,45 @@ def test_a_trial_waits_for_nothing_and_leaves_graphs_and_deterministic_calls_alo
     assert use(2) == [2, 2]
 
 
+def is_tuned_within(uses, m, n, k):
+    plan = Plan((0, m), (0, n), k, 0, fast=False, accumulate=False)
+    plan._gemm = SimpleNamespace(algorithms=2, splits_like_first=lambda _: True)
+    for _ in range(uses):
+        plan.run((0, 0), None, torch.empty(0), deterministic=False)
+    return plan.fastest is not None
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda tokens: (tokens, 512, 256), lambda tokens: (512, 256, tokens)], ids=["m", "k"]
+)
+def test_a_length_among_many_is_tuned_only_once_it_has_proved_common(gpu, shape):
+    gpu.times = (0.2, 0.1)
+    tuned = [is_tuned_within(100, *shape(tokens)) for tokens in range(8192, 6912, -128)]
+    assert tuned == [True] * 4 + [False] * 6
+    assert is_tuned_within(2000, *shape(6912))
+    assert is_tuned_within(3, 8192, 1024, 128)  # another layer, whose length is steady
+    restart_tuning()
+    assert is_tuned_within(3, *shape(6784))
+
+
+def test_the_many_widths_of_deepseek_v3_are_not_taken_for_lengths(gpu):
+    gpu.times, tokens, hidden = (0.2, 0.1), 4096, 7168
+    for width in (64, 128, 256, 576, 1536, 2048, 4096, 14336, 16384, 18432, 36864, 129280):
+        for shape in ((tokens, width, hidden), (tokens, hidden, width), (width, hidden, tokens)):
+            assert is_tuned_within(3, *shape), shape
+
+
+def test_after_many_tunings_a_shape_needs_more_uses(gpu):
+    gpu.times = (0.2, 0.1)
+    tuned = [is_tuned_within(8, 64, width, 64) for width in range(1, 200)]
+    assert tuned == [True] * 80 + [False] * 119
+    assert is_tuned_within(12, 64, 200, 64)
+
+
 @pytest.mark.gpu
 @pytest.mark.big
-def test_a_trial_changes_no_bit(monkeypatch):
-    monkeypatch.setattr(Plan, "tunings", 0)
+def test_a_trial_changes_no_bit():
+    restart_tuning()
     a, b = (torch.randn(rows, 16384, device="cuda").bfloat16() for rows in (8192, 2048))
     first = gemm(a, b, torch.bfloat16)
     assert all(torch.equal(gemm(a, b, torch.bfloat16), first) for _ in range(20))

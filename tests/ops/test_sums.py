@@ -37,7 +37,7 @@ def launches(monkeypatch):
     """The arguments of each launch, in a process that has neither planned nor tuned."""
     seen, launch = [], Plan._launch
     monkeypatch.setattr(Plan, "_launch", lambda *args: seen.append(args) or launch(*args))
-    monkeypatch.setattr(Plan, "tunings", 0)
+    gemm_plan.restart_tuning()
     dense._plan.cache_clear()
     return seen
 
@@ -161,8 +161,8 @@ def test_changing_lengths_stop_being_tuned_but_a_steady_one_still_is(launches, m
         for _layer in range(8):
             gemm(x[:tokens], x[:64], x.dtype)
         counts.append(Plan.tunings)
-    assert counts[100] == counts[-1]
-    for _ in range(100):
+    assert counts[-1] < gemm_plan.PROMPT_TUNINGS
+    for _ in range(gemm_plan.USES_OF_A_CHANGING_LENGTH):
         gemm(x, x[:64], x.dtype)
     assert Plan.tunings == counts[-1] + 1
 

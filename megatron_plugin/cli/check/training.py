@@ -19,7 +19,7 @@ from megatron_plugin.cli.check.schedules import unless_fallen_back
 from megatron_plugin.config import options
 from megatron_plugin.config.overlap_settings import schedules_for
 from te_backend.layers.dense.comm_autotuning import time_sites
-from te_backend.ops.gemm_plan import Plan
+from te_backend.ops.gemm_plan import restart_tuning
 from te_backend.parallel.tensor.userbuffers_comm import UserbuffersComm, UserbuffersKey
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Training:
     def train(self, overlap: Overlap) -> Outcome:
         self.free_model()
         # A job tunes its GEMMs at once. Here, the earlier checks' shapes have used that allowance.
-        Plan.tunings = 0
+        restart_tuning()
         flags, device = self._flags, self._device
         config = model.configure(flags, device, overlap is Overlap.TENSOR)
         self._model = model.build(config, megatron_plugin.get_gpt_layer_spec(config), flags, device)
@@ -108,7 +108,7 @@ class Training:
         return self._timed({"step": [run["step_seconds"] for run in runs]})
 
     def time_layer(self, site: str) -> Outcome:
-        Plan.tunings = 0
+        restart_tuning()
         schedules = schedules_for(self._layer(site).config, site)
         return self._timed(time_sites(self._layer(site), self._link, schedules, self._flags.tokens))
 
