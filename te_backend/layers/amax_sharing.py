@@ -46,7 +46,7 @@ class _OpenStep:
 
 
 _steps = weakref.WeakKeyDictionary[nn.Module, _OpenStep]()  # in the same order on all ranks
-_captured = weakref.WeakSet[nn.Module]()  # whose step signal a CUDA graph holds
+_captured = weakref.WeakSet[LinearCore]()  # whose step signal a CUDA graph holds
 _will_average = weakref.WeakSet[DistributedDataParallel]()  # in their next backward pass
 
 
@@ -57,12 +57,15 @@ def share_when_ranks_meet(model: nn.Module, cores: Sequence[LinearCore], will_en
     histories = [history for core in cores for history in core.histories]
     if not cores:
         return
+    # The last step may have been announced to a wrapper of this model, or to its inner module.
+    last = last or next((step for step in _steps.values() if step.cores() == cores), None)
     is_idle = not any(history.is_pending for history in histories)
     has_met = bool(last and (last.is_shared or (last.expects_meeting and is_idle)))
     _steps[model] = step = _OpenStep(cores, expects_meeting=will_end or has_met)
     if is_capturing(cores[0].device):
-        _captured.add(model)
-    if will_end or model in _captured:  # A graph's replays begin steps unseen, and outdate a board.
+        _captured.update(cores)
+    # A graph's replays begin steps unseen, which would outdate a board.
+    if will_end or not _captured.isdisjoint(cores):
         step.close_boards()
     else:
         open_boards(histories, is_needed=not has_met)

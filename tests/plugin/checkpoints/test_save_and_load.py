@@ -81,7 +81,6 @@ def by_global_name(model):
 
 def on_four_ranks(folder):
     from megatron_plugin.checkpoints.saving import save_checkpoint
-    from te_backend.layers.owner import end_step
 
     found = {}
     fields = arrange(tp=2, async_amax_reduction=True, fp8_output_head=True)
@@ -90,9 +89,9 @@ def on_four_ranks(folder):
 
     # Megatron's `torch` format keeps the plain state dicts of the first data-parallel rank.
     model = trained(1, **dense)
-    end_step([model])  # The ranks then expect to meet in the next step too, and post no amax.
-    model.set_is_first_microbatch()
+    model.set_is_first_microbatch()  # A loop of one's own may leave a step's amax unreduced.
     token_losses(model, batch(torch.distributed.get_rank() // 2)).mean().backward()
+    torch.distributed.barrier()
     found["unshared"] = histories(model)
     found["shared"] = save_checkpoint(lambda _, chunks: histories(chunks[0]), 1, [model])
 
