@@ -17,6 +17,7 @@ from megatron_plugin.patches.frameworks import (
     swift,
     verl,
 )
+from megatron_plugin.patches.frameworks.stand_in import Switch
 from megatron_plugin.runtime import import_hook, patching
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 
@@ -50,4 +51,17 @@ def _take_over_installed_te(module: ModuleType) -> None:
 def _replace_switches() -> None:
     """TE's own would not reach our layers, and would allocate buffers that nothing uses."""
     for path, switches in stand_in.SWITCHES.items():
-        vars(importlib.import_module(f"{stand_in.PACKAGE}.{path}")).update(switches)
+        names = vars(importlib.import_module(f"{stand_in.PACKAGE}.{path}"))
+        for name in switches.keys() & names.keys():
+            names[name] = _only_for_frameworks(switches[name], names[name])
+
+
+def _only_for_frameworks(ours: Switch, tes: Switch) -> Switch:
+    """Other code in the process may have TE layers of its own."""
+
+    @functools.wraps(tes)
+    def switch(*args: object, **kwargs: object) -> object:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return (ours if import_hook.is_framework(caller) else tes)(*args, **kwargs)
+
+    return switch

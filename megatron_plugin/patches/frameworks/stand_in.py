@@ -6,7 +6,7 @@ see it, since they would go on to ask for much more of TE.
 
 import enum
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
@@ -24,6 +24,8 @@ from te_backend.optimizer import FusedAdam
 
 PACKAGE = "transformer_engine"
 _MACHINERY = ("importlib", "frozen_importlib")
+
+Switch = Callable[..., object]
 
 
 def fp8_autocast(enabled: bool = True, *_: object, **__: object) -> AbstractContextManager[None]:
@@ -86,7 +88,7 @@ def _unserved_names(path: str, *names: str, **of_ours: type) -> dict[str, type]:
 
 _OVERLAP = {"initialize_ub": initialize_ub}
 # The functions by which a framework steers the layers.
-SWITCHES: dict[str, Mapping[str, object]] = {
+SWITCHES: dict[str, Mapping[str, Switch]] = {
     "pytorch": {"fp8_autocast": fp8_autocast, "fp8_model_init": fp8_model_init, **_OVERLAP},
     "pytorch.module.base": _OVERLAP,
 }

@@ -34,6 +34,40 @@ print(optimizer.Adam.__module__, megatron.core.extensions.transformer_engine.HAV
     assert "Transformer Engine and Apex are not installed" not in log
 
 
+def test_code_with_a_fallback_can_keep_it_away():
+    script = """
+import sys
+sys.modules["transformer_engine"] = None
+import megatron.core, megatron.core.optimizer as optimizer
+try:
+    import transformer_engine.pytorch
+except ImportError:
+    print("fell back under", optimizer.Adam.__module__)
+"""
+    assert "fell back under te_backend.optimizer" in python("-c", script, TE_BACKEND="1")
+
+
+def test_an_installed_te_is_replaced_only_for_a_frameworks_calls(tmp_path):
+    (tmp_path / "verl.py").write_text("def call(switch, **settings): return switch(**settings)")
+    script = f"""
+import sys, types, megatron.core, pytest
+names = ["fp8_autocast", "fp8_model_init", "initialize_ub"]
+for path in ("", ".pytorch", ".pytorch.module", ".pytorch.module.base"):
+    module = sys.modules[f"transformer_engine{{path}}"] = types.ModuleType("te")
+    vars(module).update(dict.fromkeys(names, lambda enabled: "TE's"))
+import megatron_plugin
+megatron_plugin.enable()
+sys.path.insert(0, {str(tmp_path)!r})
+import verl
+switches = [getattr(sys.modules["transformer_engine.pytorch"], name) for name in names]
+print([switch(enabled=True) for switch in switches].count("TE's"), "for the user")
+print([verl.call(switch, enabled=False) for switch in switches].count("TE's"), "for verl")
+with pytest.raises(ValueError, match="set fp8 in the config"):
+    verl.call(switches[0], enabled=True)
+"""
+    assert {"3 for the user", "0 for verl"} <= {*python("-c", script).splitlines()}
+
+
 def test_what_it_lacks_raises_when_used_and_says_so(te):
     class Subclass(te.TransformerLayer):
         pass
