@@ -13,6 +13,12 @@ from te_backend import Linear
 from te_backend.layers.dense.comm_autotuning import AutotuningComm, Timing
 from te_backend.parallel.tensor.userbuffers_comm import UserbuffersKey, userbuffers_comms
 
+_COLLECTIVES = {
+    "forward": "forward collective",
+    "backward_gather": "backward all-gather",
+    "backward_sum": "backward reduce-scatter",
+}
+
 
 def overlap_communication(
     layer: Linear, config: TransformerConfig, group: ProcessGroup | None, name: str | None
@@ -40,6 +46,6 @@ def _report(name: str | None, timings: dict[str, Timing]) -> None:
     for site, (plain, overlapped) in timings.items():
         choice = "overlaps" if overlapped <= plain else "does not overlap"
         notice(
-            f"{name} {site.replace('_', ' ')} {choice}: its pass takes {overlapped * 1e3:.3f} ms "
+            f"{name} {_COLLECTIVES[site]} {choice}: its pass takes {overlapped * 1e3:.3f} ms "
             f"with overlap, and {plain * 1e3:.3f} ms without"
         )
