@@ -29,6 +29,7 @@ from te_backend.optimizer import FusedAdam
 
 # The live histories behind each shard's data. Megatron copies and pickles the shards themselves.
 _sources = WeakIdKeyDictionary()
+_STARTS_AT_ZERO = (FusedAdam, torch.optim.SGD)
 
 
 class Layer(Protocol):
@@ -101,10 +102,18 @@ def save_checkpoint(
 def shard_optimizer(
     original: Original, wrapper: MegatronOptimizer, *args: object, **kwargs: object
 ) -> ShardedStateDict:
-    """Makes the zeros that Adam's first step would."""
-    if isinstance(wrapper.optimizer, FusedAdam) and wrapper.init_state_fn is not None:
+    """Makes the zeros that the first step would start from."""
+    if isinstance(wrapper.optimizer, torch.optim.SGD) and wrapper.init_state_fn is None:
+        wrapper.init_state_fn = _make_momenta  # Megatron has none for SGD, yet a load calls it.
+    if isinstance(wrapper.optimizer, _STARTS_AT_ZERO) and wrapper.init_state_fn is not None:
         wrapper.init_state_fn(wrapper.optimizer, wrapper.config)
     return original(wrapper, *args, **kwargs)
+
+
+def _make_momenta(sgd: torch.optim.SGD, config: object) -> None:
+    for weight in (x for group in sgd.param_groups if group["momentum"] for x in group["params"]):
+        if sgd.state[weight].get("momentum_buffer") is None:
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 def source_of(value: object) -> tuple[Sequence[AmaxHistory], int | None]:

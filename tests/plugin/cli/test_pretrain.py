@@ -43,6 +43,15 @@ def test_it_trains_saves_and_resumes(tmp_path):
     assert "latest_checkpointed_iteration.txt is missing; write 6 into it" in last_line
 
 
+@pytest.mark.parametrize("precision", ["--bf16", ""], ids=["bf16", "fp32"])
+def test_sgd_resumes_with_its_momentum(tmp_path, precision):
+    flags = f"--mock-data --num-layers 1 --optimizer sgd --lr 0.1 --deterministic-mode {precision}"
+    run = functools.partial(pretrain, NCCL_ALGO="Ring")
+    whole = losses(run(f"{flags} --save {tmp_path} --save-interval 3"))
+    resumed = losses(run(f"{flags} --load {tmp_path} --ckpt-step 3"))
+    assert resumed == {step: whole[step] for step in (4, 5, 6)}
+
+
 def test_fp16_with_tensor_sequence_and_interleaved_pipeline_parallelism():
     log = pretrain(
         "--mock-data --fp16 --initial-loss-scale 1024 --fp8-format hybrid --swiglu "
