@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from megatron_plugin.patches.param_buffers import groups_being_gathered
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, replace_with, wrap
 from te_backend.fp8.fp8_parameter import Fp8Parameter
 from te_backend.optimizer import MASTER
@@ -62,6 +64,16 @@ def _optimizer_init(
             for linear in _projections(module):
                 if getattr(linear, "weight", None) in weights:  # An adapter may wrap it.
                     _optimizers[linear] = weakref.ref(sharded)
+
+
+def _clip_all(original: Original, model: list[object], *args: object, **kwargs: object) -> object:
+    chunks = [
+        SimpleNamespace(module=SimpleNamespace(module=compat.innermost(chunk)))
+        if isinstance(chunk, nn.Module)
+        else chunk
+        for chunk in model
+    ]
+    return original(chunks, *args, **kwargs)
 
 
 @torch.no_grad()
@@ -158,6 +170,12 @@ FEATURE = Feature(
     "qk_clip",
     [
         Patch(
+            "core.optimizer.qk_clip:clip_qk",
+            wrap(_clip_all),
+            "it expects two wrappers, but an FP32 model has one, and Megatron's FSDP adds a third",
+            everywhere=True,
+        ),
+        Patch(
             f"{_ATTENTION}._clip_linear_qkv",
             replace_with(_clip_linear_qkv),
             "it miscounts the rows under tensor parallelism, and with an output gate",
@@ -174,5 +192,5 @@ FEATURE = Feature(
             _SHARDS,
         ),
     ],
-    is_configured=lambda config: config.qk_clip,
+    is_configured=lambda config: config.qk_clip or config.log_max_attention_logit,
 )

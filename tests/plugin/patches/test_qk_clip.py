@@ -174,8 +174,16 @@ def test_a_sharded_job_follows_a_whole_one_and_resumes_exactly(tmp_path, name):
     assert len(whole) == 6 and steps(f"{flags} --load {tmp_path} --ckpt-step 1") == whole[2:]
     expected = steps(plain)
     assert whole[::2] == pytest.approx(expected[::2], rel=5e-3)
-    if name != "fsdp2":  # There Megatron logs the norm of one rank's shards.
+    if name != "fsdp2":  # There the log has the norm of the BF16 weights, not of their masters.
         assert whole[1::2] == pytest.approx(expected[1::2], rel=1e-4)
+
+
+def test_an_fp32_job_is_clipped_as_a_bf16_one():
+    alike = "--use-cpu-initialization"  # It draws the weights in FP32 for any dtype.
+    log = pretrain(JOB.replace("--bf16", alike), ranks=2, NCCL_ALGO="Ring")
+    norms = [*map(float, re.findall(r"params norm: (\S+)", log))]
+    assert norms == pytest.approx(steps(alike)[1::2], rel=1e-3)
+    assert norms != pytest.approx(steps(f"{alike} --qk-clip-threshold 1000")[1::2], rel=1e-2)
 
 
 @pytest.mark.parametrize(
