@@ -159,6 +159,9 @@ class FusedAdam(torch.optim.Optimizer):
         alike: dict[object, list[Tensor]] = {}
         masters = []
         for parameter in group["params"]:
+            # An empty shard has no gradient, but a save needs all ranks' states in the same order.
+            if hasattr(parameter, "to_local"):
+                self.initialize_state(parameter)
             if (grad := self._grad_of(parameter)) is None:
                 continue
             if self._is_plain_master(parameter, grad):

@@ -41,6 +41,8 @@ def announce(config: TransformerConfig) -> None:
     notice(f"linear layers compute in {precision}")
     if config.fp8_dot_product_attention:
         notice(_attention_precision(config, device))
+    if config.experimental_attention_variant == "dsa" and config.attention_dropout:
+        notice("attention_dropout has no effect on Megatron's DSA layers")
     _announce_options(config)
     if config.batch_invariant_mode:
         _announce_batch_invariance(config)

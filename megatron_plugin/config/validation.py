@@ -36,6 +36,7 @@ _CHECKS_GRAPHED_OFFLOAD = compat.source_has(
     "core.transformer.transformer_config:TransformerConfig.__post_init__",
     "local_partial_moe_offload",
 )
+EXCHANGE_ALIASES = {"allgather": "all_gather"}  # Megatron's help and its DSA spell it so.
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 OFFLOAD_MODULES = (
     *("attn_norm", "qkv_linear", "core_attn", "attn_proj"),
@@ -138,10 +139,12 @@ def flag_problems(args: Namespace) -> Iterator[str]:
     if args.fp8_param_gather:
         is_plain = not (args.bf16 or args.fp16)
         yield from fp8_param_optimizer_problems(args, is_plain and not args.use_megatron_fsdp)
-    if args.use_megatron_fsdp and given("megatron_fsdp_version", 1) != 1:
-        yield unsupported("--megatron-fsdp-version 2; leave it out")
-    if args.use_megatron_fsdp:
-        yield from max_logit_problems_under_fsdp(args)
+    has_fp16_grads = args.fp16 and not args.accumulate_allreduce_grads_in_fp32
+    if has_fp16_grads and args.use_precision_aware_optimizer and args.clip_grad:
+        yield (
+            "Megatron cannot clip the FP16 gradients of --use-precision-aware-optimizer; add "
+            "--accumulate-allreduce-grads-in-fp32"
+        )
     if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
         yield (
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "
@@ -180,6 +183,7 @@ def cure(args: Namespace) -> None:
             setattr(args, name, False)
     if getattr(args, "flash_attention_version", None) == 3 and not args.batch_invariant_mode:
         args.flash_attention_version = None
+    args.fp4_param_gather = False
     if args.fp8_recipe not in RECIPES:
         args.fp8_recipe = NEAREST_RECIPE
 
@@ -199,13 +203,6 @@ def optimizer_problems(config: OptimizerConfig | Namespace) -> Iterator[str]:
     for name, allowed in OPTIMIZER_DTYPES.items():
         if (value := getattr(config, name)) not in (*allowed, *allowed.values()):
             yield f"te-backend's Adam does not support {name}={value} (use {' or '.join(allowed)})"
-
-
-def max_logit_problems_under_fsdp(config: TransformerConfig | Namespace) -> Iterator[str]:
-    """Megatron looks for the layers one wrapper too high, and fails in the first step."""
-    if config.qk_clip or config.log_max_attention_logit:
-        name = "qk_clip" if config.qk_clip else "log_max_attention_logit"
-        yield unsupported(f"{name} under Megatron's FSDP; use the distributed optimizer, or FSDP2")
 
 
 def fp8_param_optimizer_problems(
@@ -283,14 +280,10 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield f"flash_attention_version={version!r} (set it to None or 2 or 4)"
     elif version == 4 and not (flash4.is_installed() or plans_for_gpu.get()):
         yield "flash_attention_version=4 without its package (install te-backend[flash4])"
-    kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
-    if config.context_parallel_size > 1 and not {*kinds} <= {None, *EXCHANGES}:
-        yield f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
-    if "a2a+p2p" in kinds and config.context_parallel_size > 1:
-        if len(config.hierarchical_context_parallel_sizes or ()) != 2:
-            yield "a2a+p2p without two hierarchical_context_parallel_sizes (give them)"
-        if getattr(config, "dynamic_context_parallel", False):
-            yield "a2a+p2p with dynamic_context_parallel (choose another cp_comm_type)"
+    yield from _unsupported_context_parallelism(config)
+    if config.experimental_attention_variant == "dsa":
+        for name in _dropped_by_dsa(config):
+            yield f"{name} with DSA, which would ignore it (turn one off)"
     if config.qk_clip or config.log_max_attention_logit:
         yield from _unsupported_max_logits(config)
     if config.softmax_type not in SOFTMAXES:
@@ -317,6 +310,33 @@ def _unsupported_settings(config: TransformerConfig) -> Iterator[str]:
         yield from _unsupported_fp8_params(config)
     if config.tp_comm_overlap:
         yield from _unsupported_overlap(config)
+
+
+def _unsupported_context_parallelism(config: TransformerConfig) -> Iterator[str]:
+    kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
+    is_dynamic = getattr(config, "dynamic_context_parallel", False)
+    if config.context_parallel_size > 1:
+        if not {*kinds} <= {None, *EXCHANGES, *EXCHANGE_ALIASES}:
+            yield f"cp_comm_type={config.cp_comm_type!r} (choose from {', '.join(EXCHANGES)})"
+        if "a2a+p2p" in kinds and len(config.hierarchical_context_parallel_sizes or ()) != 2:
+            yield "a2a+p2p without two hierarchical_context_parallel_sizes (give them)"
+        if "a2a+p2p" in kinds and is_dynamic:
+            yield "a2a+p2p with dynamic_context_parallel (choose another cp_comm_type)"
+    elif is_dynamic:  # Megatron then passes its layers no `cp_comm_type`, so they take p2p.
+        case = "with dynamic_context_parallel and a context_parallel_size of 1"
+        if config.experimental_attention_variant == "dsa":
+            yield f"DSA {case} (raise that size)"
+        elif not {*kinds} <= {None, "p2p"}:
+            yield f"cp_comm_type={config.cp_comm_type!r} {case} (choose p2p, or raise that size)"
+
+
+def _dropped_by_dsa(config: TransformerConfig) -> Iterator[str]:
+    if getattr(config, "attn_logit_softcapping", None):
+        yield "attn_logit_softcapping"
+    if config.window_size is not None:
+        yield "window_size"
+    if config.softmax_type != "vanilla":
+        yield "softmax_type"
 
 
 def _unsupported_batch_invariance(config: TransformerConfig) -> Iterator[str]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import te_backend
+from megatron_plugin.config.validation import EXCHANGE_ALIASES
 from megatron_plugin.modules.config_recipe import ConfigRecipe
 from megatron_plugin.modules.layer_kwargs import parameter_kwargs
 from megatron_plugin.modules.masks import (
@@ -66,6 +67,10 @@ def _window(size: object) -> tuple[int, int]:
         case (int(left), int(right)) if min(left, right) >= -1:
             return left, right
     raise Refusal(f"window_size is {size!r}; give the keys before and after a query, or -1 for all")
+
+
+def _exchange(name: str) -> CpCommType:
+    return cast(CpCommType, EXCHANGE_ALIASES.get(name, name))
 
 
 def report_kernel(choice: Choice) -> None:
@@ -126,7 +131,7 @@ class TEDotProductAttention(te_backend.Attention):
             deterministic=config.deterministic_mode,
             window=_window(config.window_size if slides else None),
             group=group,
-            exchange=cp_comm_type if (group or is_dynamic) and cp_comm_type else "p2p",
+            exchange=_exchange(cp_comm_type) if (group or is_dynamic) and cp_comm_type else "p2p",
             subgroups=levels,
             softcap=getattr(config, "attn_logit_softcapping", None),
             fp8=self.fp8,
@@ -146,6 +151,11 @@ class TEDotProductAttention(te_backend.Attention):
             )
         self.softmax_offset = offset
 
+    def reset_parameters(self) -> None:
+        """Megatron's FSDP calls it on a layer that was built on the meta device."""
+        if self.softmax_offset is not None:
+            nn.init.zeros_(self.softmax_offset)
+
     @property
     def window_size(self) -> tuple[int, int]:
         """As in TE, a causal layer that has no window shows (-1, 0)."""
@@ -163,9 +173,9 @@ class TEDotProductAttention(te_backend.Attention):
 
     @cp_comm_type.setter
     def cp_comm_type(self, value: CpCommType) -> None:
-        if value not in EXCHANGES:
+        if _exchange(value) not in EXCHANGES:
             raise cannot_set(self, "cp_comm_type", value)
-        self.exchange = value
+        self.exchange = _exchange(value)
 
     def set_context_parallel_group(
         self,

@@ -5,16 +5,18 @@ import inspect
 import os
 from argparse import Namespace
 from collections.abc import Sequence
-from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.transformer.module import Float16Module
-from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
+from torch.distributed.tensor import DTensor
 
-from megatron_plugin.config.validation import max_logit_problems_under_fsdp
+from megatron_plugin.checkpoints import fsdp2
+from megatron_plugin.checkpoints.dtensor_planner import LoadPlanner
+from megatron_plugin.config import fsdp_validation
 from megatron_plugin.patches.fp8_params import is_float8tensor
 from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
 from megatron_plugin.patches.te_names import any_version
@@ -36,10 +38,7 @@ from te_backend.layers.owner import CoreOwner
 
 if TYPE_CHECKING:
     from megatron.core.distributed import DistributedDataParallelConfig
-    from megatron.core.optimizer import MegatronOptimizer
     from megatron.core.transformer import TransformerConfig
-
-_loaded: ContextVar[dict[str, Any] | None] = ContextVar("loaded_checkpoint", default=None)
 
 
 def _init(
@@ -54,8 +53,7 @@ def _init(
     is_torchs = "Torch" in type(wrapper).__name__
     if is_torchs and any(map(is_float8tensor, module.parameters())):
         raise Refusal(unsupported("fp8_param under torch's FSDP2; turn one off"))
-    if not is_torchs:
-        refuse(max_logit_problems_under_fsdp(config))
+    refuse(fsdp_validation.model_problems(config, is_torchs))
     for layer in module.modules():
         if isinstance(layer, CoreOwner):
             layer.core.caches_weight, layer.core.is_fully_sharded = False, True
@@ -127,41 +125,26 @@ class _MeshOnCpu(DeviceMesh):
         return DeviceMesh.from_group(group, "cpu", *args, **kwargs)
 
 
-def _load_checkpoint(
-    original: Original,
-    ddp_model: list[nn.Module],
-    optimizer: "MegatronOptimizer | None",
-    *args: object,
-    **kwargs: object,
-) -> object:
-    """Under FSDP2, Megatron loads tensors in place, and calls no `load_state_dict`."""
-    if not kwargs.get("skip_load_to_model_and_opt"):
-        return original(ddp_model, optimizer, *args, **kwargs)
-    state: dict[str, Any] = {}
-    token = _loaded.set(state)
-    try:
-        result = original(ddp_model, optimizer, *args, **kwargs)
-    finally:
-        _loaded.reset(token)
-    weights = state.get("model", {})
-    if histories := {key: x for key, x in weights.items() if saved_state.version_of(key)}:
-        unwrap_model(ddp_model[0]).load_state_dict(histories, strict=False)
-    if optimizer is not None and state.get("optimizer"):
-        parts = getattr(optimizer, "chained_optimizers", [optimizer])
-        for number, part in enumerate(parts):
-            saved = state["optimizer"][number] if len(parts) > 1 else state["optimizer"]
-            groups = saved.get("optimizer", saved)["param_groups"]
-            for own, group in zip(part.param_groups, groups, strict=True):
-                own.update({"step": group["step"]} if "step" in group else {})
-    return result
+def _scale_gradients(original: Original, wrapper: nn.Module, scaling_factor: Tensor) -> None:
+    """The factor is for the sum of the ranks' gradients, and FSDP2 has taken their mean."""
+    for grad in (weight.grad for weight in wrapper.parameters()):
+        if isinstance(grad, DTensor):
+            shard = _local_shard(grad)
+            shard.copy_(shard.float() * (scaling_factor * grad.device_mesh.size()))
 
 
-def _load_base(original: Original, *args: object, **kwargs: object) -> object:
-    result = original(*args, **kwargs)
-    if (state := _loaded.get()) is not None:
-        state.clear()  # An earlier call only looks at what the checkpoint holds.
-        state.update(result[0] or {})
-    return result
+def _reload_masters(original: Original, optimizer: Any, *args: object, **kwargs: object) -> None:
+    """The model shows its masters as its parameters, so a load has written those already."""
+    if optimizer.ddp_config.use_megatron_fsdp:
+        optimizer._copy_main_params_to_model_params()
+    else:
+        original(optimizer, *args, **kwargs)
+
+
+def _refresh_cache(original: Original, mixer: nn.Module) -> None:
+    """The cache stays stale, so a pass that needs it fills it from the gathered parameters."""
+    if not any(isinstance(weight, DTensor) for weight in mixer.parameters(recurse=False)):
+        original(mixer)
 
 
 def _load_state_dict(
@@ -212,6 +195,7 @@ def _megatrons_adapter() -> str:
 
 
 _SOURCE = "core.distributed.fsdp.src.megatron_fsdp"
+_RELOAD = "core.optimizer.distrib_optimizer:DistributedOptimizer._copy_model_params_to_main_params"
 _IN_PLACE = "a resumed job would lose its amax histories, and Adam's count of steps"
 
 FEATURES = (
@@ -223,6 +207,17 @@ FEATURES = (
                 f"{_megatrons_adapter()}.load_state_dict",
                 wrap(_load_state_dict),
                 "an FP32 model would resume without its amax histories",
+            ),
+            Patch(
+                _RELOAD,
+                wrap(_reload_masters),
+                "it raises, so no 16-bit job could start from a checkpoint's weights",
+                when=compat.source_has(_RELOAD, "does not implement a model-to-main"),
+            ),
+            Patch(
+                "training.checkpointing:default_planner",
+                replace_with(SimpleNamespace(DefaultLoadPlanner=LoadPlanner)),
+                "an amax history that is absent or has another shape would fail the whole load",
             ),
             *(
                 Patch(
@@ -255,6 +250,20 @@ FEATURES = (
         is_configured=lambda flags: getattr(flags, "use_megatron_fsdp", False),
     ),
     Feature(
+        "Mamba under FSDP",
+        [
+            Patch(
+                "core.ssm.mamba_mixer:MambaMixer.refresh_cache",
+                wrap(_refresh_cache),
+                "`eval()` would fill it from this rank's shards, and fail",
+                if_missing=IfMissing.SKIP,
+            )
+        ],
+        is_configured=lambda flags: (
+            getattr(flags, "use_megatron_fsdp", False) or getattr(flags, "use_torch_fsdp2", False)
+        ),
+    ),
+    Feature(
         "fp8_param_gather with use_megatron_fsdp",
         [
             Patch(
@@ -284,11 +293,24 @@ FEATURES = (
             ),
             Patch(
                 "training.checkpointing:load_checkpoint",
-                wrap(_load_checkpoint, reads=["skip_load_to_model_and_opt"]),
+                wrap(fsdp2.load_checkpoint, reads=["skip_load_to_model_and_opt"]),
                 _IN_PLACE,
                 everywhere=True,
             ),
-            Patch("training.checkpointing:_load_base_checkpoint", wrap(_load_base), _IN_PLACE),
+            Patch("training.checkpointing:_load_base_checkpoint", wrap(fsdp2.load_base), _IN_PLACE),
+            *(
+                Patch(
+                    f"core.transformer.moe.experts:{experts}.sharded_state_dict",
+                    wrap(fsdp2.shard_experts, reads=["prefix"]),
+                    "it takes the data-parallel ranks' shards for replicas, and no save succeeds",
+                )
+                for experts in ("TEGroupedMLP", "SequentialMLP")
+            ),
+            Patch(
+                "core.distributed.data_parallel_base:_BaseDataParallel.scale_gradients",
+                wrap(_scale_gradients),
+                "FSDP2's wrapper inherits a no-op, so a per-token loss is never divided",
+            ),
             Patch(
                 "core.dist_checkpointing.optimizer:to_local_if_dtensor",
                 replace_with(_local_shard),

@@ -43,6 +43,9 @@ def _get_megatron_optimizer(
     is_fp8 = any(getattr(getattr(x, "config", None), "fp8_param", False) for x in model_chunks)
     if is_fp8 and config.use_precision_aware_optimizer:
         vars(config)[ADAM_HAS_MASTERS] = False
+    if config.use_precision_aware_optimizer and getattr(config, ADAM_HAS_MASTERS):
+        for weight in (weight for chunk in model_chunks for weight in chunk.parameters()):
+            vars(weight)["has_master_in_adam"] = True  # The log of the parameters' norm asks.
     moments = {config.exp_avg_dtype, config.exp_avg_sq_dtype}
     if config.optimizer_cpu_offload and moments & {torch.bfloat16, "bf16"}:
         notice("under optimizer_cpu_offload the moments are in FP32, whatever their dtypes say")

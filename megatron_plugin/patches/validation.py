@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
-from megatron_plugin.config import validation
+from megatron_plugin.config import fsdp_validation, validation
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
 from megatron_plugin.runtime.refusal import refuse, together
@@ -51,7 +51,7 @@ def _validate_args(
     if args.fine_grained_activation_offloading:  # Megatron insists, though only TE would read it.
         os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     with together() as problems:
-        refuse(validation.flag_problems(args))
+        refuse([*validation.flag_problems(args), *fsdp_validation.flag_problems(args)])
         result = original(args, *others, **kwargs)
         if problems:  # The job ends here, so its config's problems must be found now.
             config = compat.find("training.arguments:core_transformer_config_from_args")(args)

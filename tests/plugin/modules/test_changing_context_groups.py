@@ -63,6 +63,12 @@ def test_dynamic_groups_give_the_losses_of_one_rank():
     assert len(one) == 6 and losses(pretrain(DYNAMIC, ranks=2)) == pytest.approx(one, rel=1e-5)
 
 
+def test_megatrons_spelling_of_all_gather_gives_the_same_losses():
+    job = f"{JOB} --train-iters 2 --context-parallel-size 2 --cp-comm-type"
+    found, expected = (losses(pretrain(f"{job} {x}", ranks=2)) for x in ("allgather", "all_gather"))
+    assert len(found) == 2 and found == expected
+
+
 # Megatron refuses its own deterministic mode with dynamic groups.
 IN_ORDER = """
 import torch

@@ -4,7 +4,7 @@ import functools
 import re
 
 import pytest
-from support.jobs import pretrain
+from support.jobs import TINY, losses, preloaded_python, pretrain
 from support.models import FP8, batch, make_model, token_losses
 
 JOB = (
@@ -19,12 +19,17 @@ MEGATRONS = (
 TORCHS = JOB.replace(
     "--use-distributed-optimizer", "--use-torch-fsdp2 --no-gradient-accumulation-fusion"
 )
+EXPERTS = "--num-experts 4 --moe-router-topk 2 --swiglu --disable-bias-linear"
+VARIABLES = dict(NCCL_ALGO="Ring", CUDA_DEVICE_MAX_CONNECTIONS="8")
+
+
+def on_two_ranks(flags, **settings):
+    return pretrain(flags, ranks=2, **VARIABLES, **settings)
 
 
 @functools.cache
 def steps(flags):
-    log = pretrain(flags, ranks=2, NCCL_ALGO="Ring", CUDA_DEVICE_MAX_CONNECTIONS="8")
-    found = re.findall(r"lm loss: (\S+).*grad norm: (\S+)", log)
+    found = re.findall(r"lm loss: (\S+).*grad norm: (\S+)", on_two_ranks(flags))
     return [float(number) for step in found for number in step]
 
 
@@ -73,9 +78,147 @@ def test_torchs_trains_as_ddp_does_without_fp8():
     assert steps(f"{torchs} --bf16") == pytest.approx(ddp_steps(job), rel=1e-3)
 
 
+def test_torchs_divides_a_per_token_loss_as_ddp_does():
+    torchs, job = (f"{flags} --calculate-per-token-loss" for flags in (TORCHS, JOB))
+    found, expected = steps(f"{torchs} --bf16"), ddp_steps(job)
+    assert found == pytest.approx(expected, rel=5e-3)
+
+
+@pytest.mark.parametrize("flag", ["--finetune", "--no-load-optim"])
+def test_torchs_starts_adam_afresh_where_its_moments_are_not_loaded(tmp_path, flag):
+    job = f"{TORCHS} --bf16"
+    steps(f"{job} --save {tmp_path}/whole --save-interval 2")
+    steps(f"{job} --save {tmp_path}/weights --save-interval 2 --no-save-optim")
+    found, expected = (
+        steps(f"{job} --load {tmp_path}/{name} --ckpt-step 2 {flag}")
+        for name in ("whole", "weights")
+    )
+    assert len(found) >= 4 and found == expected
+
+
+@pytest.mark.parametrize("held", ["", "--fp8-param-gather"], ids=["bf16", "fp8"])
+def test_megatrons_fine_tunes_from_a_checkpoints_weights_as_ddp_does(tmp_path, held):
+    found = []
+    for name, job in (
+        ("fsdp", f"{MEGATRONS} {held}"),
+        ("ddp", "--no-gradient-accumulation-fusion"),
+    ):
+        job = f"{JOB} --bf16 {job}"
+        scratch = steps(f"{job} --save {tmp_path}/{name} --save-interval 4")
+        found.append(steps(f"{job} --load {tmp_path}/{name} --finetune")[::2])
+    assert found[0] == pytest.approx(found[1], rel=2e-3) and found[0][0] < 0.95 * scratch[0]
+
+
+@pytest.mark.parametrize("grouped", ["--moe-grouped-gemm", ""], ids=["grouped", "sequential"])
+def test_torchs_saves_experts_that_ddp_can_load(tmp_path, grouped):
+    whole = steps_that_resume_exactly(f"{TORCHS} --bf16 {EXPERTS} {grouped}", tmp_path)
+    loaded = ddp_steps(f"{JOB} {EXPERTS} {grouped} --load {tmp_path} --ckpt-step 2 --no-load-optim")
+    assert loaded[0] == whole[4]
+
+
+def test_megatrons_saves_experts_of_which_a_rank_has_no_part(tmp_path):
+    steps_that_resume_exactly(f"{JOB} --bf16 {MEGATRONS} {EXPERTS} --moe-grouped-gemm", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    ["--fp8-recipe tensorwise", "--fp8-amax-history-len 3", "--expert-model-parallel-size 2"],
+)
+def test_megatrons_loads_weights_whose_histories_do_not_fit(tmp_path, saved):
+    job = f"{JOB} --bf16 {MEGATRONS} {EXPERTS} --moe-grouped-gemm"
+    whole = steps(f"{job} {saved} --save {tmp_path} --save-interval 2")
+    log = on_two_ranks(f"{job} --load {tmp_path} --ckpt-step 2 --no-load-rng")
+    assert "has no amax history that fits" in log
+    # The first step's loss, as that of weights that were not loaded, is further off.
+    assert losses(log)[3] == pytest.approx(whole[4], abs=abs(whole[0] - whole[4]) / 10)
+
+
+@pytest.mark.parametrize("job", [f"{JOB} {MEGATRONS}", TORCHS], ids=["megatron", "torch"])
+def test_mamba_is_evaluated_as_under_ddp(job):
+    script = "from support import mixers; mixers.stand_in(); from megatron_plugin import cli"
+    mamba = (
+        "--spec megatron_plugin hybrid_stack_spec --hybrid-layer-pattern M --mamba-num-groups 2 "
+        "--mamba-head-dim 8 --mamba-state-dim 16 --bf16 --no-gradient-accumulation-fusion "
+        "--eval-iters 1 --eval-interval 2"
+    )
+
+    def validation_losses(flags):
+        arguments = f"pretrain {TINY} {flags} {mamba}".split()
+        log = preloaded_python("-c", f"{script}; cli.main()", *arguments, ranks=2, **VARIABLES)
+        return [*map(float, re.findall(r"lm loss value: (\S+)", log))]
+
+    found = validation_losses(job)
+    assert len(found) >= 2 and found == pytest.approx(validation_losses(JOB), rel=2e-3)
+
+
+def test_megatrons_logs_the_largest_logit_as_ddp_does():
+    flags = f"{JOB} --bf16 --train-iters 1 --log-max-attention-logit"
+    script = (
+        "from megatron.training import training as t; from megatron_plugin import cli\n"
+        "clip = t.clip_qk; t.clip_qk = lambda *a, **k: print(f'top {clip(*a, **k)} ')\n"
+        "cli.main()"
+    )
+    found, expected = (
+        preloaded_python("-c", script, "pretrain", *f"{TINY} {job}".split(), ranks=2, **VARIABLES)
+        for job in (f"{flags} {MEGATRONS}", flags)
+    )
+    tops = [{*map(float, re.findall(r"top (\d+\.\d+)", log))} for log in (found, expected)]
+    assert tops[0] == tops[1] and min(tops[0]) > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "messages"),
+    [
+        (
+            f"{JOB} {MEGATRONS} --fp16 --optimizer-cpu-offload --use-precision-aware-optimizer "
+            "--fp8-output-proj",
+            ["--fp16 under", "offload under", "loss_chunk_tokens under FSDP", "cannot clip"],
+        ),
+        (
+            f"{JOB} {MEGATRONS} --bf16 --fp8-param-gather "
+            "--data-parallel-sharding-strategy no_shard",
+            ["FSDP without sharding"],
+        ),
+        (
+            f"{TORCHS} --bf16 --num-layers 1 --spec megatron_plugin hybrid_stack_spec "
+            "--hybrid-layer-pattern M --load /nowhere",
+            ["cannot save or load Mamba"],
+        ),
+        (
+            f"{TORCHS} --bf16 {EXPERTS} --tensor-model-parallel-size 2 --sequence-parallel "
+            "--expert-tensor-parallel-size 1 --ckpt-format torch_dcp --load /nowhere",
+            ["experts over the wrong ranks", "cannot load --ckpt-format torch_dcp"],
+        ),
+    ],
+    ids=["megatron", "unsharded", "mamba", "torch"],
+)
+def test_what_would_be_ignored_or_fail_later_is_refused(flags, messages):
+    log = on_two_ranks(flags, check=False)
+    assert [message for message in messages if message not in log] == [], log
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        TORCHS,
+        f"{JOB} --use-precision-aware-optimizer",
+        f"{JOB} --use-precision-aware-optimizer --optimizer-cpu-offload",
+    ],
+    ids=["fsdp2", "precision-aware", "offload"],
+)
+def test_the_logged_norm_counts_each_parameter_once(flags):
+    model = f"{EXPERTS} --lr 1e-9"  # The masters then stay equal to the weights.
+    assert first_params_norm(f"{flags} {model}") == first_params_norm(f"{JOB} {model}")
+
+
+def test_megatrons_initializes_learnable_sinks_from_the_meta_device():
+    flags = f"{JOB} {MEGATRONS} --softmax-type learnable"
+    found = first_params_norm(f"{flags} --init-model-with-meta-device")
+    assert found == pytest.approx(first_params_norm(flags), rel=0.01)
+
+
 def first_params_norm(flags):
-    variables = dict(NCCL_ALGO="Ring", CUDA_DEVICE_MAX_CONNECTIONS="8")
-    log = pretrain(f"{flags} --bf16 --log-params-norm --train-iters 1", ranks=2, **variables)
+    log = on_two_ranks(f"{flags} --bf16 --log-params-norm --train-iters 1")
     return float(re.search(r"params norm: (\S+)", log)[1])
 
 

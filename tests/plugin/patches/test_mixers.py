@@ -85,6 +85,21 @@ def test_its_projections_are_in_fp8_and_it_resumes_exactly(
 
 
 # Sizes that the packages' kernels take.
+@pytest.mark.parametrize(
+    "setting",
+    [dict(window_size=(3, 0)), dict(attn_logit_softcapping=5.0), dict(softmax_type="off-by-one")],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_what_dsa_would_ignore_is_refused(megatron, setting):
+    with pytest.raises(ValueError, match=f"{next(iter(setting))} with DSA"):
+        make_model(**fields_of("dsa"), **setting)
+
+
+def test_dsa_says_that_it_has_no_dropout(megatron, capsys):
+    make_model(**fields_of("dsa") | dict(attention_dropout=0.1))
+    assert "attention_dropout has no effect on Megatron's DSA" in capsys.readouterr().out
+
+
 ON_PACKAGES = {
     "mamba_ssm": dict(mamba_state_dim=64, mamba_head_dim=32, mamba_num_groups=2, pattern="M-"),
     "fla": dict(DELTA, linear_key_head_dim=64, linear_value_head_dim=64, pattern="G-"),

@@ -1,0 +1,44 @@
+"""Loads the `fsdp_dtensor` format, which Megatron reads with torch's own planner."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata
+
+from megatron_plugin.runtime.log import notice
+from te_backend.fp8 import saved_state
+
+
+class LoadPlanner(DefaultLoadPlanner):
+    """Asks only for the amax histories that fit. This format stores them by a rank's own experts,
+    and loads them in place, so neither their number nor their length can change."""
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        model = state_dict.get("model", {})
+        asked = _shapes_by_layer({f"model.{key}": value for key, value in model.items()})
+        stored = _shapes_by_layer(metadata.state_dict_metadata if metadata else {})
+        for layer, shapes in asked.items():
+            for key in stored[layer]:
+                saved_state.check_version(key)
+            if shapes != stored[layer]:
+                notice("the checkpoint has no amax history that fits, so a new one starts")
+                for key in shapes:
+                    del model[key.removeprefix("model.")]
+        super().set_up_planner(state_dict, metadata, is_coordinator)
+
+
+def _shapes_by_layer(values: Mapping[str, Any]) -> defaultdict[str, dict[str, object]]:
+    """Of tensors or of their metadata. A layer of grouped experts has a key for each."""
+    found = defaultdict[str, dict[str, object]](dict)
+    for key in filter(saved_state.version_of, values):
+        layer, value = re.sub(r"(\.group\d+)?\.[^.]+$", "", key), values[key]
+        found[layer][key] = value.shape if isinstance(value, Tensor) else value.size
+    return found
