@@ -53,12 +53,14 @@ IDLE_FLAGS = {
     **dict.fromkeys(("record_memory_history", "train_full_dataset"), False),
     **dict.fromkeys(("ckpt_convert_format", "dump_param_to_param_group_map")),
 }
+HADAMARD = "core.transformer.experimental_attention_variant.dsa:hadamard_transform"
 # Each is None or False without a package that needs a GPU, and building a layer only asks for it.
 PACKAGE_MARKS = (
     *(
         f"core.transformer.moe.token_dispatcher:{kind}_dispatch"
         for kind in ("fused", "hybrid_ep", "deepepv2", "nccl_ep")
     ),
+    HADAMARD,
     "core.ssm.gated_delta_net:HAVE_FLA",
     "core.ssm.gated_delta_net.common:HAVE_FLA",
     "core.ssm.gated_delta_net.gdn:chunk_gated_delta_rule",

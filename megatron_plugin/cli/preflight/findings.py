@@ -3,6 +3,8 @@
 import dataclasses
 from collections import Counter
 
+REMOTE = "If it is only on the machine that will run the job, pass --remote"
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:

@@ -3,17 +3,19 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
+import torch
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import nn
 
-from megatron_plugin.cli.preflight.findings import Stage
+from megatron_plugin.cli.preflight.findings import REMOTE, Stage
 from megatron_plugin.config import options
 from megatron_plugin.config.validation import needs_document_masks
 from megatron_plugin.modules import graphed_experts
 from megatron_plugin.modules.attention import TEDotProductAttention
+from megatron_plugin.patches.dry_run import HADAMARD
 from megatron_plugin.runtime import compat
 from te_backend.parallel.collectives import group_size
 
@@ -37,6 +39,15 @@ def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
         yield from filter(None, map(graphed_experts.in_training, chunks))
     if any(isinstance(module, MoELayer) for module in modules):
         yield from _experts(config)
+    if not needs_document_masks(args):  # Attention with a mask gathers its keys.
+        for module in modules:
+            if isinstance(module, TEDotProductAttention):
+                yield from _head_exchange(module)
+    is_planned = hasattr(compat.innermost(chunks[0]), "build_schedule_plan")
+    if config.overlap_moe_expert_parallel_comm and not is_planned:
+        yield "Megatron cannot run this model under --overlap-moe-expert-parallel-comm; turn it off"
+    if config.experimental_attention_variant == "dsa":
+        yield from _hadamard_transform(config)
     if config.variable_seq_lengths:  # The data then decides the lengths and the microbatches.
         return
     if config.pipeline_model_parallel_size > 1 and len(chunks) > 1:
@@ -47,10 +58,6 @@ def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
             f"sequence parallelism cannot split {args.seq_length} positions over {ranks} ranks; "
             f"make --seq-length a multiple of {ranks}"
         )
-    if not needs_document_masks(args):  # Attention with a mask gathers its keys.
-        for module in modules:
-            if isinstance(module, TEDotProductAttention):
-                yield from _head_exchange(module)
 
 
 def rule_problems(stages: list[Stage]) -> Iterator[str]:
@@ -83,6 +90,15 @@ def _experts(config: TransformerConfig) -> Iterator[str]:
             f"--moe-router-topk is {chosen}, but the router's chosen groups hold only "
             f"{groups * each} experts; lower it, or raise --moe-router-group-topk"
         )
+
+
+def _hadamard_transform(config: TransformerConfig) -> Iterator[str]:
+    if not getattr(config, "dsa_indexer_rotate_activation", True):
+        return
+    if config.params_dtype != torch.bfloat16:
+        yield "DSA's Hadamard transform needs --bf16; or pass --no-dsa-indexer-rotate-activation"
+    if not compat.find(HADAMARD):
+        yield f"DSA needs the package fast-hadamard-transform. {REMOTE}"
 
 
 def _interleaving(config: TransformerConfig) -> Iterator[str]:

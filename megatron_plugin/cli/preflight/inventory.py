@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
@@ -83,10 +83,18 @@ def _precisions(model: "LanguageModule") -> Iterator[tuple[str, str]]:
         elif isinstance(module, head.Head):
             continue
         if isinstance(module, (CoreOwner, *PLAIN_LINEARS)):
-            recipe = module.core.recipe if isinstance(module, CoreOwner) else None
+            is_ours = isinstance(module, CoreOwner) and not _is_absorbed(model, name)
+            recipe = cast(CoreOwner, module).core.recipe if is_ours else None
             kinds = (f"FP8, {word}" for word, kind in RECIPES.items() if type(recipe) is kind)
             in_layer = re.sub(r"^decoder\.layers\.\d+\.", "", name)
             yield re.sub(r"\.\d+", "", in_layer), next(kinds, plain)
+
+
+def _is_absorbed(model: "LanguageModule", name: str) -> bool:
+    """DSA's attention multiplies by this layer's weight itself, and never calls the layer."""
+    parent, _, own = name.rpartition(".")
+    kind = type(model.get_submodule(parent)).__name__
+    return own == "linear_kv_up_proj" and kind == "AbsorbedMLASelfAttention"
 
 
 def _memory(

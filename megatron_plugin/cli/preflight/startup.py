@@ -20,7 +20,7 @@ from megatron.training import get_args
 
 from megatron_plugin.cli.errors import reason_of
 from megatron_plugin.cli.preflight import first_step
-from megatron_plugin.cli.preflight.findings import Findings, Plan
+from megatron_plugin.cli.preflight.findings import REMOTE, Findings, Plan
 from megatron_plugin.cli.preflight.inventory import take_stock
 from megatron_plugin.cli.preflight.models import MODELS
 from megatron_plugin.cli.pretrain import command
@@ -33,7 +33,6 @@ from megatron_plugin.runtime.refusal import Refusal, refuse, together
 LOCAL_NOTICES = ("running the plain-torch", "this install cannot", log.COMPILING)
 OWN_PACKAGES = {"megatron_plugin", "te_backend"}
 PLACE = re.compile(r"( when instantiating \w+)+$")  # Megatron's `build_module` appends this.
-REMOTE = "If it is only on the machine that will run the job, pass --remote"
 
 
 def examine(plan: Plan) -> Findings:

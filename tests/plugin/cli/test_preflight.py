@@ -76,6 +76,13 @@ training.train_step = step_and_count
 command.run(command.configure(), lambda: None)
 """
 EXPERTS = "--num-experts 4 --moe-grouped-gemm --disable-bias-linear"
+PACKED = "--use-varlen-dataset --calculate-per-token-loss --micro-batch-size 1"
+PACKED += " --max-seqlen-per-dp-cp-rank 32"
+DSA = (
+    "--multi-latent-attention --q-lora-rank 32 --kv-lora-rank 32 --qk-layernorm --no-rope-fusion "
+    "--position-embedding-type rope --disable-bias-linear --experimental-attention-variant dsa "
+    "--dsa-indexer-n-heads 4 --dsa-indexer-head-dim 128 --dsa-indexer-topk 8"
+)
 
 
 def without_gpu(*arguments, **settings):
@@ -177,12 +184,24 @@ def test_a_real_job_under_fsdp_holds_nothing_large_besides():
             "--moe-router-group-topk 1",
             ["30 positions over 4 ranks", "a step has 3", "hold only 2 experts"],
         ),
+        (f"{PACKED} --context-parallel-size 8 --cp-comm-type a2a", ["4 heads among 8 ranks"]),
+        (f"{PACKED} --dynamic-context-parallel --cp-comm-type a2a", ["choose p2p, or raise"]),
+        (DSA, ["needs --bf16", "fast-hadamard-transform. If it is only on"]),
+        (f"{DSA} --bf16 --remote {PACKED} --dynamic-context-parallel", ["DSA with dynamic"]),
+        (
+            f"--spec megatron_plugin hybrid_stack_spec --hybrid-layer-pattern *E*E {EXPERTS} "
+            "--expert-model-parallel-size 2 --overlap-moe-expert-parallel-comm --bf16",
+            ["cannot run this model under"],
+        ),
+        ("--bf16 --fp4-format e2m1 --fp4-param-gather --use-distributed-optimizer", ["fp4='e2m1'"]),
     ],
-    ids=["one stage", "virtual stages"],
+    ids=["one stage", "virtual stages", "packed", "dynamic", "dsa", "dynamic dsa", "hybrid", "fp4"],
 )
 def test_what_would_stop_the_first_step_fails_it(flags, problems):
-    report = preflight(f"--world-size 8 {TINY} --mock-data {flags}", check=False)
-    assert f"It has {len(problems)} problems" in report
+    report = preflight(
+        f"--world-size 8 {TINY} --global-batch-size 16 --mock-data {flags}", check=False
+    )
+    assert re.search(rf"It has {len(problems)} problems?:", report), report
     assert all(problem in report for problem in problems), report
 
 
@@ -226,6 +245,13 @@ def test_refusals_of_the_flags_and_of_the_build_come_together(one_rank):
 def test_megatrons_own_objections_fail_it_too(flags, problem):
     output = preflight(f"{TINY} --mock-data {flags}", check=False)
     assert re.search(problem, output) and "Traceback" not in output
+
+
+def test_dsa_starts_on_the_clusters_package_and_absorbs_one_projection():
+    report = preflight(f"--world-size 1 --remote {TINY} --mock-data {DSA} --bf16 --fp8-format e4m3")
+    assert "This job would start" in report
+    assert row(report, "self_attention.linear_q_up_proj") == [4, 0]
+    assert row(report, "self_attention.linear_kv_up_proj") == [0, 4]
 
 
 def test_megatrons_objection_comes_beside_our_refusal():
