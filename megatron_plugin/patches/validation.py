@@ -13,6 +13,8 @@ from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.patching import Feature, Original, Patch, wrap
 from megatron_plugin.runtime.refusal import refuse, together
 
+_STREAMS_BY_DEFAULT = "training.config.training_config:CheckpointConfig.stream_ckpt_dequant"
+
 
 def _config_post_init(original: Original, config: TransformerConfig) -> None:
     if not validation.uses_backend(config):
@@ -50,6 +52,8 @@ def _validate_args(
         return original(args, *others, **kwargs)
     if args.fine_grained_activation_offloading:  # Megatron insists, though only TE would read it.
         os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
+    if args.fp8_param_gather and compat.find(_STREAMS_BY_DEFAULT):  # Only TE's tensors can stream.
+        args.stream_ckpt_dequant = False
     with together() as problems:
         refuse([*validation.flag_problems(args), *fsdp_validation.flag_problems(args)])
         result = original(args, *others, **kwargs)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from support.jobs import TINY, losses, pretrain, start_ranks
-from support.releases import has_module
+from support.releases import has_module, require
 
 FP8 = "--mock-data --bf16 --fp8-format hybrid"
 
@@ -41,6 +41,17 @@ def test_it_trains_saves_and_resumes(tmp_path):
         record.unlink()
     last_line = run(f"{flags} --load {tmp_path}", check=False).splitlines()[-1]
     assert "latest_checkpointed_iteration.txt is missing; write 6 into it" in last_line
+
+
+@pytest.mark.every_release
+def test_fp8_parameters_resume_with_no_other_flag(tmp_path):
+    require(has_module("training"), "a trainer")
+    flags = f"{FP8} --num-layers 1 --use-distributed-optimizer --fp8-param-gather --train-iters 3"
+    run = functools.partial(pretrain, NCCL_ALGO="Ring")
+    whole = losses(run(f"{flags} --deterministic-mode --save {tmp_path} --save-interval 2"))
+    assert losses(run(f"{flags} --deterministic-mode --load {tmp_path} --ckpt-step 2")) == {
+        3: whole[3]
+    }
 
 
 @pytest.mark.parametrize("precision", ["--bf16", ""], ids=["bf16", "fp32"])
