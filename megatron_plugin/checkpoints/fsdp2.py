@@ -63,7 +63,7 @@ def shard_experts(
     shards = original(experts, *args, **kwargs)
     given = inspect.signature(original).bind(experts, *args, **kwargs).arguments
     for name, weight in experts.named_parameters():
-        if isinstance(weight, DTensor) and hasattr(weight, "is_torch_fsdp2_param"):
-            shard = shards[given.get("prefix", "") + name]
+        shard = shards.get(given.get("prefix", "") + name)  # An adapter renames what it wraps.
+        if shard and isinstance(weight, DTensor) and hasattr(weight, "is_torch_fsdp2_param"):
             shard.replica_id = (*shard.replica_id[:2], 0)
     return shards
