@@ -28,7 +28,8 @@ def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
         )
     if args.skip_train:  # Such a script may choose its own batches.
         return
-    config = compat.innermost(chunks[0]).config
+    model = compat.innermost(chunks[0])
+    config = model.config
     modules = [module for chunk in chunks for module in chunk.modules()]
     if args.multiple_validation_sets != args.full_validation:
         yield "Megatron needs --full-validation and --multiple-validation-sets together, or neither"
@@ -43,8 +44,7 @@ def problems(args: Namespace, chunks: list[nn.Module]) -> Iterator[str]:
         for module in modules:
             if isinstance(module, TEDotProductAttention):
                 yield from _head_exchange(module)
-    is_planned = hasattr(compat.innermost(chunks[0]), "build_schedule_plan")
-    if config.overlap_moe_expert_parallel_comm and not is_planned:
+    if config.overlap_moe_expert_parallel_comm and not hasattr(model, "build_schedule_plan"):
         yield "Megatron cannot run this model under --overlap-moe-expert-parallel-comm; turn it off"
     if config.experimental_attention_variant == "dsa":
         yield from _hadamard_transform(config)

@@ -129,7 +129,7 @@ def test_megatrons_loads_weights_whose_histories_do_not_fit(tmp_path, saved):
     whole = steps(f"{job} {saved} --save {tmp_path} --save-interval 2")
     log = on_two_ranks(f"{job} --load {tmp_path} --ckpt-step 2 --no-load-rng")
     assert "has no amax history that fits" in log
-    # The first step's loss, as that of weights that were not loaded, is further off.
+    # Weights that were not loaded would give about the first step's loss.
     assert losses(log)[3] == pytest.approx(whole[4], abs=abs(whole[0] - whole[4]) / 10)
 
 

@@ -84,7 +84,6 @@ def test_its_projections_are_in_fp8_and_it_resumes_exactly(
     assert len(own) >= 2 and all(history.max() > 0 for history in own)
 
 
-# Sizes that the packages' kernels take.
 @pytest.mark.parametrize(
     "setting",
     [dict(window_size=(3, 0)), dict(attn_logit_softcapping=5.0), dict(softmax_type="off-by-one")],
@@ -100,6 +99,7 @@ def test_dsa_says_that_it_has_no_dropout(megatron, capsys):
     assert "attention_dropout has no effect on Megatron's DSA" in capsys.readouterr().out
 
 
+# Sizes that the packages' kernels take.
 ON_PACKAGES = {
     "mamba_ssm": dict(mamba_state_dim=64, mamba_head_dim=32, mamba_num_groups=2, pattern="M-"),
     "fla": dict(DELTA, linear_key_head_dim=64, linear_value_head_dim=64, pattern="G-"),
