@@ -6,6 +6,7 @@ import re
 import pytest
 from support.jobs import TINY, losses, preloaded_python, pretrain
 from support.models import FP8, batch, make_model, token_losses
+from support.releases import has_module, require
 
 JOB = (
     "--num-layers 1 --mock-data --fp8-format hybrid --deterministic-mode --train-iters 4 "
@@ -201,12 +202,13 @@ def test_what_would_be_ignored_or_fail_later_is_refused(flags, messages):
     "flags",
     [
         TORCHS,
-        f"{JOB} --use-precision-aware-optimizer",
+        pytest.param(f"{JOB} --use-precision-aware-optimizer", marks=pytest.mark.every_release),
         f"{JOB} --use-precision-aware-optimizer --optimizer-cpu-offload",
     ],
     ids=["fsdp2", "precision-aware", "offload"],
 )
 def test_the_logged_norm_counts_each_parameter_once(flags):
+    require(has_module("training"), "a trainer")
     model = f"{EXPERTS} --lr 1e-9"  # The masters then stay equal to the weights.
     assert first_params_norm(f"{flags} {model}") == first_params_norm(f"{JOB} {model}")
 
