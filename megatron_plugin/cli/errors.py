@@ -18,8 +18,11 @@ def reason_of(error: BaseException) -> str | None:
         return None
     place = traceback.extract_tb(error.__traceback__)[-1]
     code = place.line or ""
+    where = f"in {Path(place.filename).name}, line {place.lineno}"
     if isinstance(error, AssertionError) and not str(error):
-        return f"this job fails `{code}` in {Path(place.filename).name}, line {place.lineno}"
+        return f"this job fails `{code}` {where}"
+    if isinstance(error, ZeroDivisionError):
+        return f"this job divides by zero at `{code}` {where}; make that size at least 1"
     kinds = (AssertionError, ImportError, OSError, ValueError)
     return _one_line(str(error)) if isinstance(error, kinds) or code.startswith("raise") else None
 

@@ -1,5 +1,6 @@
 """Reads from a stage that has been built what will be fused, what is in FP8, and its memory."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
         ParameterGroup,
     )
     from megatron.core.models.common.language_module.language_module import LanguageModule
-    from megatron.core.optimizer import MegatronOptimizer
+    from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 
 PLAIN_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear, Router)
 DTYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
@@ -133,7 +134,8 @@ def _memory(
         inner = part.optimizer
         if isinstance(inner, HybridDeviceOptimizer):
             memory.optimizer += size(inner.param_to_inner_param)
-            _add_offloaded(inner, memory, is_narrow)
+            shards = cast("DistributedOptimizer", part).data_parallel_group.size()
+            _add_offloaded(inner, memory, is_narrow, is_sharded=shards > 1)
             continue
         masters = [weight for group in inner.param_groups for weight in group["params"]]
         memory.optimizer += size(masters)
@@ -186,17 +188,26 @@ def _gathered_weights(chunks: list[nn.Module]) -> int:
 
 
 def _add_offloaded(
-    optimizer: HybridDeviceOptimizer, memory: Memory, has_narrow_grads: bool
+    optimizer: HybridDeviceOptimizer, memory: Memory, has_narrow_grads: bool, is_sharded: bool
 ) -> None:
-    """It makes its state only in its first step. All of it is in FP32."""
+    """It makes its state only in its first step. All of it is in FP32.
+
+    Whole tensors go to the host until the fraction is reached. Another rank's shard may reach it
+    exactly, so with several shards the GPU is charged for all that lies beyond it.
+    """
     moments = 1 if "momentum" in optimizer.defaults else 2
-    for weight, master in optimizer.param_to_inner_param.items():
+    total = sum(weight.numel() for weight in optimizer.param_to_inner_param)
+    to_move = math.ceil(optimizer.offload_fraction * total)
+    for weight in optimizer.param_to_inner_param:
+        on_gpu = weight.numel()
         if weight in optimizer.gpu_params_map_cpu_copy:
             # The host also holds a master, and a copy of the gradient.
             memory.optimizer_on_host += 4 * (moments + 2) * weight.numel()
-        else:
-            memory.optimizer += 4 * (moments + (master is not weight)) * weight.numel()
-            memory.gradients += 4 * (has_narrow_grads and master is not weight) * weight.numel()
+            to_move -= weight.numel()
+            on_gpu = max(-to_move, 0) if is_sharded else 0
+        has_master = weight.dtype != torch.float32
+        memory.optimizer += 4 * (moments + has_master) * on_gpu
+        memory.gradients += 4 * (has_narrow_grads and has_master) * on_gpu
 
 
 def _parts(optimizer: "MegatronOptimizer | None") -> "Iterator[MegatronOptimizer]":

@@ -23,12 +23,12 @@ LLAMA_70B = """
 LINEAR = 8192 * (10240 + 8192 + 3 * 28672) // 8  # A layer's weights, on one of eight ranks.
 # After a real step: the bytes of the weights, the gradients, and the optimizer on either side.
 BESIDE_A_REAL_JOB = """
-import gc, sys, torch
+import gc, os, sys, torch
 from megatron.core.optimizer import DistributedOptimizer
 from megatron_plugin.cli.preflight.command import Plan, examine
 from megatron_plugin.cli.pretrain import command
 
-[stage] = examine(Plan(tuple(sys.argv[1:]), 1)).stages
+[stage] = examine(Plan(tuple(sys.argv[1:]), int(os.environ.get("WORLD_SIZE", 1)))).stages
 told = stage.memory
 print("told", told.weights, told.gradients, told.optimizer, told.optimizer_on_host)
 step = DistributedOptimizer.step_with_ready_grads
@@ -142,6 +142,17 @@ def test_the_memory_is_what_a_real_job_holds(flags):
     assert told == held
 
 
+def test_under_partial_offload_it_counts_the_rank_that_keeps_the_most_on_its_gpu():
+    job = f"{TINY} --num-layers 2 --train-iters 1 --eval-iters 0 --mock-data --bf16"
+    job += " --use-distributed-optimizer --use-precision-aware-optimizer --optimizer-cpu-offload"
+    job += " --optimizer-offload-fraction 0.25 --untie-embeddings-and-output-weights"
+    output = without_gpu("-c", BESIDE_A_REAL_JOB, *job.split(), ranks=2)
+    weights, told = map(int, re.search(r"told (\d+) \d+ (\d+)", output).groups())
+    least, most = sorted(map(int, re.findall(r"held \d+ \d+ (\d+)", output)))
+    shard = weights / 2 / 2  # Two bytes each, on two ranks.
+    assert least < most <= told == pytest.approx(0.75 * 12 * shard, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -240,6 +251,7 @@ def test_refusals_of_the_flags_and_of_the_build_come_together(one_rank):
         ("--world-size 1 --no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("--world-size 3 --tensor-model-parallel-size 2", r"world size \(3\) is not divisible"),
         ("--world-size 0", "give 1 or more"),
+        ("--world-size 1 --num-attention-heads 0", "divides by zero at .*num_attention_heads"),
     ],
 )
 def test_megatrons_own_objections_fail_it_too(flags, problem):
