@@ -18,12 +18,15 @@ unexport PYTHONDONTWRITEBYTECODE
 FRAMEWORKS = bridge swift verl
 LAYER_PIP = $@/bin/python -m pip install --quiet
 
-.PHONY: demo test lint wheel releases test-releases test-frameworks
+.PHONY: demo test lint wheel releases test-releases test-frameworks test-downloads
 demo: $(BUILT)
 	@$(BIN)/python examples/demo.py $(DATA) $(FLAGS)
 
 test: $(BUILT)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(FLAGS)
+
+test-downloads: $(BUILT)
+	$(BIN)/python -m pytest --downloads tests/test_downloads.py $(FLAGS)
 
 releases: $(addprefix build/megatron-,$(OLDEST) $(BETWEEN))
 

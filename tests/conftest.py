@@ -28,12 +28,14 @@ for variable in ("TE_BACKEND", "TE_BACKEND_CONFIG"):
 
 # The reasons for which a test may skip on a machine that has all that `.ci/run` installs.
 EXPECTED_SKIPS = re.compile(
-    f"needs (a GPU|ninja|user namespaces|Megatron-LM|Transformer Engine)|{releases.LACKS}"
+    "needs (a GPU|ninja|user namespaces|Megatron-LM|Transformer Engine|--downloads)"
+    f"|{releases.LACKS}"
 )
 
 
 def pytest_addoption(parser):
     parser.addoption("--strict-skips", action="store_true", help="fail on an unexpected skip")
+    parser.addoption("--downloads", action="store_true", help="run the manual's installs too")
 
 
 def pytest_configure(config):

@@ -1,7 +1,7 @@
 """The manual's examples run, what it quotes is real, and its links lead somewhere.
 
 Every fenced block is checked by its language. A shell block runs, unless its first line tells the
-reader what it needs (see `NEEDS`). A text block is the output of the shell block before it.
+reader what it needs. Those that need only downloads run in test_downloads.py.
 """
 
 import importlib.util
@@ -10,11 +10,11 @@ import json
 import re
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 from support.benchmarks import load
 from support.jobs import ROOT, losses
+from support.manual import BLOCKS, DOCS, FENCED, PAGES, README, blocks_of, pattern_of
 from support.shell import shell
 
 import te_backend
@@ -23,42 +23,10 @@ from megatron_plugin.config import options, overlap_settings
 from te_backend.ops import cuda_releases
 
 SMALLER = "--train-iters 10 --micro-batch-size 1 --seq-length 16"
-README, DOCS = ROOT / "README.md", ROOT / "docs"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
 SOURCES = ["te_backend/**/*.py", "megatron_plugin/**/*.py", "csrc/**/*.cpp"]
-NEEDS = re.compile(r"# Needs a (GPU|cluster|download)\b")
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 REPOSITORY_PATH = re.compile(
     r"(?<![\w./-])(?:benchmarks|examples|te_backend_jax|tests|tools)/[\w./-]*[\w/](?![\w{])"
 )
-
-
-class Block(NamedTuple):
-    page: Path
-    line: int
-    language: str
-    code: str
-    output: str = ""
-
-    @property
-    def runs_here(self):
-        return not NEEDS.match(self.code)
-
-
-def blocks_of(page):
-    text, found, end = page.read_text(), [], 0
-    for match in FENCED.finditer(text):
-        language, code = match[1] or "text", match[2]
-        last = found[-1] if found and "\n#" not in text[end : match.start()] else None
-        if language == "text" and last and last.language == "sh" and not last.output:
-            found[-1] = last._replace(output=code)
-        else:
-            found.append(Block(page, text.count("\n", 0, match.start()) + 1, language, code))
-        end = match.end()
-    return found
-
-
-BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -69,11 +37,6 @@ def each_block(language, that=lambda block: True):
 
 def prose_of(page):
     return FENCED.sub("", page.read_text())
-
-
-def pattern_of(quote):
-    """A quote has … where it leaves something out."""
-    return ".*".join(re.escape(part.strip()) for part in quote.split("…"))
 
 
 @each_page

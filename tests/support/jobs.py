@@ -155,7 +155,7 @@ def preloaded_python(*arguments, ranks=None, check=True, **variables):
     return output
 
 
-def run(command, environment, folder, check=True):
+def run(command, environment, folder, check=True, timeout=600):
     """All that the command printed. It must succeed, or without `check` fail."""
     job = subprocess.run(
         command,
@@ -165,7 +165,7 @@ def run(command, environment, folder, check=True):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=600,
+        timeout=timeout,
     )
     assert (job.returncode == 0) == check, job.stdout[-6000:]
     return job.stdout

@@ -1,6 +1,7 @@
 """With real Transformer Engine installed beside te-backend."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,3 +41,22 @@ def test_not_enabled_it_leaves_the_job_to_te(tmp_path):
     assert found["losses"].isfinite().all()
     for function in ("general_gemm", "DotProductAttention.forward", "FusedAdam.step"):
         assert any(call.startswith(function) for call in found["calls"]), function
+
+
+@pytest.mark.gpu
+def test_a_users_own_te_layer_stays_in_fp8_once_a_framework_is_imported(tmp_path):
+    (tmp_path / "verl.py").touch()
+    script = f"""
+import sys, torch, megatron_plugin, transformer_engine.pytorch as te
+own = te.fp8_autocast
+megatron_plugin.enable()
+sys.path.insert(0, {str(tmp_path)!r})
+import megatron.core, verl
+assert te.fp8_autocast is not own
+layer, x = te.Linear(64, 64), torch.randn(64, 64, device="cuda")
+exact = layer(x)
+with te.fp8_autocast(enabled=True):
+    print("error", float((layer(x) - exact).norm() / exact.norm()))
+"""
+    log = python("-c", script, PYTHONPATH=search_path(with_te=True))
+    assert 0.01 < float(re.search(r"error (\S+)", log)[1]) < 0.1
