@@ -67,7 +67,7 @@ def table(jobs: Jobs) -> str:
 
 def whole_jobs(jobs: Jobs) -> Figure:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = figure.subplots(1, len(MEASURES), sharey=True)
+    panels = figure.subplots(1, len(MEASURES), sharey=True, gridspec_kw={"wspace": 0.06})
     for panel, (key, (label, form)) in zip(panels, MEASURES.items(), strict=True):
         for side, (name, color) in enumerate(SIDES):
             places = [index + 0.4 * side - 0.2 for index in range(len(jobs))]

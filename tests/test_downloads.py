@@ -100,7 +100,8 @@ def conda(new_user):
     if not shutil.which("micromamba"):
         pytest.skip("needs micromamba")
     builder = new_user()
-    builder.runs(OLD_WHEEL.code, MAMBA_ROOT_PREFIX=f"{builder.folder}/conda", MAMBA_ALWAYS_YES="1")
+    settings = dict(MAMBA_ROOT_PREFIX=f"{builder.folder}/conda", MAMBA_ALWAYS_YES="true")
+    builder.runs(OLD_WHEEL.code, **settings)
     [wheel] = builder.clone.glob("dist/*.whl")
     return builder.folder / "conda/envs/cuda12", wheel
 
