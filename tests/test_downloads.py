@@ -147,7 +147,7 @@ def install_of(framework):
 @pytest.mark.parametrize("framework", ["swift", "verl"])
 def test_a_framework_passes_its_tests_without_te(user, framework):
     user.runs(f"{install_of(framework)}\npip install pytest")
-    report = user.runs(f"python -m pytest tests/frameworks/test_{framework}.py")
+    report = user.runs(f"python -m pytest --strict-skips tests/frameworks/test_{framework}.py")
     assert " passed" in report and not [*user.site.glob("transformer_engine*")]
 
 
@@ -187,7 +187,9 @@ def test_the_census_refuses_only_mxfp8(user, megatron_lm):
     rows = user.folder / "rows"
     user.runs(CENSUS.code.replace("MEGATRON_LM_CHECKOUT", f"{megatron_lm} --json {rows}"))
     found = [json.loads(line) for line in rows.read_text().splitlines()]
-    assert sum(row["status"] == "accepted" for row in found) > len(found) / 2
+    others = "does not use TE", "is no command line of Megatron's"
+    statuses = [row["status"] for row in found if row["status"] not in others]
+    assert statuses.count("accepted") >= 0.98 * len(statuses) > 0
     assert [x for x in found if x["status"] == "refused" and "mxfp8" not in str(x).lower()] == []
 
 

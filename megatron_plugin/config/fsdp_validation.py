@@ -10,6 +10,11 @@ from megatron_plugin.config.validation import asks_for_fused_head
 from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import unsupported
 
+_FINISH_GRAD_SYNC = (
+    "core.distributed.torch_fully_sharded_data_parallel:"
+    "TorchFullyShardedDataParallel.finish_grad_sync"
+)
+
 
 def flag_problems(args: Namespace) -> Iterator[str]:
     if args.use_megatron_fsdp:
@@ -29,6 +34,9 @@ def flag_problems(args: Namespace) -> Iterator[str]:
 
 
 def model_problems(config: TransformerConfig | Namespace, is_torchs: bool) -> Iterator[str]:
+    # Such a wrapper fails in the first step. Its checkpoints would also mix up SwiGLU's halves.
+    if is_torchs and not compat.source_has(_FINISH_GRAD_SYNC, "force_all_reduce"):
+        yield f"FSDP2 is broken in megatron-core {compat.VERSION}; install 0.19 or newer"
     if asks_for_fused_head(config):  # The fused head never calls the layer whose hooks gather.
         yield unsupported(
             "fp8_output_proj, fp8_output_head or loss_chunk_tokens under FSDP; turn them off"
@@ -58,7 +66,7 @@ def _has_experts_on_other_ranks(config: TransformerConfig | Namespace) -> bool:
 def _unsupported_under_megatrons(args: Namespace) -> Iterator[str]:
     if getattr(args, "megatron_fsdp_version", 1) != 1:
         yield "--megatron-fsdp-version 2; leave it out"
-    # Megatron's own code fails in the first step of each of these.
+    # Megatron's own code fails in the first step of each, in FP16 once gradients are sharded.
     if args.optimizer_cpu_offload:
         yield "--optimizer-cpu-offload under Megatron's FSDP; turn one off"
     if args.fp16:

@@ -139,12 +139,6 @@ def flag_problems(args: Namespace) -> Iterator[str]:
     if args.fp8_param_gather:
         is_plain = not (args.bf16 or args.fp16)
         yield from fp8_param_optimizer_problems(args, is_plain and not args.use_megatron_fsdp)
-    has_fp16_grads = args.fp16 and not args.accumulate_allreduce_grads_in_fp32
-    if has_fp16_grads and args.use_precision_aware_optimizer and args.clip_grad:
-        yield (
-            "Megatron cannot clip the FP16 gradients of --use-precision-aware-optimizer; add "
-            "--accumulate-allreduce-grads-in-fp32"
-        )
     if needs_document_masks(args) and not args.create_attention_mask_in_dataloader:
         yield (
             "--reset-attention-mask needs the mask that --no-create-attention-mask-in-dataloader "

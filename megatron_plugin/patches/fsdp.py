@@ -15,7 +15,7 @@ from torch.distributed import DeviceMesh, ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from megatron_plugin.checkpoints import fsdp2
-from megatron_plugin.checkpoints.dtensor_planner import LoadPlanner
+from megatron_plugin.checkpoints.dtensor_planner import LoadPlanner, validate_model_load
 from megatron_plugin.config import fsdp_validation
 from megatron_plugin.patches.fp8_params import is_float8tensor
 from megatron_plugin.patches.targets import BERT, GPT, HYBRID, T5
@@ -196,6 +196,7 @@ def _megatrons_adapter() -> str:
 
 _SOURCE = "core.distributed.fsdp.src.megatron_fsdp"
 _RELOAD = "core.optimizer.distrib_optimizer:DistributedOptimizer._copy_model_params_to_main_params"
+_MISFIT = "an amax history that is absent or has another shape would fail the whole load"
 _IN_PLACE = "a resumed job would lose its amax histories, and Adam's count of steps"
 
 FEATURES = (
@@ -217,7 +218,13 @@ FEATURES = (
             Patch(
                 "training.checkpointing:default_planner",
                 replace_with(SimpleNamespace(DefaultLoadPlanner=LoadPlanner)),
-                "an amax history that is absent or has another shape would fail the whole load",
+                _MISFIT,
+            ),
+            Patch(
+                "training.checkpointing:validate_fsdp_dtensor_model_load",
+                wrap(validate_model_load),
+                _MISFIT,
+                if_missing=IfMissing.SKIP,
             ),
             *(
                 Patch(

@@ -46,6 +46,16 @@ def _get_megatron_optimizer(
     if config.use_precision_aware_optimizer and getattr(config, ADAM_HAS_MASTERS):
         for weight in (weight for chunk in model_chunks for weight in chunk.parameters()):
             vars(weight)["has_master_in_adam"] = True  # The log of the parameters' norm asks.
+            # Adam then reads the gradient itself, and no FP32 copy of it.
+            if (
+                config.clip_grad
+                and hasattr(weight, "main_grad")
+                and weight.main_grad.dtype == torch.half
+            ):
+                raise Refusal(
+                    "Megatron cannot clip the FP16 gradients of --use-precision-aware-optimizer; "
+                    "add --accumulate-allreduce-grads-in-fp32"
+                )
     moments = {config.exp_avg_dtype, config.exp_avg_sq_dtype}
     if config.optimizer_cpu_offload and moments & {torch.bfloat16, "bf16"}:
         notice("under optimizer_cpu_offload the moments are in FP32, whatever their dtypes say")

@@ -96,7 +96,9 @@ def _hadamard_transform(config: TransformerConfig) -> Iterator[str]:
     if not getattr(config, "dsa_indexer_rotate_activation", True):
         return
     if config.params_dtype != torch.bfloat16:
-        yield "DSA's Hadamard transform needs --bf16; or pass --no-dsa-indexer-rotate-activation"
+        is_optional = hasattr(config, "dsa_indexer_rotate_activation")
+        or_else = "; or pass --no-dsa-indexer-rotate-activation" * is_optional
+        yield f"DSA's Hadamard transform needs --bf16{or_else}"
     if not compat.find(HADAMARD):
         yield f"DSA needs the package fast-hadamard-transform. {REMOTE}"
 

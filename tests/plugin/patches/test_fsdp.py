@@ -2,6 +2,7 @@
 
 import functools
 import re
+from importlib.metadata import version
 
 import pytest
 from support.jobs import TINY, losses, preloaded_python, pretrain
@@ -74,6 +75,18 @@ def test_torchs_trains_as_ddp_does_and_resumes_exactly(tmp_path):
     assert whole == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.every_release
+def test_torchs_trains_and_resumes_from_0_19_on_and_is_refused_before(tmp_path):
+    """Only the norms are compared, since older trainers log a resumed job's loss as a mean."""
+    require(has_module("training"), "a trainer")
+    if version("megatron-core").startswith(("0.17.", "0.18.")):
+        assert "install 0.19 or newer" in on_two_ranks(f"{TORCHS} --bf16", check=False)
+        return
+    whole = steps(f"{TORCHS} --bf16 --save {tmp_path} --save-interval 2")
+    assert len(whole) == 8 and whole == pytest.approx(ddp_steps(JOB), rel=5e-3)
+    assert steps(f"{TORCHS} --bf16 --load {tmp_path} --ckpt-step 2")[1::2] == whole[5::2]
+
+
 def test_torchs_trains_as_ddp_does_without_fp8():
     torchs, job = (flags.replace("--fp8-format hybrid", "") for flags in (TORCHS, JOB))
     assert steps(f"{torchs} --bf16") == pytest.approx(ddp_steps(job), rel=1e-3)
@@ -122,13 +135,18 @@ def test_megatrons_saves_experts_of_which_a_rank_has_no_part(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "saved",
-    ["--fp8-recipe tensorwise", "--fp8-amax-history-len 3", "--expert-model-parallel-size 2"],
+    ("saved", "loaded"),
+    [
+        ("--fp8-recipe tensorwise", ""),
+        ("--fp8-recipe tensorwise", "--no-strict-fsdp-dtensor-load"),
+        ("--fp8-amax-history-len 3", ""),
+        ("--expert-model-parallel-size 2", ""),
+    ],
 )
-def test_megatrons_loads_weights_whose_histories_do_not_fit(tmp_path, saved):
+def test_megatrons_loads_weights_whose_histories_do_not_fit(tmp_path, saved, loaded):
     job = f"{JOB} --bf16 {MEGATRONS} {EXPERTS} --moe-grouped-gemm"
     whole = steps(f"{job} {saved} --save {tmp_path} --save-interval 2")
-    log = on_two_ranks(f"{job} --load {tmp_path} --ckpt-step 2 --no-load-rng")
+    log = on_two_ranks(f"{job} --load {tmp_path} --ckpt-step 2 --no-load-rng {loaded}")
     assert "has no amax history that fits" in log
     # Weights that were not loaded would give about the first step's loss.
     assert losses(log)[3] == pytest.approx(whole[4], abs=abs(whole[0] - whole[4]) / 10)
@@ -173,7 +191,7 @@ def test_megatrons_logs_the_largest_logit_as_ddp_does():
         (
             f"{JOB} {MEGATRONS} --fp16 --optimizer-cpu-offload --use-precision-aware-optimizer "
             "--fp8-output-proj",
-            ["--fp16 under", "offload under", "loss_chunk_tokens under FSDP", "cannot clip"],
+            ["--fp16 under", "offload under", "loss_chunk_tokens under FSDP"],
         ),
         (
             f"{JOB} {MEGATRONS} --bf16 --fp8-param-gather "

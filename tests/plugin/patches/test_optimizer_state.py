@@ -125,6 +125,17 @@ def test_offloaded_state_loads_safely_and_making_it_moves_no_weight(tmp_path):
     assert torch.load(tmp_path / "state", weights_only=True)["optimizer"]["param_groups"]
 
 
+def test_an_fp16_job_is_refused_only_where_megatron_could_not_clip():
+    job = "--num-layers 1 --mock-data --fp16 --initial-loss-scale 1024 --fp8-format hybrid"
+    job += " --use-distributed-optimizer --eval-iters 0"
+    aware = f"{job} --use-precision-aware-optimizer"
+    assert "cannot clip the FP16 gradients" in pretrain(aware, check=False)
+    expected = losses(pretrain(job))
+    assert len(expected) == 6
+    for cure in ("--accumulate-allreduce-grads-in-fp32", "--fp8-param-gather"):
+        assert losses(pretrain(f"{aware} {cure}")) == pytest.approx(expected, rel=2e-3), cure
+
+
 def test_what_the_optimizer_lacks_is_refused():
     with pytest.raises(ValueError, match=r"exp_avg_dtype=torch.float16 \(use fp32 or bf16"):
         Trainer(make_model(), adam=dict(AWARE, exp_avg_dtype=torch.float16), **SHARDED)
