@@ -1,12 +1,11 @@
 """Where checkpoints of Megatron's local spec differ from those of TE's spec, and so from ours."""
 
-import sys
-
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 
 from megatron_plugin.config.validation import BACKEND_IMPL
+from megatron_plugin.runtime import compat
 from megatron_plugin.runtime.refusal import Refusal
 
 
@@ -20,8 +19,7 @@ def check_optimizer(request: ShardedStateDict, folder: str, has_our_layers: bool
     if not any(".gbuf_idx_" in getattr(value, "key", "") for value in nested_values(request)):
         return
     saved = getattr(load_common_state_dict(folder).get("args"), "transformer_impl", None)
-    flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    own = BACKEND_IMPL if has_our_layers else getattr(flags, "transformer_impl", None)
+    own = BACKEND_IMPL if has_our_layers else compat.trainer_flag("transformer_impl")
     if {saved, own} == {"local", BACKEND_IMPL}:
         spec = "the local spec's" if saved == "local" else "the TE spec's"
         raise Refusal(

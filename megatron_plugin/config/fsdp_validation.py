@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from megatron.core.optimizer import ChainedOptimizer
 from megatron.core.transformer import TransformerConfig
+from torch import nn
+from torch.distributed.tensor import DTensor
 
 from megatron_plugin.config.validation import asks_for_fused_head
 from megatron_plugin.runtime import compat
@@ -48,6 +50,20 @@ def model_problems(config: TransformerConfig | Namespace, is_torchs: bool) -> It
             "expert parallelism, or an expert_tensor_parallel_size other than the dense layers', "
             "under FSDP2, which would average the experts over the wrong ranks; use Megatron's FSDP"
         )
+
+
+def shard_problems(config: TransformerConfig, model: nn.Module) -> Iterator[str]:
+    """Of a model that FSDP2 has sharded. They would stop the job at its first checkpoint."""
+    cannot = "Megatron cannot save or load under FSDP2"
+    cure = "change one of the two, or use Megatron's FSDP"
+    for name, weight in model.named_parameters():
+        ranks = weight.device_mesh.size() if isinstance(weight, DTensor) else 1
+        if len(weight) % ranks:
+            yield f"{cannot}: {ranks} ranks do not divide the {len(weight)} rows of {name}; {cure}"
+            return
+        if config.gated_linear_unit and "linear_fc1" in name and ranks > 1 and ranks % 2:
+            yield f"{cannot}: a gated MLP needs an even number of ranks, not {ranks}; {cure}"
+            return
 
 
 def _has_recurrent_layers(args: Namespace) -> bool:

@@ -58,6 +58,8 @@ def _init(
         if isinstance(layer, CoreOwner):
             layer.core.caches_weight, layer.core.is_fully_sharded = False, True
     original(wrapper, config, ddp_config, module, *args, **kwargs)
+    if is_torchs and (compat.trainer_flag("save") or compat.trainer_flag("load")):
+        refuse(fsdp_validation.shard_problems(config, module))
 
 
 def _defer_only_our_layers(

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, cast
@@ -42,6 +43,12 @@ def find(target: str) -> Any:
     for name in path.split("."):
         found = getattr(found, name, None)
     return found
+
+
+def trainer_flag(name: str) -> Any:
+    """None unless Megatron's trainer has parsed that flag. The trainer is not imported."""
+    flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    return getattr(flags, name, None)
 
 
 def accepts(function: Callable[..., object], parameter: str) -> bool:

@@ -217,6 +217,24 @@ def test_what_would_be_ignored_or_fail_later_is_refused(flags, messages):
 
 
 @pytest.mark.parametrize(
+    ("ranks", "flags", "message"),
+    [
+        (2, f"{EXPERTS} --num-experts 3", "the 3 rows of module.decoder.layers.0.mlp.router"),
+        (3, "--swiglu --hidden-size 96 --ffn-hidden-size 96 --vocab-size 384", "even number"),
+    ],
+    ids=["rows", "halves"],
+)
+def test_torchs_refuses_shards_that_could_not_be_saved_only_if_it_saves(
+    tmp_path, ranks, flags, message
+):
+    job = f"{TORCHS} --bf16 --global-batch-size 12 --position-embedding-type rope {flags}"
+    assert len(losses(pretrain(job, ranks=ranks, **VARIABLES))) == 4
+    saving = f"{job} --save {tmp_path} --save-interval 2"
+    log = pretrain(saving, ranks=ranks, check=False, **VARIABLES)
+    assert message in log and not losses(log)
+
+
+@pytest.mark.parametrize(
     "flags",
     [
         TORCHS,
