@@ -14,6 +14,8 @@ from te_backend.fp8 import saved_state
 
 
 class LoadPlanner(DefaultLoadPlanner):
+    """Asks only for the amax histories that fit."""
+
     def set_up_planner(
         self,
         state_dict: dict[str, Any],
@@ -37,8 +39,8 @@ def validate_model_load(
 
 
 def _drop_misfits(state_dict: dict[str, Any], metadata: Mapping[str, Any]) -> None:
-    """Asks only for the amax histories that fit. This format stores them by a rank's own experts,
-    and loads them in place, so neither their number nor their length can change."""
+    """This format stores amax histories by a rank's own experts, and loads them in place, so
+    neither their number nor their length can change."""
     model = state_dict.get("model", {})
     asked = _shapes_by_layer({f"model.{key}": value for key, value in model.items()})
     stored = _shapes_by_layer(metadata)

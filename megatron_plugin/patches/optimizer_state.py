@@ -46,12 +46,8 @@ def _get_megatron_optimizer(
     if config.use_precision_aware_optimizer and getattr(config, ADAM_HAS_MASTERS):
         for weight in (weight for chunk in model_chunks for weight in chunk.parameters()):
             vars(weight)["has_master_in_adam"] = True  # The log of the parameters' norm asks.
-            # Adam then reads the gradient itself, and no FP32 copy of it.
-            if (
-                config.clip_grad
-                and hasattr(weight, "main_grad")
-                and weight.main_grad.dtype == torch.half
-            ):
+            grad = getattr(weight, "main_grad", None)  # Adam reads it, and no FP32 copy of it.
+            if config.clip_grad and grad is not None and grad.dtype == torch.float16:
                 raise Refusal(
                     "Megatron cannot clip the FP16 gradients of --use-precision-aware-optimizer; "
                     "add --accumulate-allreduce-grads-in-fp32"
