@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).resolve().parent
 WHOLE_JOBS = HERE / "results" / "h100-whole-jobs.jsonl"
-CURVES = HERE / "results" / "h100-convergence.json"
+CURVES = HERE / "results" / "h200-convergence.json"
 TITLES = {
     "llama3-8b": "Llama 3 8B",
     "llama3-1b": "Llama 3.2 1B",
