@@ -12,7 +12,7 @@ from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 from build_progress import with_progress
-from cuda_toolkit import Missing, find_toolkit, named_architectures, named_release
+from cuda_toolkit import STANDARD, Missing, find_toolkit, named_architectures, named_release
 
 ARCHITECTURES = named_architectures() or ["89", "90a", "100"]
 EXTENSION = "te_backend._kernels"
@@ -47,7 +47,7 @@ class BuildKernels(build_ext):
         major, minor = self.toolkit.release
         includes = [*self.toolkit.includes, pybind11.get_include()]
         flags = [
-            "-std=c++17",
+            STANDARD,
             "-O3",
             # Every multiply-add is written out, so that all kernels round alike.
             "--fmad=false",

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 OLDEST = (12, 8)
+STANDARD = "-std=c++17"  # Without it, nvcc can fail on the headers of g++ 8.
 # NVIDIA numbers cuBLAS apart from the toolkit. Its pip packages for CUDA 12 hold no nvcc.
 WHEELS = [
     "nvidia-cuda-nvcc==13.0.*",
@@ -149,7 +150,8 @@ def _working_toolkit(root: Path, from_pip: list[Path]) -> Toolkit:
     includes.append(Path(sysconfig.get_path("include")))
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "trial.cu")).write_text(TRIAL)
-        _output(nvcc, *(f"-I{each}" for each in includes), "-c", source, "-o", f"{source}.o")
+        flags = [STANDARD, *(f"-I{each}" for each in includes)]
+        _output(nvcc, *flags, "-c", source, "-o", f"{source}.o")
     return Toolkit(root, release, includes)
 
 
