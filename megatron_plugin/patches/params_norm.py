@@ -30,7 +30,7 @@ def _get_param_data(
     original: Original, param: Tensor, *args: object, **kwargs: object
 ) -> tuple[Tensor | None, bool]:
     """The values to count, and whether each data-parallel rank has another part of them."""
-    if compat.find("training.global_vars:get_args")().use_torch_fsdp2:
+    if compat.trainer_flag("use_torch_fsdp2"):
         return param.detach(), True
     return original(param, *args, **kwargs)
 
